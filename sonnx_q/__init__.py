@@ -1,0 +1,15 @@
+"""A two-way bridge between a SINGA-style training framework and ONNX, made for quantized models."""
+
+from sonnx_q.errors import InputError, InvalidModelError, SonnxError, UnsupportedError
+from sonnx_q.sonnx.backend import prepare, run_model, run_node, supports_device
+
+__all__ = [
+    "InputError",
+    "InvalidModelError",
+    "SonnxError",
+    "UnsupportedError",
+    "prepare",
+    "run_model",
+    "run_node",
+    "supports_device",
+]

@@ -1,0 +1,1 @@
+"""The operator registry, and the one path through which operators are computed and recorded."""

@@ -1,0 +1,83 @@
+"""What upgrades, expansions and fusions make their nodes with."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from sonnx_q.core.registry import Operator
+from sonnx_q.formats.dtypes import Array
+from sonnx_q.graph.nodes import constant_value, describe, make_attributes
+
+Value: TypeAlias = ir.Value
+Operand: TypeAlias = ir.Value | Array | np.generic | None
+
+_serial = itertools.count()
+
+
+class Builder:
+    """Makes nodes in front of the one that they will replace. Each result has its type at once."""
+
+    def __init__(self, replaced: ir.Node, settle: Callable[[ir.Node], Sequence[ir.Value]]) -> None:
+        assert isinstance(replaced.graph, ir.Graph)
+        self.replaced, self._graph, self._settle = replaced, replaced.graph, settle
+        self._made: set[ir.Value] = set()
+
+    def __call__(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
+        """One node in its newest form. An array becomes a constant; None leaves an input or attribute out."""
+        return self.many(1, op_type, *inputs, domain=domain, **attributes)[0]
+
+    def many(
+        self, count: int, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any
+    ) -> tuple[ir.Value, ...]:
+        operands = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
+        while operands and operands[-1] is None:
+            operands.pop()
+        outputs = [ir.Value(name=self._name()) for _ in range(count)]
+        node = ir.Node(
+            domain, op_type, operands, make_attributes(attributes), outputs=outputs, name=self._name()
+        )
+        node.meta["origin"] = describe(self.replaced)
+        self._graph.insert_before(self.replaced, node)
+        results = tuple(self._settle(node))
+        self._made.update(results)
+        return results
+
+    def constant(self, array: Array | np.generic) -> ir.Value:
+        value = constant_value(np.asarray(array), self._name())
+        self._graph.register_initializer(value)
+        self._made.add(value)
+        return value
+
+    def replace_with(self, results: Sequence[ir.Value | None]) -> list[ir.Value]:
+        """Put `results` in the place of the replaced node's outputs, under their names."""
+        placed = []
+        for old, new in zip(self.replaced.outputs, results, strict=True):
+            if new is None:  # an optional output that nothing reads
+                placed.append(old)
+                continue
+            own = new if new in self._made else self("Identity", new)
+            self._made.discard(own)
+            if old.uses() or old.is_graph_output():
+                old.replace_all_uses_with(own, replace_graph_outputs=True)
+            if old.name:
+                own.name = old.name
+            placed.append(own)
+        self._graph.remove(self.replaced, safe=True)
+        return placed
+
+    def _name(self) -> str:
+        return f"{self.replaced.op_type}~{next(_serial)}"
+
+
+def attributes_became_inputs(op: Operator, *, before: int, **dtypes: Any) -> None:
+    """Register the upgrade that appends these old attributes, in order, to the inputs."""
+
+    @op.upgrade(before=before)
+    def _(g: Builder, *inputs: Value, output_count: int, **attributes: Any) -> tuple[Value, ...]:
+        moved = [
+            np.array(attributes.pop(n), dtype) if n in attributes else None for n, dtype in dtypes.items()
+        ]
+        return g.many(output_count, op.name, *inputs, *moved, domain=op.domain, **attributes)

@@ -1,0 +1,162 @@
+"""Operators: each is defined once, in its newest form, with its gradient and upgrades beside it."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from sonnx_q.errors import InputError, InvalidModelError, SonnxError, UnsupportedError
+from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, DType, is_float
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Gradient: TypeAlias = Array | Callable[[], Array] | None
+"""For one input: its gradient, a function that gives it when it is needed, or None."""
+Gradients: TypeAlias = Sequence[Gradient]
+TypeRule: TypeAlias = Callable[..., Sequence[DType | None]]
+
+OUTPUT_COUNT = "output_count"
+OPERATORS: dict[tuple[str, str], "Operator"] = {}
+
+
+class Form:
+    """A function whose positional parameters are a node's inputs and whose keywords are its attributes."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        parameters = inspect.signature(function).parameters.values()
+        keywords = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
+        self.takes_output_count = keywords.pop(OUTPUT_COUNT, None) is not None
+        self.required = {name for name, default in keywords.items() if default is inspect.Parameter.empty}
+        self.defaults = {name: default for name, default in keywords.items() if name not in self.required}
+        self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+
+    def check(self, attributes: Mapping[str, Any]) -> None:
+        if not self._takes_any and (unknown := attributes.keys() - self.required - self.defaults.keys()):
+            known = ", ".join(sorted([*self.required, *self.defaults])) or "none"
+            raise UnsupportedError(f"unknown attribute {', '.join(sorted(unknown))}; expected {known}")
+        if missing := self.required - attributes.keys():
+            raise InvalidModelError(f"attribute {', '.join(sorted(missing))} is required")
+
+    def __call__(
+        self, inputs: Sequence[Any], attributes: Mapping[str, Any], output_count: int
+    ) -> Sequence[Any]:
+        extra = {OUTPUT_COUNT: output_count} if self.takes_output_count else {}
+        result = self.function(*inputs, **attributes, **extra)
+        outputs = result if isinstance(result, tuple) else (result,)
+        if len(outputs) < output_count:
+            raise InvalidModelError(f"{output_count} outputs are asked for, but there are {len(outputs)}")
+        return outputs[:output_count]
+
+
+class Operator:
+    """A definition on arrays or, if `expands`, a rewrite into other operators that is applied at load."""
+
+    def __init__(
+        self,
+        domain: str,
+        name: str,
+        function: Callable[..., Any],
+        *,
+        expands: bool,
+        widen: bool,
+        random: bool,
+    ) -> None:
+        if (domain, name) in OPERATORS:
+            raise ValueError(f"{domain}::{name} is defined twice")
+        OPERATORS[domain, name] = self
+        self.domain, self.name, self.form = domain, name, Form(function)
+        self.expands, self.widen, self.random = expands, widen, random
+        self.gradient_rule: Callable[..., Gradients] | None = None
+        self.type_rule: TypeRule | None = None
+        self.upgrades: dict[int, Form] = {}
+
+    def gradient(self, rule: Function) -> Function:
+        """Register `rule(dy, y, *inputs, **attributes) -> Gradients`, with every attribute given.
+
+        If the definition returns a tuple, `dy` and `y` are tuples too, with None where there is no gradient.
+        """
+        self.gradient_rule = rule
+        return rule
+
+    def types(self, rule: Function) -> Function:
+        """Register `rule(*input_dtypes, **attributes) -> output dtypes`, where ONNX has no schema to ask."""
+        self.type_rule = rule
+        return rule
+
+    def upgrade(self, *, before: int) -> Callable[[Function], Function]:
+        """Register `rewrite(builder, *inputs, **old_attributes)`, which says an old form in the newest."""
+
+        def register(rewrite: Function) -> Function:
+            self.upgrades[before] = Form(rewrite)
+            return rewrite
+
+        return register
+
+    def upgrade_for(self, opset: int) -> Form | None:
+        return next((self.upgrades[before] for before in sorted(self.upgrades) if opset < before), None)
+
+    def __call__(self, *inputs: Any, **attributes: Any) -> Any:
+        """The bare definition, for use inside other definitions."""
+        return self.form.function(*inputs, **attributes)
+
+    def compute(
+        self, inputs: Sequence[Any], attributes: Mapping[str, Any], output_count: int = 1
+    ) -> list[Any]:
+        """Evaluate as a node does: IEEE special values without warnings, and failures as a `SonnxError`."""
+        narrow = _half_type(inputs) if self.widen else None
+        try:
+            with np.errstate(all="ignore"):
+                operands = [_widened(x) for x in inputs] if self.widen else inputs
+                outputs = [
+                    np.asarray(y) if isinstance(y, np.generic) else y
+                    for y in self.form(operands, attributes, output_count)
+                ]
+                if narrow is None:
+                    return outputs
+                return [y.astype(narrow) if y is not None and y.dtype == FLOAT32 else y for y in outputs]
+        except SonnxError:
+            raise
+        except (ValueError, LookupError, TypeError, ArithmeticError, AttributeError, MemoryError) as error:
+            given = ", ".join(map(_summary, inputs))
+            raise InputError(f"{self.name} cannot take ({given}): {error}") from error
+
+
+def _half_type(inputs: Sequence[Any]) -> DType | None:
+    first = next((x.dtype for x in inputs if isinstance(x, np.ndarray) and is_float(x.dtype)), None)
+    return first if first is not None and first in HALVES else None
+
+
+def _widened(x: Any) -> Any:
+    return x.astype(FLOAT32) if isinstance(x, np.ndarray) and x.dtype in HALVES else x
+
+
+def _summary(x: Any) -> str:
+    return f"{x.dtype}{list(x.shape)}" if isinstance(x, np.ndarray) else type(x).__name__
+
+
+def operator(
+    name: str, *, domain: str = "", widen: bool = False, random: bool = False
+) -> Callable[[Callable[..., Any]], Operator]:
+    """Define an operator on arrays. It returns one value, or a tuple of them.
+
+    A sequence is a list of arrays, and an absent input or empty optional is None. A definition never writes
+    to an input, but may return one or a view of one. The keyword `output_count` receives the node's.
+    `widen` computes float16 and bfloat16 in float32, and rounds the results to the first float input's type.
+    `random` keeps the operator from being folded.
+    """
+    return lambda function: Operator(domain, name, function, expands=False, widen=widen, random=random)
+
+
+def expansion(name: str, *, domain: str = "") -> Callable[[Callable[..., Any]], Operator]:
+    """Define an operator as `rewrite(builder, *inputs, **attributes)`.
+
+    It is replaced at load, so it has the types, gradients, kernels and export of its parts.
+    """
+    return lambda function: Operator(domain, name, function, expands=True, widen=False, random=False)
+
+
+def find(name: str, domain: str = "") -> Operator:
+    if (domain, name) not in OPERATORS:
+        raise UnsupportedError(f"unknown operator {domain}{'::' if domain else ''}{name}")
+    return OPERATORS[domain, name]

@@ -1,0 +1,1 @@
+"""Element types and number formats: how values are rounded, scaled and packed."""

@@ -1,0 +1,61 @@
+"""ONNX element types as NumPy dtypes."""
+
+from functools import cache
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import DTypeLike, NDArray
+
+from sonnx_q.errors import InputError
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+FLOAT16 = np.dtype(np.float16)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT32 = np.dtype(np.float32)
+E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
+E2M1 = np.dtype(ml_dtypes.float4_e2m1fn)
+INT4 = np.dtype(ml_dtypes.int4)
+UINT4 = np.dtype(ml_dtypes.uint4)
+HALVES = (FLOAT16, BFLOAT16)
+
+_BY_CODE = {int(code): code.numpy() for code in ir.DataType if code}
+_BY_DTYPE = {dtype: ir.DataType(code) for code, dtype in _BY_CODE.items()}
+
+
+def numpy_type(code: int) -> DType:
+    """The dtype of an ONNX type code. Strings are `object` arrays of `str`."""
+    if code not in _BY_CODE:
+        raise InputError(f"{code} is not an ONNX element type")
+    return _BY_CODE[code]
+
+
+def onnx_type(dtype: DTypeLike) -> ir.DataType:
+    dtype = np.dtype(dtype)
+    if dtype.kind in "US":
+        return ir.DataType.STRING
+    if dtype not in _BY_DTYPE:
+        raise InputError(f"ONNX has no element type for {dtype}")
+    return _BY_DTYPE[dtype]
+
+
+@cache
+def is_float(dtype: DType) -> bool:
+    return dtype in _BY_DTYPE and _BY_DTYPE[dtype].is_floating_point()
+
+
+@cache
+def is_integer(dtype: DType) -> bool:
+    return dtype in _BY_DTYPE and _BY_DTYPE[dtype].is_integer()
+
+
+@cache
+def limits(dtype: DType) -> tuple[float, float]:
+    """The lowest and the highest finite value."""
+    if is_integer(dtype):
+        return ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
+    return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)

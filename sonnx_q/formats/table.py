@@ -1,0 +1,108 @@
+"""The number formats, a row each. Training, export and the graph tools all encode through these rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import E2M1, E4M3, E8M0, FLOAT32, INT4, Array, DType, limits
+from sonnx_q.formats.linear import dequantize, quantize
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """The operands of DequantizeLinear. With a `tensor_scale`, `scale` is itself dequantized by it first."""
+
+    codes: Array
+    scale: Array
+    tensor_scale: Array | None
+    axis: int
+    block_size: int
+
+    def decode(self) -> Array:
+        scale = _wide(self.scale, self.tensor_scale)
+        return dequantize(self.codes, scale, axis=self.axis, block_size=self.block_size)
+
+
+def _wide(scale: Array, tensor_scale: Array | None) -> Array:
+    return scale.astype(FLOAT32) if tensor_scale is None else dequantize(scale, tensor_scale)
+
+
+def _or_one(scale: Array) -> Array:
+    return np.where(scale == 0, np.float32(1), scale)
+
+
+def _float_scales(peaks: Array, top: np.float32) -> tuple[Array, None]:
+    return _or_one(peaks / top), None
+
+
+def _two_level_scales(peaks: Array, top: np.float32) -> tuple[Array, Array]:
+    """E4M3 block scales under one float32 scale that maps the largest of them to 448."""
+    tensor_scale = _or_one(peaks.max(initial=0) / (top * np.float32(448)))
+    return np.clip(_or_one(peaks / (top * tensor_scale)), 2**-9, 448).astype(E4M3), tensor_scale
+
+
+def _power_of_two_scales(peaks: Array, top: np.float32) -> tuple[Array, None]:
+    """The smallest power of two under which nothing saturates."""
+    fraction, exponent = np.frexp(peaks / top)
+    return np.clip(exponent - (fraction == 0.5) + 127, 0, 254).astype(np.uint8).view(E8M0), None
+
+
+def peaks_of(x: Array, axis: int | None, block_size: int) -> Array:
+    """The largest magnitude of the tensor, of each index along `axis`, or of each block along it."""
+    magnitudes = np.abs(x)
+    if axis is None:
+        return np.asarray(magnitudes.max(initial=0))
+    if not -x.ndim <= axis < x.ndim:
+        raise InputError(f"axis {axis} is out of range for shape {x.shape}")
+    if block_size:
+        return np.maximum.reduceat(magnitudes, np.arange(0, x.shape[axis], block_size), axis)
+    return magnitudes.max(tuple(i for i in range(x.ndim) if i != axis % x.ndim), initial=0)
+
+
+@dataclass(frozen=True)
+class NumberFormat:
+    """A symmetric format. `block_size` 0 means one scale per tensor or per channel."""
+
+    name: str
+    element: DType
+    block_size: int
+    scales_for: Callable[[Array, np.float32], tuple[Array, Array | None]]
+
+    @property
+    def top(self) -> np.float32:
+        """The code that a group's largest magnitude maps to."""
+        return np.float32(limits(self.element)[1])
+
+    def encode(self, x: Array, axis: int | None, block_size: int | None = None) -> Encoded:
+        """Round to nearest. Blocks run along `axis`; without blocks, each index along it has a scale."""
+        block_size = self.block_size if block_size is None else block_size
+        if block_size < 0 or (block_size and axis is None):
+            raise InputError(f"{self.name} needs an axis and a positive block size, not {axis}, {block_size}")
+        x = np.asarray(x, FLOAT32)
+        peaks = peaks_of(x, axis, block_size)
+        if not np.isfinite(peaks).all():
+            raise InputError(f"values that are NaN or infinite cannot be encoded as {self.name}")
+        scale, tensor_scale = self.scales_for(peaks, self.top)
+        axis = axis or 0
+        codes = quantize(x, _wide(scale, tensor_scale), None, self.element, axis=axis, block_size=block_size)
+        return Encoded(codes, scale, tensor_scale, axis, block_size)
+
+
+FORMATS = {
+    row.name: row
+    for row in (
+        NumberFormat("int8", np.dtype(np.int8), 0, _float_scales),
+        NumberFormat("fp8", E4M3, 0, _float_scales),
+        NumberFormat("int4", INT4, 32, _float_scales),
+        NumberFormat("nvfp4", E2M1, 16, _two_level_scales),
+        NumberFormat("mxfp4", E2M1, 32, _power_of_two_scales),
+    )
+}
+
+
+def number_format(name: str) -> NumberFormat:
+    if name not in FORMATS:
+        raise InputError(f"unknown number format {name!r}; expected one of {', '.join(FORMATS)}")
+    return FORMATS[name]

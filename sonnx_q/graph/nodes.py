@@ -1,0 +1,90 @@
+"""Reading and making nodes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from sonnx_q.formats.dtypes import Array, DType, numpy_type, onnx_type
+from sonnx_q.graph.weights import array_of
+
+
+def describe(node: ir.Node) -> str:
+    """The node as the user's file has it, for messages. A node made by a rewrite speaks for its origin."""
+    if origin := node.meta.get("origin"):
+        return str(origin)
+    where = repr(node.name) if node.name else f"with output {node.outputs[0].name!r}" if node.outputs else ""
+    return f"{node.op_type} node {where}"
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    """Attributes as Python values: numbers, `str`, tuples, arrays and `ir.Graph`."""
+    attributes: dict[str, Any] = {}
+    for name, attribute in node.attributes.items():
+        if attribute.type == ir.AttributeType.TENSOR:
+            attributes[name] = array_of(attribute.value)
+        elif isinstance(attribute.value, list):
+            attributes[name] = tuple(attribute.value)
+        else:
+            attributes[name] = attribute.value
+    return attributes
+
+
+def make_attributes(attributes: Mapping[str, Any]) -> list[ir.Attr]:
+    """The reverse of `attributes_of`. None stands for an attribute left out."""
+    made = []
+    for name, value in attributes.items():
+        if isinstance(value, np.ndarray):
+            made.append(ir.AttrTensor(name, tensor_of(value)))
+        elif isinstance(value, tuple | list) and not value:
+            made.append(ir.AttrInt64s(name, []))
+        elif value is not None:
+            plain = value.item() if isinstance(value, np.generic) else value
+            made.append(ir.convenience.convert_attribute(name, plain))
+    return made
+
+
+def tensor_of(array: Array, name: str | None = None) -> ir.TensorProtocol:
+    if (dtype := onnx_type(array.dtype)) == ir.DataType.STRING:
+        texts = [x.encode() if isinstance(x, str) else x for x in array.reshape(-1).tolist()]
+        return ir.StringTensor(texts, shape=ir.Shape(array.shape), name=name)
+    return ir.Tensor(array, dtype, name=name)
+
+
+def constant_value(array: Array, name: str | None = None) -> ir.Value:
+    tensor = tensor_of(array, name)
+    return ir.Value(
+        name=name, shape=ir.Shape(array.shape), type=ir.TensorType(tensor.dtype), const_value=tensor
+    )
+
+
+def constant_of(value: ir.Value | None) -> Array | None:
+    """The array behind a value that is known before the run. It may be a view of a file."""
+    return None if value is None or value.const_value is None else array_of(value.const_value)
+
+
+def dtype_of(value: ir.Value | None) -> DType | None:
+    """The element type of a value that is known to be a tensor."""
+    if value is None or not isinstance(value.type, ir.TensorType) or not value.dtype:
+        return None
+    return numpy_type(value.dtype)
+
+
+def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield attribute.value
+
+
+def captured_by(graph: ir.Graph) -> list[ir.Value]:
+    """The values of enclosing graphs that a subgraph reads, at any depth."""
+    own = {*graph.inputs, *graph.initializers.values(), *(y for node in graph for y in node.outputs)}
+    read = [x for node in graph for x in reads_of(node)] + list(graph.outputs)
+    return list(dict.fromkeys(x for x in read if x not in own))
+
+
+def reads_of(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, and what its subgraphs capture."""
+    captured = [x for graph in subgraphs_of(node) for x in captured_by(graph)]
+    return [x for x in node.inputs if x is not None] + captured

@@ -1,0 +1,1 @@
+"""Operators of domains other than the standard one."""

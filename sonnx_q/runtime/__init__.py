@@ -1,0 +1,1 @@
+"""Compile a normalized graph into a native plan."""

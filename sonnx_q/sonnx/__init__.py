@@ -1,0 +1,1 @@
+"""Export to ONNX and import from it, under SINGA's names."""

@@ -1,0 +1,83 @@
+"""The functions of `onnx.backend.base.Backend`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from sonnx_q.core.tensor import Tensor
+from sonnx_q.errors import InputError, UnsupportedError
+from sonnx_q.formats.dtypes import onnx_type
+from sonnx_q.graph.source import ModelOrPath
+from sonnx_q.sonnx.rep import Outputs, Rep
+
+
+def supports_device(device: str) -> bool:
+    return str(device).upper().partition(":")[0] == "CPU"
+
+
+def prepare(
+    model: ModelOrPath, device: str = "CPU", threads: int | None = None, precision: str = "exact"
+) -> Rep:
+    """Compile a model, given as a ModelProto or a path. `threads` defaults to the CPUs the process may use.
+
+    With `precision="exact"` no value is rounded that the graph does not round; "fast" lets activations be
+    rounded to int8 where they meet 4-bit weights.
+    """
+    if not supports_device(device):
+        raise UnsupportedError(f"device {device!r} is not supported; expected 'CPU'")
+    return Rep(model, threads, precision)
+
+
+def run_model(model: ModelOrPath, inputs: Any, device: str = "CPU", **options: Any) -> Outputs:
+    return prepare(model, device, **options).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto,
+    inputs: Sequence[Any] | Mapping[str, Any],
+    device: str = "CPU",
+    outputs_info: Any = None,
+    opset_version: int | None = None,
+) -> Outputs:
+    """Run one node, by default in its newest form. `inputs` has a value for each input that is not left out.
+
+    A list of arrays is a sequence. `outputs_info` is part of ONNX's interface, and is not needed here.
+    """
+    if not isinstance(node, onnx.NodeProto):
+        raise InputError(f"expected an onnx.NodeProto, not {type(node).__name__}")
+    names = [name for name in node.input if name]
+    if not isinstance(inputs, Mapping):
+        if len(inputs) not in (len(names), len(node.input)):
+            raise InputError(
+                f"got {len(inputs)} inputs; {node.op_type} reads {len(names)}: {', '.join(names)}"
+            )
+        pairs = zip(names if len(inputs) == len(names) else node.input, inputs, strict=True)
+        inputs = {name: x for name, x in pairs if name}
+    if missing := [name for name in names if name not in inputs]:
+        raise InputError(f"input {missing[0]!r} of {node.op_type} is missing")
+    declared = [helper.make_value_info(name, _type_of(inputs[name])) for name in dict.fromkeys(names)]
+    results = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+    newest = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
+    domain = "" if node.domain == "ai.onnx" else node.domain
+    opsets = {"": newest[""], domain: opset_version or newest.get(domain, 1)}
+    model = helper.make_model(
+        helper.make_graph([node], node.op_type, declared, results),
+        opset_imports=[helper.make_opsetid(*opset) for opset in opsets.items()],
+    )
+    return prepare(model, device).run(inputs)
+
+
+def _type_of(given: Any) -> onnx.TypeProto:
+    data = given.data if isinstance(given, Tensor) else given
+    if data is None:
+        return helper.make_optional_type_proto(helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None))
+    if isinstance(data, Mapping):
+        return onnx.TypeProto()
+    if isinstance(data, list) and all(isinstance(item, np.ndarray) for item in data):
+        element = onnx_type(data[0].dtype) if data else onnx.TensorProto.FLOAT
+        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(element, None))
+    array = np.asarray(data)
+    return helper.make_tensor_type_proto(onnx_type(array.dtype), array.shape)
