@@ -1,0 +1,1 @@
+"""Tools that turn a model into a quantized one."""
