@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.core.registry import Operator
+from sonnx_q.errors import UnsupportedError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.graph.nodes import constant_value, describe, make_attributes
 
@@ -35,10 +36,13 @@ class Builder:
         operands = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
         while operands and operands[-1] is None:
             operands.pop()
-        outputs = [ir.Value(name=self._name()) for _ in range(count)]
-        node = ir.Node(
-            domain, op_type, operands, make_attributes(attributes), outputs=outputs, name=self._name()
+        outputs = [ir.Value(name=self.name()) for _ in range(count)]
+        return self.add(
+            ir.Node(domain, op_type, operands, make_attributes(attributes), outputs=outputs, name=self.name())
         )
+
+    def add(self, node: ir.Node) -> tuple[ir.Value, ...]:
+        """Insert a finished node, and give the values that stand for its outputs."""
         node.meta["origin"] = describe(self.replaced)
         self._graph.insert_before(self.replaced, node)
         results = tuple(self._settle(node))
@@ -46,7 +50,7 @@ class Builder:
         return results
 
     def constant(self, array: Array | np.generic) -> ir.Value:
-        value = constant_value(np.asarray(array), self._name())
+        value = constant_value(np.asarray(array), self.name())
         self._graph.register_initializer(value)
         self._made.add(value)
         return value
@@ -55,7 +59,9 @@ class Builder:
         """Put `results` in the place of the replaced node's outputs, under their names."""
         placed = []
         for old, new in zip(self.replaced.outputs, results, strict=True):
-            if new is None:  # an optional output that nothing reads
+            if new is None:
+                if old.uses() or old.is_graph_output():
+                    raise UnsupportedError(f"output {old.index()} ({old.name!r}) is not computed")
                 placed.append(old)
                 continue
             own = new if new in self._made else self("Identity", new)
@@ -68,7 +74,8 @@ class Builder:
         self._graph.remove(self.replaced, safe=True)
         return placed
 
-    def _name(self) -> str:
+    def name(self) -> str:
+        """A name that no other node or value has."""
         return f"{self.replaced.op_type}~{next(_serial)}"
 
 

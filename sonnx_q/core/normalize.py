@@ -1,12 +1,14 @@
 """Bring a loaded model to the one form that replay and the runtime read."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
+from sonnx_q.core import bodies, functions, mixed_floats
 from sonnx_q.core.builder import Builder
 from sonnx_q.core.infer import declare_input, infer
-from sonnx_q.core.registry import find
+from sonnx_q.core.opsets import stamp
+from sonnx_q.core.registry import OPERATORS, find
 from sonnx_q.core.replay import blaming
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.graph.nodes import attributes_of, subgraphs_of
@@ -19,40 +21,62 @@ def normalize(model: ir.Model, overridden: Collection[str] = ()) -> ir.Graph:
     `overridden`, and only true inputs stay listed.
     """
     graph = model.graph
-    for value in list(graph.inputs):
-        if value.const_value is not None and value.name not in overridden:
-            graph.inputs.remove(value)
-            continue
+    stamp(model)
+    mixes = mixed_floats.may_mix_floats(model)
+    declared = [y.dtype if isinstance(y.type, ir.TensorType) else None for y in graph.outputs]
+    graph.inputs[:] = [x for x in graph.inputs if x.const_value is None or x.name in overridden]
+    for value in graph.inputs:
         if value.const_value is not None:
             del graph.initializers[str(value.name)]
             value.const_value = None
         declare_input(value)
-    _normalize_graph(graph, model.opset_imports)
+    _settle_graph(graph, mixes)
+    if mixes:
+        mixed_floats.cast_outputs(graph, declared)
+    model.functions.clear()
     return graph
 
 
-def _normalize_graph(graph: ir.Graph, opsets: Mapping[str, int]) -> None:
+def _settle_graph(graph: ir.Graph, mixes: bool = False) -> None:
     for value in graph.initializers.values():
         if value.const_value is not None:
             value.type = ir.TensorType(value.const_value.dtype)
             value.shape = ir.Shape(value.const_value.shape.numpy())
     for node in list(graph):
         with blaming(node, InvalidModelError):
-            for subgraph in subgraphs_of(node):
-                for value in subgraph.inputs:
-                    value.shape = None  # it may change from one iteration to the next
-                _normalize_graph(subgraph, opsets)
-            settle(node, opsets.get(node.domain, 1))
+            if mixes:
+                mixed_floats.widen_operands(node)
+            settle(node)
 
 
 def settle(node: ir.Node, opset: int | None = None) -> Sequence[ir.Value]:
-    """Upgrade or expand one node, infer its types, and give the values that now stand for its outputs."""
+    """Upgrade, expand or inline one node, infer its types, and give the values that stand for its outputs.
+
+    The node is read in the form of `opset`, by default its own `version`, and without either in the newest.
+    """
+    opset, node.version = opset or node.version, None
+    if (function := _body_of(node, opset)) is not None:
+        builder = Builder(node, settle)
+        return builder.replace_with(functions.inline(builder, function))
     op, attributes = find(node.op_type, node.domain), attributes_of(node)
     upgrade = None if opset is None else op.upgrade_for(opset)
     form = upgrade or op.form
     form.check(attributes)
-    if upgrade is None and not op.expands:
-        infer(node, op)
-        return node.outputs
-    builder = Builder(node, settle)
-    return builder.replace_with(form([builder, *node.inputs], attributes, len(node.outputs)))
+    if upgrade is not None or op.expands:
+        builder = Builder(node, settle)
+        return builder.replace_with(form([builder, *node.inputs], attributes, len(node.outputs)))
+    subgraphs = list(subgraphs_of(node))
+    for subgraph in subgraphs:
+        bodies.type_body_inputs(node, subgraph)
+        _settle_graph(subgraph)
+    infer(node, op)
+    if subgraphs:
+        bodies.type_outputs(node)
+    return node.outputs
+
+
+def _body_of(node: ir.Node, opset: int | None) -> ir.Function | None:
+    if functions.CALLS in node.meta or (node.domain, node.op_type) in OPERATORS:
+        return node.meta.get(functions.CALLS)
+    schema = functions.schema_with_body(node.op_type, node.domain, opset)
+    return None if schema is None else functions.schema_body(node, schema)

@@ -73,8 +73,17 @@ def dtype_of(value: ir.Value | None) -> DType | None:
 
 def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
     for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
+        if attribute.type == ir.AttributeType.GRAPH and attribute.value is not None:
             yield attribute.value
+
+
+def nodes_of(graph: ir.Graph) -> list[ir.Node]:
+    """A graph's nodes, and after them those of its subgraphs."""
+    nodes = list(graph)
+    for node in nodes:
+        for subgraph in subgraphs_of(node):
+            nodes.extend(subgraph)
+    return nodes
 
 
 def captured_by(graph: ir.Graph) -> list[ir.Value]:

@@ -9,50 +9,126 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from sonnx_q.errors import InputError, InvalidModelError
+from sonnx_q.errors import InputError, InvalidModelError, SonnxError
+from sonnx_q.graph.protos import readable
 from sonnx_q.graph.repair import repair
-from sonnx_q.graph.weights import WeightFile
+from sonnx_q.graph.weights import WeightFile, byte_count, detached
 from sonnx_q.graph.wire import split_weights
 
 ModelOrPath: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
 
+_LFS_POINTER = b"version https://git-lfs"
+
 
 class Source:
-    """Hands out fresh, repaired copies of one model's graph. They share its weights. Cheap to pickle."""
+    """Hands out fresh, repaired copies of one model's graph. They share its weights. Cheap to pickle.
+
+    Nothing that is done to a copy changes the caller's proto.
+    """
 
     def __init__(self, model: ModelOrPath) -> None:
         self._file: WeightFile | None = None
+        self._folder: Path | None = None
         self._spans: dict[int, tuple[int, int]] = {}
+        self._external: dict[str, WeightFile] = {}
         if isinstance(model, onnx.ModelProto):
-            self.label, self._proto = "the model", model
+            self.label, proto = "the model", model
         elif isinstance(model, str | os.PathLike):
             self.label = os.fspath(model)
-            self._read(Path(model))
+            proto = self._read(Path(model))
         else:
             raise InputError(f"expected an onnx.ModelProto or a path, not {type(model).__name__}")
-        if not self._proto.HasField("graph"):
+        if not proto.HasField("graph"):
             raise InvalidModelError(f"{self.label} holds no graph")
+        self._proto = readable(proto)
 
-    def _read(self, path: Path) -> None:
+    def _read(self, path: Path) -> onnx.ModelProto:
         try:
-            self._file = WeightFile.at(path)
+            self._file, self._folder = WeightFile.at(path), path.parent.resolve()
+            if not path.is_file() or not path.stat().st_size:
+                raise InvalidModelError(f"{path} is {'empty' if path.is_file() else 'not a file'}")
             with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                if data[: len(_LFS_POINTER)] == _LFS_POINTER:
+                    raise InvalidModelError(f"{path} is a Git LFS pointer, not a model; run `git lfs pull`")
                 structure, self._spans = split_weights(data)
-            self._proto = onnx.ModelProto.FromString(structure)
+            return onnx.ModelProto.FromString(structure)
+        except SonnxError:
+            raise
         except OSError as error:
             raise InvalidModelError(f"cannot read {path}: {error.strerror}") from error
         except (ValueError, DecodeError) as error:
-            raise InvalidModelError(f"{path} is not a whole ONNX model: {error}") from error
+            raise InvalidModelError(f"{path} is truncated, or is not an ONNX model: {error}") from error
 
     def model(self) -> ir.Model:
         try:
             model = ir.serde.deserialize_model(self._proto)
-        except ir.serde.SerdeError as error:
-            raise InvalidModelError(f"{self.label} is not a valid ONNX model: {error}") from error
-        for position, span in self._spans.items():
-            value = model.graph.initializers[self._proto.graph.initializer[position].name]
-            assert self._file is not None
-            assert value.const_value is not None
-            value.const_value = self._file.tensor(value.const_value, *span)
+            self._keep_input_types(model.graph)
+            self._attach_weights(model)
+        except SonnxError:
+            raise
+        except (ir.serde.SerdeError, ValueError, LookupError, TypeError) as error:
+            cause: BaseException = error
+            while cause.__cause__ is not None:  # the outer messages print whole protos
+                cause = cause.__cause__
+            raise InvalidModelError(f"{self.label} is not a valid ONNX model: {cause}") from cause
         repair(model)
         return model
+
+    def _keep_input_types(self, graph: ir.Graph) -> None:
+        """Where an input is also an output, onnx-ir keeps the output's declaration."""
+        for declared, value in zip(self._proto.graph.input, graph.inputs, strict=True):
+            if value.is_graph_output():
+                ir.serde.deserialize_value_info_proto(declared, value)
+
+    def _attach_weights(self, model: ir.Model) -> None:
+        stored = self._proto.graph.initializer
+        last = {tensor.name: position for position, tensor in enumerate(stored)}
+        for position, span in self._spans.items():
+            value = model.graph.initializers.get(stored[position].name)
+            if self._file and value and value.const_value is not None and last[value.name] == position:
+                value.const_value = self._file.tensor(value.const_value, *span)
+        graphs = [model.graph, *(function.graph for function in model.functions.values())]
+        for graph in graphs:
+            for value in graph.initializers.values():
+                if value.const_value is not None:
+                    value.const_value = self._own(value.const_value)
+            for node in graph:
+                for name, attribute in list(node.attributes.items()):
+                    if attribute.value is None:
+                        continue
+                    if attribute.type == ir.AttributeType.GRAPH:
+                        graphs.append(attribute.value)
+                    elif attribute.type == ir.AttributeType.TENSOR:
+                        node.attributes[name] = ir.AttrTensor(name, self._own(attribute.value))
+
+    def _own(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if isinstance(tensor, ir.serde.TensorProtoTensor):
+            return detached(tensor)
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        location = os.fspath(tensor.location)
+        if location not in self._external:
+            self._external[location] = self._external_file(location, tensor.name)
+        length = byte_count(tensor) if tensor.length is None else tensor.length
+        return self._external[location].tensor(tensor, tensor.offset or 0, length)
+
+    def _external_file(self, location: str, name: str | None) -> WeightFile:
+        what = f"tensor {name!r} has its external data in {location!r}"
+        if self._file is None or self._folder is None:
+            raise InvalidModelError(f"{what}, but a ModelProto has no folder; give the model's path instead")
+        path = Path(os.path.normpath(self._folder / location))
+        # Model hubs keep a folder of links, which all lead into one other folder.
+        folders = (self._folder, self._file.path.parent)
+        if not path.is_relative_to(self._folder) or not any(
+            map(Path(os.path.realpath(path)).is_relative_to, folders)
+        ):
+            raise InvalidModelError(f"{what}, which is outside the model's folder")
+        try:
+            if not path.is_file():
+                raise InvalidModelError(f"{what}, but there is no file {path}")
+            with path.open("rb") as file:
+                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                    raise InvalidModelError(f"{what}, which is a Git LFS pointer; run `git lfs pull`")
+            return WeightFile.at(path)
+        except OSError as error:
+            raise InvalidModelError(f"{what}, which cannot be read: {error.strerror}") from error

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import Array
+
+_SMALLEST_READ_LATE = 1 << 16
 
 
 def _signature(status: os.stat_result) -> tuple[int, int]:
@@ -45,29 +48,69 @@ class WeightFile:
     def tensor(self, like: ir.TensorProtocol, offset: int, length: int) -> ir.TensorProtocol:
         """The tensor with the name, type and shape of `like` whose bytes lie at `offset`."""
         name, dtype, shape = like.name, like.dtype, ir.Shape(like.shape.numpy())
-        needed = (math.prod(shape.numpy()) * dtype.bitwidth + 7) // 8
-        if length != needed or offset + length > self.signature[0]:
+        needed = byte_count(like)
+        if length != needed or offset < 0 or offset + length > self.signature[0]:
             held = min(length, max(self.signature[0] - offset, 0))
             raise InvalidModelError(
                 f"tensor {name!r} of shape {shape} needs {needed} bytes, but {self.path} holds {held} for it"
             )
+        return ir.LazyTensor(lambda: _of_bytes(self.map(offset, length), like), dtype, shape, name=name)
+
+
+def byte_count(tensor: ir.TensorProtocol) -> int:
+    """The size of a tensor's raw data."""
+    shape = tensor.shape.numpy()
+    if min(shape, default=0) < 0 or tensor.dtype in (ir.DataType.UNDEFINED, ir.DataType.STRING):
+        raise InvalidModelError(f"tensor {tensor.name!r} cannot be raw {tensor.dtype.name} of shape {shape}")
+    return (math.prod(shape) * tensor.dtype.bitwidth + 7) // 8
+
+
+def _of_bytes(data: Array, like: ir.TensorProtocol) -> ir.TensorProtocol:
+    dtype, shape = like.dtype, like.shape.numpy()
+    if len(data) != (needed := byte_count(like)):
+        raise InvalidModelError(
+            f"tensor {like.name!r} of shape {like.shape} needs {needed} bytes, but holds {len(data)}"
+        )
+    if dtype.bitwidth < 8:
+        return ir.PackedTensor(data, dtype, shape=shape, name=like.name)
+    return ir.Tensor(data.view(dtype.numpy()).reshape(shape), dtype, name=like.name)
+
+
+def detached(tensor: ir.serde.TensorProtoTensor) -> ir.TensorProtocol:
+    """The same values, checked against the shape, in a tensor whose renaming leaves the proto alone."""
+    proto, needed = tensor.raw, byte_count(tensor)
+    if proto.HasField("raw_data"):
 
         def read() -> ir.TensorProtocol:
-            data = self.map(offset, length)
-            if dtype.bitwidth < 8:
-                return ir.PackedTensor(data, dtype, shape=shape, name=name)
-            return ir.Tensor(data.view(dtype.numpy()).reshape(shape.numpy()), dtype, name=name)
+            return _of_bytes(np.frombuffer(proto.raw_data, np.uint8), tensor)
 
-        return ir.LazyTensor(read, dtype, shape, name=name)
+        # Even asking protobuf for the length copies the data, so a large tensor is checked when it is read.
+        if needed < _SMALLEST_READ_LATE:
+            return read()
+    else:
+        held = len(getattr(proto, onnx.helper.tensor_dtype_to_field(proto.data_type)))
+        entries = (
+            needed if tensor.dtype.bitwidth <= 4 else tensor.size * (1 + ("COMPLEX" in tensor.dtype.name))
+        )
+        if held != entries:
+            raise InvalidModelError(
+                f"tensor {tensor.name!r} of shape {tensor.shape} needs {entries} entries, but holds {held}"
+            )
+
+        def read() -> ir.TensorProtocol:
+            return tensor
+
+    return ir.LazyTensor(read, tensor.dtype, tensor.shape, name=tensor.name)
 
 
 def array_of(tensor: ir.TensorProtocol) -> Array:
     """A tensor's values, one element per entry. They may be a view of a file: copy what you keep."""
-    if tensor.dtype == ir.DataType.STRING:
-        texts = [x.decode() if isinstance(x, bytes) else x for x in tensor.numpy().reshape(-1).tolist()]
-        return np.array(texts, object).reshape(tensor.shape.numpy())
     try:
-        return tensor.numpy()
+        if tensor.dtype != ir.DataType.STRING:
+            return tensor.numpy()
+        stored = tensor.string_data() if isinstance(tensor, ir.StringTensor) else tensor.numpy().flat
+        texts = [x.decode() if isinstance(x, bytes) else x for x in stored]
+        return np.array(texts, object).reshape(tensor.shape.numpy())
     except InvalidModelError:
         raise
     except (ValueError, TypeError, AssertionError) as error:

@@ -1,0 +1,116 @@
+"""Turn a graph into a ModelProto that passes the checker."""
+
+import math
+
+import onnx
+import onnx_ir as ir
+from onnx import helper
+
+from sonnx_q.errors import InvalidModelError, SonnxError
+from sonnx_q.graph.protos import restore_map_types
+from sonnx_q.graph.repair import repair, sort
+
+_LARGEST_SHAPE_OPERAND = 1024
+_OLDEST_IR_VERSION = 4  # before it, every initializer had to be an input
+_IR_VERSION_OF_FUNCTIONS = 8
+# The last element type code that each IR version knows.
+_LAST_TYPE = {8: 16, 9: 20, 10: 22, 11: 23, 12: 24, 13: 26, 14: 28}
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """The model, sorted and named in place, with its weights inside the proto even above 2 GB.
+
+    The IR version is the lowest that holds it, or the model's own if that is higher. Declared types and
+    shapes that inference contradicts are replaced, and outputs without any get them. A graph that is
+    ill-typed at its opset raises an `InvalidModelError`.
+    """
+    sort(model.graph)  # a caller's edits are no flaw to be logged
+    repair(model)
+    model.graph.name = model.graph.name or "main"
+    try:
+        proto = ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None and not isinstance(cause, SonnxError):
+            cause = cause.__cause__
+        raise InvalidModelError(f"the model cannot be written: {cause}") from cause
+    restore_map_types(proto)
+    _settle_declarations(proto)
+    proto.ir_version = max(model.ir_version, _lowest_ir_version(model, proto))
+    return proto
+
+
+def _lowest_ir_version(model: ir.Model, proto: onnx.ModelProto) -> int:
+    codes = [0]
+    for graph in model.graphs():
+        values = [*graph.inputs, *(y for node in graph for y in node.outputs)]
+        codes += [value.dtype for value in values if isinstance(value.type, ir.TensorType) and value.dtype]
+        codes += [x.const_value.dtype for x in graph.initializers.values() if x.const_value is not None]
+    last = max(codes)
+    return max(
+        _OLDEST_IR_VERSION,
+        _IR_VERSION_OF_FUNCTIONS if proto.functions else 0,
+        helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True),
+        1 + max((version for version, known in _LAST_TYPE.items() if last > known), default=0),
+    )
+
+
+def _outline(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with its weights as inputs: inference copies what it is given, and stops at 2 GB."""
+    graph = proto.graph
+    small = [w for w in graph.initializer if math.prod(w.dims) <= _LARGEST_SHAPE_OPERAND]
+    known = {x.name for x in (*graph.input, *small)}
+    large = [
+        helper.make_tensor_value_info(w.name, w.data_type, w.dims)
+        for w in graph.initializer
+        if w.name not in known
+    ]
+    inputs = [*graph.input, *large]
+    return helper.make_model(
+        helper.make_graph(graph.node, graph.name, inputs, graph.output, small, value_info=graph.value_info),
+        opset_imports=proto.opset_import,
+        functions=proto.functions,
+    )
+
+
+def _forget_inner_types(graph: onnx.GraphProto) -> None:
+    graph.ClearField("value_info")
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _forget_inner_types(attribute.g)
+
+
+def _forget_output_shapes(graph: onnx.GraphProto) -> None:
+    for output in graph.output:
+        if output.type.HasField("tensor_type"):
+            output.type.tensor_type.ClearField("shape")
+
+
+def _forget_output_types(graph: onnx.GraphProto) -> None:
+    for output in graph.output:
+        output.ClearField("type")
+
+
+def _is_declared(kind: onnx.TypeProto) -> bool:
+    return kind.tensor_type.HasField("shape") or kind.WhichOneof("value") not in (None, "tensor_type")
+
+
+def _settle_declarations(proto: onnx.ModelProto) -> None:
+    """Forget as little of what the graph declares as lets strict inference succeed."""
+    declared = [onnx.TypeProto.FromString(y.type.SerializeToString()) for y in proto.graph.output]
+    remedies = [_forget_inner_types, _forget_output_shapes, _forget_output_types]
+    while True:
+        try:
+            inferred = onnx.shape_inference.infer_shapes(_outline(proto), check_type=True, strict_mode=True)
+            break
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            if not remedies:
+                raise InvalidModelError(f"the graph is ill-typed: {' '.join(str(error).split())}") from error
+            remedies.pop(0)(proto.graph)
+    for output, found, old in zip(proto.graph.output, inferred.graph.output, declared, strict=True):
+        if _is_declared(output.type):
+            continue
+        output.type.CopyFrom(found.type if found.type.WhichOneof("value") else old)
+        if not _is_declared(output.type) and old.tensor_type.HasField("shape"):
+            output.type.tensor_type.shape.CopyFrom(old.tensor_type.shape)
