@@ -1,20 +1,91 @@
 """The record of applied operators, from which gradients and exports are made."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import onnx_ir as ir
 
 from sonnx_q.core.registry import Operator
+from sonnx_q.formats.dtypes import DType
+
+if TYPE_CHECKING:
+    from sonnx_q.core.tensor import Tensor
 
 recording: ContextVar[bool] = ContextVar("recording", default=True)
+_serial = itertools.count()
 
 
-@dataclass(eq=False)
+class Mode:
+    """`autograd.training`, which is one flag for the whole process, as in SINGA."""
+
+    training = False
+
+
+class Output(NamedTuple):
+    """One result of a link. Holding it keeps no activation alive."""
+
+    link: "Link"
+    position: int
+
+
+Origin: TypeAlias = "Output | Tensor"
+"""Where a value comes from: a link, or a leaf."""
+
+
+class ArrayType(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+class Label(NamedTuple):
+    """What an imported file calls a value and, for an input or output, the shape that it declares."""
+
+    name: str
+    shape: ir.Shape | None = None
+    is_input: bool = False
+
+
+class InferenceForm(NamedTuple):
+    """How a link that was applied in its training form is exported: with its first output alone."""
+
+    input_count: int
+    attributes: Mapping[str, Any]
+
+
+@dataclass(eq=False, slots=True, repr=False)
 class Link:
+    """One applied operator."""
+
     op: Operator
     attributes: Mapping[str, Any]
+    sources: "list[Origin | None]"
+    captured: "dict[ir.Value, Origin]"
+    """What the operator's subgraphs read from outside."""
+    types: list[ArrayType | None]
+    wanted: list[bool]
+    """For each source, then each captured value: whether a gradient for it would reach a parameter."""
+    carries: list[bool]
+    """The same for each output."""
+    saved: tuple[list[Any], list[Any]] | None = None
+    """The inputs and outputs, from a pass in training mode until `backward` has used them."""
+    labels: dict[int, Label] = field(default_factory=dict)
+    inference_form: InferenceForm | None = None
+    serial: int = field(default_factory=_serial.__next__)
+    """Higher than that of every link before it."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.op.name}#{self.serial}"
+
+    def output_name(self, index: int) -> str:
+        return f"{self.name}:{index}"
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
 
 
 @contextmanager
@@ -25,3 +96,13 @@ def no_record() -> Iterator[None]:
         yield
     finally:
         recording.reset(token)
+
+
+@contextmanager
+def evaluating() -> Iterator[None]:
+    """Turn `autograd.training` off for a block."""
+    before, Mode.training = Mode.training, False
+    try:
+        yield
+    finally:
+        Mode.training = before

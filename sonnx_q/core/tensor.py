@@ -1,14 +1,259 @@
 """The tensor that `apply` takes and gives."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
-from sonnx_q.core.tape import Link
+import numpy as np
+
+from sonnx_q.core.device import CPU, Device
+from sonnx_q.core.tape import Link, Origin, Output, no_record
+from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import FLOAT16, FLOAT32, Array, DType, is_integer, onnx_type
+
+SINGA_TYPES = (FLOAT32, FLOAT16, np.dtype(np.int32))
+"""By SINGA's codes."""
+
+
+def element_type(dtype: Any) -> DType:
+    """The dtype that a SINGA code or anything NumPy understands stands for."""
+    if isinstance(dtype, int) and 0 <= dtype < len(SINGA_TYPES):
+        return SINGA_TYPES[dtype]
+    try:
+        found = np.dtype({"float": FLOAT32, "int": np.int32}.get(dtype, dtype))
+    except TypeError as error:
+        raise InputError(f"{dtype!r} is not a type; expected tensor.float32, say, or a NumPy dtype") from error
+    onnx_type(found)
+    return found
+
+
+def array_from(given: Any) -> Array:
+    """The values of a Tensor, an array or a literal. Python's floats become float32."""
+    if isinstance(given, Tensor):
+        return given.data
+    try:
+        array = np.asarray(given)
+    except ValueError as error:
+        raise InputError(f"expected a Tensor or an array: {error}") from error
+    if array.dtype.kind in "OUS" and not isinstance(given, np.ndarray):
+        raise InputError(f"expected a Tensor, an array or numbers, not {type(given).__name__}")
+    return array.astype(FLOAT32) if array.dtype == np.float64 and not hasattr(given, "dtype") else array
+
+
+def _eager() -> Any:
+    from sonnx_q.core import eager  # it makes Tensors, so it cannot be imported first
+
+    return eager
+
+
+def _binary(name: str, *, swapped: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
+    def method(self: "Tensor", other: Any) -> "Tensor":
+        if not isinstance(other, Tensor | np.ndarray | np.generic | int | float | list | tuple):
+            return NotImplemented
+        return _eager().python_operator(name, *((other, self) if swapped else (self, other)))
+
+    return method
+
+
+def _in_place(name: str) -> Callable[["Tensor", Any], "Tensor"]:
+    def method(self: "Tensor", other: Any) -> "Tensor":
+        if self.creator is None or self.stores_grad:
+            with no_record():
+                return self.copy_from(_eager().python_operator(name, self, other))
+        # Earlier links hold the old creator, so an intermediate value can simply move on.
+        return self._become(_eager().python_operator(name, self, other))
+
+    return method
 
 
 class Tensor:
-    """An array and the link that made it. Inside a graph, `data` may also be a sequence or an optional."""
+    """An array and the link that made it. Inside a graph, `data` may also be a sequence or an optional.
 
-    def __init__(self, *, data: Any, requires_grad: bool = True, stores_grad: bool = False) -> None:
-        self.data, self.requires_grad, self.stores_grad = data, requires_grad, stores_grad
-        self.creator: Link | None = None
-        self.output_index = 0
+    Updates in place give the tensor a new array, so values saved for `backward` and views never change.
+    """
+
+    __array_priority__ = 100  # array * tensor is the tensor's to compute
+    creator: Link | None = None
+    output_index = 0
+    name: str | None = None
+    requires_grad = False
+    stores_grad = False
+
+    def __init__(
+        self,
+        shape: Sequence[int] = (),
+        device: Device | None = None,
+        dtype: Any = None,
+        data: Any = None,
+        requires_grad: bool = True,
+        stores_grad: bool = False,
+        creator: Link | None = None,
+        name: str | None = None,
+    ) -> None:
+        """Zeros of `shape`, or a copy of `data`. The type is `dtype`, else that of `data`, else float32."""
+        self.to_device(device or CPU)
+        self.data: Any
+        if data is not None:
+            self.data = data if dtype is None else array_from(data).astype(element_type(dtype))
+        else:
+            kind = FLOAT32 if dtype is None else element_type(dtype)
+            try:
+                self.data = np.zeros(shape, kind)
+            except (TypeError, ValueError) as error:
+                raise InputError(f"{shape!r} is not a shape; values are given as data=") from error
+        self.requires_grad, self.stores_grad = requires_grad, stores_grad
+        self.creator, self.name = creator, name
+
+    def origin(self) -> Origin:
+        """What a link holds on to. A parameter is a leaf, however it was computed."""
+        return self if self.creator is None or self.stores_grad else Output(self.creator, self.output_index)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
+    @property
+    def dtype(self) -> Any:
+        """SINGA's code for its three types, and the NumPy dtype for the others."""
+        return SINGA_TYPES.index(self.data.dtype) if self.data.dtype in SINGA_TYPES else self.data.dtype
+
+    @property
+    def device(self) -> Device:
+        return CPU
+
+    def ndim(self) -> int:
+        return self.data.ndim
+
+    def size(self) -> int:
+        return self.data.size
+
+    def memsize(self) -> int:
+        return self.data.nbytes
+
+    def l1(self) -> float:
+        """The mean magnitude."""
+        return float(np.abs(self.data.astype(np.float64)).mean())
+
+    def l2(self) -> float:
+        """The Euclidean norm over the number of elements, as in SINGA."""
+        return float(np.linalg.norm(self.data.astype(np.float64).ravel())) / self.size()
+
+    def to_device(self, device: Device) -> None:
+        if device is not CPU:
+            raise InputError(f"{device!r} is not a device; expected device.get_default_device()")
+
+    def to_host(self) -> None:
+        """No effect: every tensor is on the host."""
+
+    def copy_from(self, source: Any) -> Self:
+        """Take the values of a Tensor or array of the same size, keeping this shape and type."""
+        values = array_from(source)
+        if values.size != self.size():
+            raise InputError(f"cannot copy shape {values.shape} into a tensor of shape {self.shape}")
+        with np.errstate(invalid="ignore"):
+            converted = values.astype(self.data.dtype, order="C")
+        if is_integer(converted.dtype) and values.dtype != converted.dtype and (converted != values).any():
+            raise InputError(f"a tensor of {converted.dtype} cannot hold these {values.dtype} values")
+        self.data, self.creator = converted.reshape(self.shape), None
+        return self
+
+    copy_from_numpy = copy_data = copy_from
+
+    def set_value(self, x: float) -> Self:
+        return self.copy_from(np.broadcast_to(x, self.shape))
+
+    def gaussian(self, mean: float, std: float) -> Self:
+        return self.copy_from(CPU.random.standard_normal(self.shape, np.float32) * std + mean)
+
+    def uniform(self, low: float, high: float) -> Self:
+        return self.copy_from(CPU.random.uniform(low, high, self.shape))
+
+    def bernoulli(self, p: float) -> Self:
+        return self.copy_from(np.asarray(CPU.random.random(self.shape)) < p)
+
+    def to_type(self, dtype: Any) -> Self:
+        """`as_type` in place."""
+        return self._become(self.as_type(dtype))
+
+    def _become(self, result: "Tensor") -> Self:
+        self.data = result.data
+        if self.creator is not None and not self.stores_grad:
+            self.creator, self.output_index = result.creator, result.output_index
+            self.requires_grad = result.requires_grad
+        return self
+
+    def clone(self) -> "Tensor":
+        """A new leaf with the same values."""
+        return Tensor(data=self.data.copy())
+
+    def detach(self) -> "Tensor":
+        """The same value, through which no gradient flows. Unlike a clone, it is still exported as computed."""
+        y = _eager().call("Identity", self)
+        y.requires_grad = False
+        return y
+
+    def as_type(self, dtype: Any) -> "Tensor":
+        return _eager().call("Cast", self, to=int(onnx_type(element_type(dtype))))
+
+    def reshape(self, shape: Any) -> "Tensor":
+        """0 keeps a size and -1 takes what is left. Sizes may be Tensors, from `autograd.shape`."""
+        return _eager().call("Reshape", self, _eager().integers(shape))
+
+    def transpose(self, axes: Sequence[int] | None = None) -> "Tensor":
+        order = reversed(range(self.ndim())) if axes is None else (int(a + self.ndim() * (a < 0)) for a in axes)
+        return _eager().call("Transpose", self, perm=tuple(order))
+
+    def T(self) -> "Tensor":
+        return self.transpose()
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        return _eager().index(self, key)
+
+    def __iter__(self) -> Any:
+        if not self.shape:
+            raise TypeError("a tensor without axes cannot be iterated over")
+        return (self[i] for i in range(self.shape[0]))
+
+    def __neg__(self) -> "Tensor":
+        return _eager().call("Neg", self)
+
+    def __abs__(self) -> "Tensor":
+        return _eager().call("Abs", self)
+
+    __add__, __radd__, __iadd__ = _binary("Add"), _binary("Add", swapped=True), _in_place("Add")
+    __sub__, __rsub__, __isub__ = _binary("Sub"), _binary("Sub", swapped=True), _in_place("Sub")
+    __mul__, __rmul__, __imul__ = _binary("Mul"), _binary("Mul", swapped=True), _in_place("Mul")
+    __truediv__, __rtruediv__, __itruediv__ = _binary("Div"), _binary("Div", swapped=True), _in_place("Div")
+    __floordiv__, __rfloordiv__ = _binary("FloorDiv"), _binary("FloorDiv", swapped=True)
+    __pow__, __rpow__ = _binary("Pow"), _binary("Pow", swapped=True)
+    __matmul__, __rmatmul__ = _binary("MatMul"), _binary("MatMul", swapped=True)
+    __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
+    __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
+    __eq__, __ne__ = _binary("Equal"), _binary("NotEqual")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        """The value of a lone element. Otherwise true, because SINGA programs write `if self.bias:`."""
+        return self.stores_grad or self.size() != 1 or bool(self.data.item())
+
+    def __float__(self) -> float:
+        return float(self.data.item())
+
+    def __int__(self) -> int:
+        return int(self.data.item())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.data, dtype, copy=copy)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle is a leaf."""
+        return {**vars(self), "creator": None}
+
+    def __repr__(self) -> str:
+        return np.array2string(self.data) if isinstance(self.data, np.ndarray) else repr(self.data)
+
+
+def constant(data: Any) -> Tensor:
+    """A leaf that needs no gradient, around `data` itself."""
+    tensor = Tensor.__new__(Tensor)
+    tensor.data = data
+    return tensor

@@ -1,0 +1,48 @@
+"""The one device, which is the CPU, and its random numbers."""
+
+import numpy as np
+
+
+class Device:
+    """SINGA's device interface. Operators run at once, so there is no graph to build and nothing to wait for."""
+
+    def __init__(self) -> None:
+        self.random = np.random.default_rng()
+        self._graph_enabled = False
+
+    def __reduce__(self) -> str:
+        return "CPU"
+
+    def __repr__(self) -> str:
+        return "CPU"
+
+    def id(self) -> int:
+        return -1
+
+    def SetRandSeed(self, seed: int) -> None:
+        """Seed the initial values of parameters, the random fills of tensors, and dropout."""
+        self.random = np.random.default_rng(seed)
+
+    def EnableGraph(self, enable: bool) -> None:
+        self._graph_enabled = bool(enable)
+
+    def graph_enabled(self) -> bool:
+        return self._graph_enabled
+
+    def ResetGraph(self) -> None:
+        """No effect."""
+
+    def Sync(self) -> None:
+        """No effect."""
+
+    def SetVerbosity(self, level: int) -> None:
+        """No effect: SINGA times only its buffered graphs."""
+
+    def SetSkipIteration(self, count: int) -> None:
+        """No effect: SINGA times only its buffered graphs."""
+
+    def PrintTimeProfiling(self) -> None:
+        """No effect: SINGA times only its buffered graphs."""
+
+
+CPU = Device()
