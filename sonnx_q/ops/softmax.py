@@ -42,13 +42,23 @@ def hardmax(x: Array, *, axis: int = -1) -> Array:
     return y
 
 
+@hardmax.gradient
+def _(dy: Array, y: Array, x: Array, *, axis: int) -> Gradients:
+    return [np.zeros_like(dy)]
+
+
+def over_trailing_axes(g: Builder, op_type: str, x: Value, axis: int) -> Value:
+    """The meaning before opset 13: `axis` and all that follow it count as one."""
+    sizes = sizes_of(x)
+    if axis == -1 or (sizes is not None and axis == len(sizes) - 1):
+        return g(op_type, x)
+    return g("Reshape", g(op_type, g("Flatten", x, axis=axis)), g("Shape", x), allowzero=1)
+
+
 def _flattened_before_13(op: Operator) -> None:
     @op.upgrade(before=13)
     def _(g: Builder, x: Value, *, axis: int = 1) -> Value:
-        sizes = sizes_of(x)
-        if axis == -1 or (sizes is not None and axis == len(sizes) - 1):
-            return g(op.name, x)
-        return g("Reshape", g(op.name, g("Flatten", x, axis=axis)), g("Shape", x), allowzero=1)
+        return over_trailing_axes(g, op.name, x, axis)
 
 
 for _op in (softmax, log_softmax, hardmax):

@@ -1,0 +1,162 @@
+"""Activation functions."""
+
+import numpy as np
+
+from sonnx_q.core.registry import Gradients, operator
+from sonnx_q.formats.dtypes import Array
+from sonnx_q.ops.arguments import check_broadcasts, check_choice, check_one_type
+from sonnx_q.ops.elementwise import in_blocks, unary, unbroadcast
+from sonnx_q.ops.erf import erf
+
+_GELU_CUBIC = 0.044715
+_GELU_SLOPE = (2 / np.pi) ** 0.5
+
+
+def _logistic(x: Array) -> Array:
+    return 1 / (1 + np.exp(-x))
+
+
+def _softplus(x: Array) -> Array:
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+
+def _mish_slope(x: Array, y: Array) -> Array:
+    gate = np.tanh(_softplus(x))
+    return gate + x * (1 - gate * gate) * _logistic(x)
+
+
+unary("Relu", lambda x: np.maximum(x, 0), lambda x, y: y > 0)
+unary("Sigmoid", lambda x: in_blocks(_logistic, x), lambda x, y: y * (1 - y))
+unary("Softplus", _softplus, lambda x, y: _logistic(x))
+unary("Softsign", lambda x: x / (1 + np.abs(x)), lambda x, y: (1 + np.abs(x)) ** -2)
+unary("Mish", lambda x: x * np.tanh(_softplus(x)), _mish_slope)
+unary(
+    "HardSwish",
+    lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+    lambda x, y: np.where(np.abs(x) < 3, x / 3 + 0.5, x > 0),
+)
+
+
+@operator("LeakyRelu", widen=True)
+def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
+    return np.maximum(x, alpha * x) if 0 < alpha <= 1 else np.where(x < 0, alpha * x, x)
+
+
+@leaky_relu.gradient
+def _(dy: Array, y: Array, x: Array, *, alpha: float) -> Gradients:
+    return [np.where(x > 0, dy, alpha * dy)]
+
+
+@operator("PRelu", widen=True)
+def prelu(x: Array, slope: Array) -> Array:
+    check_one_type(x, slope)
+    check_broadcasts("slope", slope, x.shape)
+    return np.where(x < 0, slope * x, x)
+
+
+@prelu.gradient
+def _(dy: Array, y: Array, x: Array, slope: Array) -> Gradients:
+    return [lambda: np.where(x > 0, dy, slope * dy), lambda: unbroadcast(dy * np.minimum(x, 0), slope.shape)]
+
+
+@operator("ThresholdedRelu", widen=True)
+def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
+    return np.where(x > alpha, x, 0)
+
+
+@thresholded_relu.gradient
+def _(dy: Array, y: Array, x: Array, *, alpha: float) -> Gradients:
+    return [dy * (x > alpha)]
+
+
+@operator("Elu", widen=True)
+def elu(x: Array, *, alpha: float = 1.0) -> Array:
+    return np.where(x < 0, alpha * np.expm1(x), x)
+
+
+@elu.gradient
+def _(dy: Array, y: Array, x: Array, *, alpha: float) -> Gradients:
+    return [np.where(x > 0, dy, dy * (y + alpha))]
+
+
+@operator("Selu", widen=True)
+def selu(x: Array, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Array:
+    return gamma * elu(x, alpha=alpha)
+
+
+@selu.gradient
+def _(dy: Array, y: Array, x: Array, *, alpha: float, gamma: float) -> Gradients:
+    return [dy * np.where(x > 0, gamma, y + gamma * alpha)]
+
+
+@operator("Celu", widen=True)
+def celu(x: Array, *, alpha: float = 1.0) -> Array:
+    return np.where(x < 0, alpha * np.expm1(x / alpha), x)
+
+
+@celu.gradient
+def _(dy: Array, y: Array, x: Array, *, alpha: float) -> Gradients:
+    return [np.where(x > 0, dy, dy * (y / alpha + 1))]
+
+
+@operator("HardSigmoid", widen=True)
+def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
+    return np.clip(alpha * x + beta, 0, 1)
+
+
+@hard_sigmoid.gradient
+def _(dy: Array, y: Array, x: Array, *, alpha: float, beta: float) -> Gradients:
+    return [alpha * dy * ((y > 0) & (y < 1))]
+
+
+@operator("Shrink", widen=True)
+def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
+    return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0)).astype(x.dtype, copy=False)
+
+
+@shrink.gradient
+def _(dy: Array, y: Array, x: Array, *, bias: float, lambd: float) -> Gradients:
+    return [dy * (np.abs(x) > lambd)]
+
+
+@operator("Swish", widen=True)
+def swish(x: Array, *, alpha: float = 1.0) -> Array:
+    return in_blocks(lambda x: x / (1 + np.exp(-alpha * x)), x)
+
+
+@swish.gradient
+def _(dy: Array, y: Array, x: Array, *, alpha: float) -> Gradients:
+    def formula(dy: Array, y: Array, x: Array) -> Array:
+        gate = _logistic(alpha * x)
+        return dy * (gate + alpha * y * (1 - gate))
+
+    return [in_blocks(formula, dy, y, x)]
+
+
+def _gelu_gate(x: Array, approximate: str) -> Array:
+    if approximate == "tanh":
+        gate = np.tanh(x * (_GELU_SLOPE + _GELU_SLOPE * _GELU_CUBIC * x * x))
+    else:
+        gate = erf(x * 0.5**0.5)
+    gate += 1
+    gate *= 0.5
+    return gate
+
+
+@operator("Gelu", widen=True)
+def gelu(x: Array, *, approximate: str = "none") -> Array:
+    check_choice("approximate", approximate, ("none", "tanh"))
+    return in_blocks(lambda x: x * _gelu_gate(x, approximate), x)
+
+
+@gelu.gradient
+def _(dy: Array, y: Array, x: Array, *, approximate: str) -> Gradients:
+    def formula(dy: Array, x: Array) -> Array:
+        gate = _gelu_gate(x, approximate)
+        if approximate == "tanh":
+            density = gate * (1 - gate) * (2 * _GELU_SLOPE + 6 * _GELU_SLOPE * _GELU_CUBIC * x * x)
+        else:
+            density = np.exp(-0.5 * x * x) * (_GELU_SLOPE / 2)
+        return dy * (gate + x * density)
+
+    return [in_blocks(formula, dy, x)]

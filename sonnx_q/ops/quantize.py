@@ -1,0 +1,123 @@
+"""Quantizing and dequantizing, with straight-through gradients.
+
+A float gradient flows through the narrow tensor as if nothing had been rounded. Scales get none.
+"""
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from sonnx_q.core.registry import Gradients, operator
+from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import FLOAT32, Array, DType, is_integer, limits, numpy_type
+from sonnx_q.formats.linear import dequantize, quantize, spread
+
+_UINT8 = np.dtype(np.uint8)
+
+
+def _check_zero_point(zero_point: Array | None, scale: Array, dtype: DType) -> None:
+    if zero_point is None:
+        return
+    if zero_point.dtype != dtype:
+        raise InputError(f"the zero point is {zero_point.dtype}, but the codes are {dtype}")
+    if zero_point.shape != scale.shape and not zero_point.size == scale.size == 1:
+        raise InputError(f"the zero point has shape {zero_point.shape}, but the scale has {scale.shape}")
+
+
+@operator("QuantizeLinear")
+def quantize_linear(
+    x: Array,
+    scale: Array,
+    zero_point: Array | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Array:
+    dtype = numpy_type(output_dtype) if output_dtype else _UINT8 if zero_point is None else zero_point.dtype
+    _check_zero_point(zero_point, scale, dtype)
+    return quantize(
+        x,
+        scale,
+        zero_point,
+        dtype,
+        axis=axis,
+        block_size=block_size,
+        saturate=bool(saturate),
+        precision=numpy_type(precision) if precision else None,
+    )
+
+
+def _unclipped_range(dtype: DType) -> tuple[float, float]:
+    """Up to half a step beyond the last code, a value is only rounded to it."""
+    low, high = limits(dtype)
+    step = 1 if is_integer(dtype) else 2 ** math.floor(math.log2(high)) * float(ml_dtypes.finfo(dtype).eps)
+    return low - step / 2, high + step / 2
+
+
+@quantize_linear.gradient
+def _(
+    dy: Array,
+    y: Array,
+    x: Array,
+    scale: Array,
+    zero_point: Array | None = None,
+    *,
+    axis: int,
+    block_size: int,
+    **rest: Any,
+) -> Gradients:
+    step = spread(scale.astype(FLOAT32, copy=False), x.shape, axis, block_size)
+    levels = x / step
+    if zero_point is not None:
+        levels = levels + spread(zero_point.astype(FLOAT32), x.shape, axis, block_size)
+    low, high = _unclipped_range(y.dtype)
+    return [dy / np.where(step == 0, 1, step) * ((levels >= low) & (levels <= high)), None, None]
+
+
+@operator("DequantizeLinear")
+def dequantize_linear(
+    codes: Array,
+    scale: Array,
+    zero_point: Array | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Array:
+    _check_zero_point(zero_point, scale, codes.dtype)
+    dtype = numpy_type(output_dtype) if output_dtype else None
+    return dequantize(codes, scale, zero_point, dtype, axis=axis, block_size=block_size)
+
+
+@dequantize_linear.gradient
+def _(
+    dy: Array,
+    y: Array,
+    codes: Array,
+    scale: Array,
+    zero_point: Array | None = None,
+    *,
+    axis: int,
+    block_size: int,
+    **rest: Any,
+) -> Gradients:
+    return [lambda: dy * spread(scale.astype(FLOAT32, copy=False), dy.shape, axis, block_size), None, None]
+
+
+@operator("DynamicQuantizeLinear")
+def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
+    """An input of zeros has no range, and gets a scale of 1."""
+    low, high = x.min(initial=0), x.max(initial=0)
+    scale = np.array(1 if low == high else (high - low) / np.float32(255), FLOAT32)
+    zero_point = quantize(np.asarray(-low), scale, None, _UINT8)
+    return quantize(x, scale, zero_point, _UINT8), scale, zero_point
+
+
+@dynamic_quantize_linear.gradient
+def _(dy: tuple[Array | None, ...], y: tuple[Array, ...], x: Array) -> Gradients:
+    return [None if dy[0] is None else dy[0] / dynamic_quantize_linear(x)[1]]
