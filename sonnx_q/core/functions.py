@@ -7,7 +7,8 @@ import onnx
 import onnx_ir as ir
 
 from sonnx_q.core.builder import Builder
-from sonnx_q.errors import InvalidModelError, UnsupportedError
+from sonnx_q.core.registry import check_attributes
+from sonnx_q.errors import InvalidModelError
 from sonnx_q.graph.repair import newest_opset
 
 CALLS = "function"
@@ -24,9 +25,7 @@ def schema_with_body(op_type: str, domain: str, opset: int | None = None) -> onn
 
 def schema_body(node: ir.Node, schema: onnx.defs.OpSchema) -> ir.Function:
     """The body for this node: ONNX builds some from the attributes and the input types."""
-    if unknown := node.attributes.keys() - schema.attributes.keys():
-        known = ", ".join(sorted(schema.attributes)) or "none"
-        raise UnsupportedError(f"unknown attribute {', '.join(sorted(unknown))}; expected {known}")
+    check_attributes(node.attributes, schema.attributes.keys())
     call = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
     call.input.extend("" if x is None else f"x{i}" for i, x in enumerate(node.inputs))
     call.output.extend(f"y{i}" if y.name else "" for i, y in enumerate(node.outputs))

@@ -1,7 +1,7 @@
 """Operators: each is defined once, in its newest form, with its gradient and upgrades beside it."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ from sonnx_q.errors import InputError, InvalidModelError, SonnxError, Unsupporte
 from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, DType, is_float
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Meaning = TypeVar("Meaning")
 Gradient: TypeAlias = Array | Callable[[], Array] | None
 """For one input: its gradient, a function that gives it when it is needed, or None."""
 Gradients: TypeAlias = Sequence[Gradient]
@@ -17,6 +18,19 @@ TypeRule: TypeAlias = Callable[..., Sequence[DType | None]]
 
 OUTPUT_COUNT = "output_count"
 OPERATORS: dict[tuple[str, str], "Operator"] = {}
+
+
+def check_attributes(given: Iterable[str], known: Collection[str]) -> None:
+    if unknown := sorted(name for name in given if name not in known):
+        expected = ", ".join(sorted(known)) or "none"
+        raise UnsupportedError(f"unknown attribute {', '.join(unknown)}; expected {expected}")
+
+
+def choice(attribute: str, given: Any, meanings: Mapping[Any, Meaning]) -> Meaning:
+    """What an attribute's value stands for."""
+    if given not in meanings:
+        raise UnsupportedError(f"{attribute} is {given!r}; expected one of {', '.join(map(str, meanings))}")
+    return meanings[given]
 
 
 class Form:
@@ -32,9 +46,8 @@ class Form:
         self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
 
     def check(self, attributes: Mapping[str, Any]) -> None:
-        if not self._takes_any and (unknown := attributes.keys() - self.required - self.defaults.keys()):
-            known = ", ".join(sorted([*self.required, *self.defaults])) or "none"
-            raise UnsupportedError(f"unknown attribute {', '.join(sorted(unknown))}; expected {known}")
+        if attributes and not self._takes_any:
+            check_attributes(attributes, self.required | self.defaults.keys())
         if missing := self.required - attributes.keys():
             raise InvalidModelError(f"attribute {', '.join(sorted(missing))} is required")
 

@@ -1,0 +1,118 @@
+"""If, Loop and Scan."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from sonnx_q.core.builder import Builder, Value
+from sonnx_q.core.registry import operator
+from sonnx_q.core.replay import Subgraph
+from sonnx_q.errors import InputError, InvalidModelError
+from sonnx_q.formats.dtypes import FLOAT32, Array
+from sonnx_q.graph.nodes import dtype_of, make_attributes
+
+
+@operator("If")
+def if_(condition: Array, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
+    return tuple((then_branch if condition.item() else else_branch)())
+
+
+def _stacked(slices: Sequence[Array], result: ir.Value) -> Array:
+    if slices:
+        return np.stack(slices)
+    sizes = [n if isinstance(n, int) else 0 for n in result.shape or ()]
+    return np.empty([0, *sizes], dtype_of(result) or FLOAT32)
+
+
+@operator("Loop")
+def loop(
+    trips: Array | None = None, condition: Array | None = None, *carried: Any, body: Subgraph
+) -> tuple[Any, ...]:
+    count = len(carried)
+    if len(body.graph.outputs) <= count:
+        raise InvalidModelError(f"the body must give a condition and {count} carried values")
+    scanned = body.graph.outputs[1 + count :]
+    slices: list[list[Array]] = [[] for _ in scanned]
+    going, state = np.array(True) if condition is None else condition, list(carried)
+    for step in itertools.count() if trips is None else range(trips.item()):
+        if condition is not None and not going.item():
+            break
+        going, *results = body(np.array(step, np.int64), going, *state)
+        state = results[:count]
+        for collected, result in zip(slices, results[count:], strict=True):
+            collected.append(result)
+    return (*state, *map(_stacked, slices, scanned))
+
+
+@operator("Scan")
+def scan(
+    *inputs: Array,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> tuple[Array, ...]:
+    if not 0 < num_scan_inputs <= len(inputs):
+        raise InvalidModelError(f"num_scan_inputs is {num_scan_inputs}, but there are {len(inputs)} inputs")
+    count = len(inputs) - num_scan_inputs
+    state, scanned = list(inputs[:count]), body.graph.outputs[count:]
+    sources = [
+        np.moveaxis(x, axis, 0)[:: -1 if backward else 1]
+        for x, axis, backward in _with_layout(inputs[count:], scan_input_axes, scan_input_directions)
+    ]
+    if len({len(x) for x in sources}) > 1:
+        raise InputError(f"the scanned inputs have different lengths: {[len(x) for x in sources]}")
+    slices: list[list[Array]] = [[] for _ in scanned]
+    for step in range(len(sources[0])):
+        results = body(*state, *(x[step, ...] for x in sources))
+        state = results[:count]
+        for collected, result in zip(slices, results[count:], strict=True):
+            collected.append(result)
+    stacks = _with_layout(list(map(_stacked, slices, scanned)), scan_output_axes, scan_output_directions)
+    return (*state, *(np.moveaxis(y[:: -1 if backward else 1], 0, axis) for y, axis, backward in stacks))
+
+
+def _with_layout(
+    arrays: Sequence[Array], axes: Sequence[int], directions: Sequence[int]
+) -> list[tuple[Array, int, int]]:
+    zeros = [0] * len(arrays)
+    return list(zip(arrays, axes or zeros, directions or zeros, strict=True))
+
+
+@scan.upgrade(before=9)
+def _(
+    g: Builder,
+    lengths: Value | None,
+    *inputs: Value,
+    body: ir.Graph,
+    num_scan_inputs: int,
+    directions: Sequence[int] | None = None,
+    output_count: int,
+) -> tuple[Value, ...]:
+    """Opset 8 scans each item of a batch, so it becomes a Scan along the batch around a Scan along time."""
+    batched = [*inputs] if lengths is None else [*inputs, lengths]
+    items, nodes = [ir.Value(name=g.name()) for _ in batched], []
+
+    def add(op_type: str, *operands: Value | None, count: int = 1, **attributes: Any) -> list[Value]:
+        outputs = [ir.Value(name=g.name()) for _ in range(count)]
+        nodes.append(ir.Node("", op_type, operands, make_attributes(attributes), outputs=outputs))
+        return outputs
+
+    count = len(inputs) - num_scan_inputs
+    sources = items[count : len(inputs)]
+    if lengths is not None:
+        zero = g.constant(np.array([0]))
+        [length], [longest] = add("Unsqueeze", items[-1], zero), add("Shape", sources[0], end=1)
+        [padding] = add("Concat", zero, *add("Sub", longest, length), axis=0)
+        sources = [add("Slice", x, zero, length)[0] for x in sources]
+    options = {"body": body, "num_scan_inputs": num_scan_inputs, "scan_input_directions": directions}
+    results = add("Scan", *items[:count], *sources, count=output_count, **options)
+    if lengths is not None:
+        results[count:] = [add("Pad", y, padding, None, zero)[0] for y in results[count:]]
+    each = ir.Graph(items, results, nodes=nodes, name="batch")
+    return g.many(output_count, "Scan", *batched, body=each, num_scan_inputs=len(batched))

@@ -1,0 +1,47 @@
+"""NonMaxSuppression."""
+
+import numpy as np
+
+from sonnx_q.core.registry import operator
+from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import Array
+
+
+def _survivors(low: Array, high: Array, candidates: Array, most: int, threshold: Array | float) -> list[int]:
+    areas, kept = (high - low).prod(-1), list[int]()
+    while len(candidates) and len(kept) < most:
+        best, rest = candidates[0], candidates[1:]
+        kept.append(best)
+        sides = np.minimum(high[best], high[rest]) - np.maximum(low[best], low[rest])
+        overlap = sides.clip(0).prod(-1)
+        candidates = rest[~(overlap / (areas[best] + areas[rest] - overlap) > threshold)]
+    return kept
+
+
+@operator("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Array,
+    scores: Array,
+    most_per_class: Array | None = None,
+    iou_threshold: Array | None = None,
+    score_threshold: Array | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Array:
+    if scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
+        raise InputError(
+            f"boxes of shape {list(boxes.shape)} do not suit scores of shape {list(scores.shape)}"
+        )
+    a, b = boxes[..., :2], boxes[..., 2:]
+    low, high = (a - b / 2, a + b / 2) if center_point_box else (np.minimum(a, b), np.maximum(a, b))
+    most = 0 if most_per_class is None else most_per_class.item()
+    threshold = 0.0 if iou_threshold is None else iou_threshold.reshape(())
+    selected = []
+    for image, kind in np.ndindex(scores.shape[:2]):
+        order = np.argsort(-scores[image, kind], kind="stable")
+        if score_threshold is not None:
+            order = order[scores[image, kind, order] > score_threshold.reshape(())]
+        selected += [
+            (image, kind, box) for box in _survivors(low[image], high[image], order, most, threshold)
+        ]
+    return np.array(selected, np.int64).reshape(-1, 3)

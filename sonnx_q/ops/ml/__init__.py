@@ -1,0 +1,1 @@
+"""The classical machine-learning operators of ai.onnx.ml."""

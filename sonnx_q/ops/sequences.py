@@ -1,0 +1,96 @@
+"""Sequences, which are lists of arrays, and optionals, which are their content or None."""
+
+from typing import Any
+
+import numpy as np
+
+from sonnx_q.core.registry import operator
+from sonnx_q.core.replay import Subgraph
+from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import Array
+
+
+def _position(position: Array | None, sequence: list[Array], last: int) -> int:
+    index = last if position is None else position.item()
+    if not -len(sequence) <= index <= last:
+        raise InputError(f"position {index} is out of range for a sequence of {len(sequence)}")
+    return index + len(sequence) if index < 0 else index
+
+
+@operator("SequenceEmpty")
+def sequence_empty(*, dtype: int = 1) -> list[Array]:
+    return []
+
+
+@operator("SequenceConstruct")
+def sequence_construct(*items: Array) -> list[Array]:
+    return list(items)
+
+
+@operator("SequenceLength")
+def sequence_length(sequence: list[Array]) -> Array:
+    return np.array(len(sequence), np.int64)
+
+
+@operator("SequenceAt")
+def sequence_at(sequence: list[Array], position: Array) -> Array:
+    return sequence[_position(position, sequence, len(sequence) - 1)]
+
+
+@operator("SequenceInsert")
+def sequence_insert(sequence: list[Array], item: Array, position: Array | None = None) -> list[Array]:
+    index = _position(position, sequence, len(sequence))
+    return [*sequence[:index], item, *sequence[index:]]
+
+
+@operator("SequenceErase")
+def sequence_erase(sequence: list[Array], position: Array | None = None) -> list[Array]:
+    index = _position(position, sequence, len(sequence) - 1)
+    return sequence[:index] + sequence[index + 1 :]
+
+
+@operator("ConcatFromSequence")
+def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
+    return np.stack(sequence, axis) if new_axis else np.concatenate(sequence, axis)
+
+
+@operator("SplitToSequence")
+def split_to_sequence(
+    x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int = 1
+) -> list[Array]:
+    size = x.shape[axis]
+    if split is None or not split.ndim:
+        step = 1 if split is None else split.item()
+        if step <= 0:
+            raise InputError(f"split is {step}; expected a positive length")
+        lengths = [min(step, size - start) for start in range(0, size, step)]
+    else:
+        lengths = split.tolist()
+        if sum(lengths) != size or min(lengths, default=0) < 0:
+            raise InputError(f"the lengths {lengths} do not split an axis of {size}")
+    parts = np.split(x, np.cumsum(lengths, dtype=np.int64), axis)[:-1]
+    return [part.squeeze(axis) for part in parts] if split is None and not keepdims else parts
+
+
+@operator("SequenceMap")
+def sequence_map(sequence: list[Array], *others: Any, body: Subgraph) -> tuple[list[Array], ...]:
+    columns = [x if isinstance(x, list) else [x] * len(sequence) for x in (sequence, *others)]
+    rows = [body(*items) for items in zip(*columns, strict=True)]
+    return tuple([row[i] for row in rows] for i in range(len(body.graph.outputs)))
+
+
+@operator("Optional")
+def optional(content: Any = None, *, type: Any = None) -> Any:
+    return content
+
+
+@operator("OptionalHasElement")
+def optional_has_element(content: Any = None) -> Array:
+    return np.array(content is not None)
+
+
+@operator("OptionalGetElement")
+def optional_get_element(content: Any) -> Any:
+    if content is None:
+        raise InputError("the optional is empty")
+    return content

@@ -1,0 +1,63 @@
+"""Fourier transforms and the mel filter bank. The window functions run through their schemas' bodies."""
+
+from typing import Any
+
+import numpy as np
+
+from sonnx_q.core.builder import Builder, Value
+from sonnx_q.core.registry import operator
+from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import Array, DType, numpy_type
+
+
+def _from_pairs(x: Array) -> Array:
+    if x.shape[-1] not in (1, 2):
+        raise InputError(f"the last axis has size {x.shape[-1]}; expected 1 (real) or 2 (complex)")
+    wide = x.astype(np.float64, order="C")
+    return (wide if x.shape[-1] == 1 else wide.view(np.complex128))[..., 0]
+
+
+def _to_pairs(y: Array, dtype: DType) -> Array:
+    return np.stack([y.real, y.imag] if np.iscomplexobj(y) else [y], -1).astype(dtype)
+
+
+@operator("DFT")
+def dft(
+    x: Array, length: Array | None = None, axis: Array | None = None, *, inverse: int = 0, onesided: int = 0
+) -> Array:
+    along = range(x.ndim)[-2 if axis is None else axis.item()]
+    transform: Any = ((np.fft.fft, np.fft.rfft), (np.fft.ifft, np.fft.irfft))[bool(inverse)][bool(onesided)]
+    return _to_pairs(transform(_from_pairs(x), None if length is None else length.item(), along), x.dtype)
+
+
+@dft.upgrade(before=20)
+def _(g: Builder, x: Value, length: Value | None = None, *, axis: int = 1, **attributes: Any) -> Value:
+    return g("DFT", x, length, np.int64(axis), **attributes)
+
+
+@operator("STFT")
+def stft(
+    x: Array, step: Array, window: Array | None = None, length: Array | None = None, *, onesided: int = 1
+) -> Array:
+    signal = _from_pairs(x) if x.ndim == 3 else x.astype(np.float64)  # PyTorch leaves the last axis out
+    size = length.item() if length is not None else signal.shape[1] if window is None else len(window)
+    if step.item() <= 0:
+        raise InputError(f"frame_step is {step.item()}; expected a positive number")
+    frames = np.lib.stride_tricks.sliding_window_view(signal, size, 1)[:, :: step.item()]
+    if window is not None:
+        frames = frames * window.astype(np.float64)
+    return _to_pairs(np.fft.fft(frames)[..., : size // 2 + 1 if onesided else size], x.dtype)
+
+
+@operator("MelWeightMatrix")
+def mel_weight_matrix(
+    bands: Array, length: Array, rate: Array, lowest: Array, highest: Array, *, output_datatype: int = 1
+) -> Array:
+    count, size = bands.item(), length.item()
+    low, high = (2595 * np.log10(1 + float(hertz.item()) / 700) for hertz in (lowest, highest))
+    mels = low + np.arange(count + 2) * (high - low) / (count + 2)
+    edges = (size + 1) * 700 * (10 ** (mels / 2595) - 1) // rate.item()
+    left, centre, right = edges[:-2], edges[1:-1], edges[2:]
+    bins = np.arange(size // 2 + 1)[:, None]
+    slopes = np.where(bins < centre, (bins - left) / (centre - left), (right - bins) / (right - centre))
+    return np.where(bins == centre, 1, slopes.clip(0)).astype(numpy_type(output_datatype))
