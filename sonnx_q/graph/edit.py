@@ -1,0 +1,74 @@
+"""Edits that the tools which turn one model into another have in common."""
+
+import itertools
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from sonnx_q.graph.nodes import nodes_of, subgraphs_of
+
+
+def values_of(graph: ir.Graph) -> list[ir.Value]:
+    """The values that a graph defines, without those of its subgraphs."""
+    outputs = (y for node in graph for y in node.outputs)
+    return list(dict.fromkeys([*graph.inputs, *graph.initializers.values(), *outputs]))
+
+
+def graphs_of(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """A graph and all of its subgraphs, each after the one that holds it."""
+    yield graph
+    for node in graph:
+        for subgraph in subgraphs_of(node):
+            yield from graphs_of(subgraph)
+
+
+class Names:
+    """Hands out names that are free in a graph and in all of its subgraphs."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._values = {str(value.name) for each in graphs_of(graph) for value in values_of(each)}
+        self._nodes = {str(node.name) for node in nodes_of(graph)}
+
+    def value(self, wanted: str) -> str:
+        return claim(wanted, self._values)
+
+    def node(self, wanted: str) -> str:
+        return claim(wanted, self._nodes)
+
+
+def claim(wanted: str, taken: set[str]) -> str:
+    """`wanted`, with a number behind it if it is taken. It is taken from then on."""
+    numbered = (f"{wanted}_{i}" for i in itertools.count(1))
+    name = next(name for name in itertools.chain([wanted], numbered) if name not in taken)
+    taken.add(name)
+    return name
+
+
+def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    """Give an initializer, or the output of a Constant node, other contents."""
+    if (node := value.producer()) is None:
+        value.const_value = tensor
+    else:
+        node.attributes.clear()
+        node.attributes.add(ir.AttrTensor("value", tensor))
+    value.type = ir.TensorType(tensor.dtype)
+
+
+def is_read(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def discard(value: ir.Value | None) -> None:
+    """Remove a value that nothing reads any more, and whatever served only to make it."""
+    pending = [value]
+    while pending:
+        if (value := pending.pop()) is None or is_read(value) or (graph := value.graph) is None:
+            continue
+        if (node := value.producer()) is not None:
+            if not any(map(is_read, node.outputs)):
+                pending += node.inputs
+                graph.remove(node, safe=True)
+        elif value.is_initializer():
+            if value.is_graph_input():
+                graph.inputs.remove(value)
+            del graph.initializers[str(value.name)]

@@ -1,0 +1,146 @@
+"""Store weights quantized: fold each QuantizeLinear of a constant."""
+
+import hashlib
+from collections.abc import Hashable
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from sonnx_q.core.annotate import annotate
+from sonnx_q.core.registry import find
+from sonnx_q.core.replay import blaming
+from sonnx_q.errors import InvalidModelError
+from sonnx_q.formats.dtypes import Array
+from sonnx_q.graph.edit import Names, discard, is_read
+from sonnx_q.graph.inline import inline_functions
+from sonnx_q.graph.nodes import attributes_of, nodes_of, tensor_of
+from sonnx_q.graph.opset import raise_opset
+from sonnx_q.graph.schemas import allows, parameter_at, schema_of
+from sonnx_q.graph.weights import array_of
+from sonnx_q.quantization.qdq_utils._rewrite import is_standard, rewriting, stored, tensor_in
+
+_QUANTIZERS = {
+    ("", "QuantizeLinear"),
+    ("com.microsoft", "QuantizeLinear"),
+    ("trt", "QuantizeLinear"),
+    ("trt", "TRT_INT4QuantizeLinear"),
+}
+
+
+def qdq_to_dq(onnx_model: onnx.ModelProto, verbose: bool = False) -> onnx.ModelProto:
+    """Replace each QuantizeLinear of a weight by its result. Changes `onnx_model`, and returns it.
+
+    A weight keeps its name, unless something else still reads its float values.
+    """
+    with rewriting(onnx_model) as model:
+        if any(_is_quantizer(node) for f in model.functions.values() for node in nodes_of(f.graph)):
+            inline_functions(model)
+        annotate(model)
+        raise_opset(model, _opset_needed(model))
+        folder, count = _Folder(), 0
+        for node in nodes_of(model.graph):
+            if is_standard(node, "Cast"):
+                folder.cast(node)
+            elif _is_quantizer(node):
+                count += folder.quantize(node)
+    if verbose:
+        print(f"Folded {count} QuantizeLinear nodes into their weights")
+    return onnx_model
+
+
+def _is_quantizer(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) in _QUANTIZERS
+
+
+def _opset_needed(model: ir.Model) -> int:
+    """Exporters write blocks and 4-bit types at opsets that do not have them yet."""
+    opset = model.opset_imports.get("", 1)
+    for node in nodes_of(model.graph):
+        if is_standard(node, "QuantizeLinear", "DequantizeLinear"):
+            opsets = range(opset, onnx.defs.onnx_opset_version() + 1)
+            opset = next((version for version in opsets if _is_valid(node, version)), opset)
+    return opset
+
+
+def _is_valid(node: ir.Node, opset: int) -> bool:
+    schema = schema_of(node.op_type, opset)
+    if schema is None or node.attributes.keys() - schema.attributes.keys():
+        return False
+    typed = [(i, x.dtype) for i, x in enumerate(node.inputs) if x is not None and x.dtype]
+    return all(allows(parameter_at(schema.inputs, i), dtype) for i, dtype in typed)
+
+
+class _Folder:
+    def __init__(self) -> None:
+        self._codes: dict[Hashable, ir.Value] = {}
+
+    def cast(self, node: ir.Node) -> None:
+        (x,), (y,) = node.inputs, node.outputs
+        if x is None or y.is_graph_output():
+            return
+        if x.dtype and x.dtype == y.dtype:
+            y.replace_all_uses_with(x)
+            discard(y)
+        elif (weight := stored(x)) is not None and _is_worth_folding(node, tensor_in(weight)):
+            tensor, attributes = tensor_in(weight), attributes_of(node)
+
+            # Lazy, so that only one weight at a time is held in the type that it is quantized from.
+            def cast() -> ir.TensorProtocol:
+                return tensor_of(find("Cast").compute([array_of(tensor)], attributes)[0])
+
+            assert y.dtype is not None
+            self._replace(node, weight, self._add(ir.LazyTensor(cast, y.dtype, tensor.shape), node, weight))
+
+    def quantize(self, node: ir.Node) -> bool:
+        operands = [stored(x) for x in node.inputs]
+        if any(known is None and x is not None for known, x in zip(operands, node.inputs, strict=True)):
+            return False
+        weight, *others = operands
+        assert weight is not None
+        parameters = [None if x is None else array_of(tensor_in(x)) for x in others]
+        attributes = attributes_of(node)
+        if node.op_type == "TRT_INT4QuantizeLinear" and not any(others[1:]):
+            attributes["output_dtype"] = int(ir.DataType.INT4)
+        key = (weight, *map(_digest, parameters), *sorted(attributes.items()))
+        if key not in self._codes or node.outputs[0].is_graph_output():
+            with blaming(node, InvalidModelError):
+                (codes,) = find("QuantizeLinear").compute([array_of(tensor_in(weight)), *parameters], attributes)
+            made = self._add(tensor_of(codes), node, weight)
+            if not node.outputs[0].is_graph_output():
+                self._codes[key] = made
+        else:
+            made = self._codes[key]
+        self._replace(node, weight, made)
+        return True
+
+    def _add(self, tensor: ir.TensorProtocol, node: ir.Node, weight: ir.Value) -> ir.Value:
+        """An initializer beside `weight`, for the node's output."""
+        output = node.outputs[0]
+        graph = node.graph if output.is_graph_output() else weight.graph
+        assert isinstance(graph, ir.Graph)
+        name = str(output.name) if graph is node.graph else Names(graph).value(str(output.name))
+        value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        graph.register_initializer(value)
+        return value
+
+    def _replace(self, node: ir.Node, weight: ir.Value, result: ir.Value) -> None:
+        node.outputs[0].replace_all_uses_with(result, replace_graph_outputs=True)
+        discard(node.outputs[0])
+        if not is_read(weight) and not result.is_graph_output():
+            result.name = weight.name
+
+
+def _is_worth_folding(cast: ir.Node, weight: ir.TensorProtocol) -> bool:
+    """A weight that is stored narrow stays so, unless it is about to be quantized."""
+    (y,) = cast.outputs
+    if y.dtype is None or ir.DataType.STRING in (weight.dtype, y.dtype):
+        return False
+    grows = y.dtype.bitwidth > weight.dtype.bitwidth and len(weight.shape) > 1
+    return not grows or all(reader.op_type.endswith(("QuantizeLinear", "DequantizeLinear")) for reader in y.consumers())
+
+
+def _digest(parameter: Array | None) -> Hashable:
+    if parameter is None:
+        return None
+    return parameter.dtype, parameter.shape, hashlib.sha256(np.ravel(parameter).view(np.uint8).data).digest()

@@ -1,0 +1,199 @@
+"""Store weights as NVFP4: replace each `TRT_FP4QDQ` marker by two DequantizeLinear nodes."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from sonnx_q.core.annotate import annotate
+from sonnx_q.core.registry import find
+from sonnx_q.core.replay import blaming
+from sonnx_q.errors import InputError, InvalidModelError, UnsupportedError
+from sonnx_q.formats.dtypes import E2M1, E4M3, FLOAT32, Array
+from sonnx_q.formats.table import Encoded, number_format
+from sonnx_q.graph.edit import Names, claim, discard
+from sonnx_q.graph.inline import inline_functions
+from sonnx_q.graph.nodes import attributes_of, constant_value, make_attributes, nodes_of
+from sonnx_q.graph.opset import raise_opset
+from sonnx_q.graph.schemas import parameter_at, schema_of
+from sonnx_q.graph.weights import array_of
+from sonnx_q.quantization.qdq_utils._make import exactly
+from sonnx_q.quantization.qdq_utils._rewrite import is_standard, rewriting, stored, tensor_in
+
+_MARKER = "TRT_FP4QDQ"
+_OPSET = 23
+_PRECISIONS = {"Float": ir.DataType.FLOAT, "Half": ir.DataType.FLOAT16, "BFloat16": ir.DataType.BFLOAT16}
+_FLOATS = set(_PRECISIONS.values())
+
+
+def _constants(weight: str, encoded: Encoded, value_name: Callable[[str], str]) -> list[ir.Value]:
+    assert encoded.tensor_scale is not None
+    arrays = {"f4": encoded.codes, "f8_scale": encoded.scale, "f8_scale_f32_scale": encoded.tensor_scale}
+    return [constant_value(np.asarray(x), value_name(f"{weight}_{suffix}")) for suffix, x in arrays.items()]
+
+
+def _decoders(
+    weight: str,
+    constants: Sequence[ir.Value],
+    output: ir.Value,
+    layout: Mapping[str, int],
+    value_name: Callable[[str], str],
+    node_name: Callable[[str], str],
+) -> list[ir.Node]:
+    codes, block_scales, tensor_scale = constants
+    scales = ir.Value(
+        name=value_name(f"{weight}_f32_scale"), type=tensor_scale.type, shape=block_scales.shape
+    )
+    narrowed = None if output.dtype == ir.DataType.FLOAT else int(output.dtype or 0)
+    attributes = make_attributes({**layout, "output_dtype": narrowed})
+    first, second = (node_name(f"{weight}_DequantizeLinear{suffix}") for suffix in ("", "_1"))
+    return [
+        ir.Node("", "DequantizeLinear", [block_scales, tensor_scale], outputs=[scales], name=first),
+        ir.Node("", "DequantizeLinear", [codes, scales], attributes, outputs=[output], name=second),
+    ]
+
+
+def fp4qdq_to_2dq(onnx_model: onnx.ModelProto) -> onnx.ModelProto:
+    """Encode each weight behind a `TRT_FP4QDQ` marker as NVFP4. Changes `onnx_model`, and returns it."""
+    with rewriting(onnx_model) as model:
+        if any(node.op_type == _MARKER for node in _every_node(model)):
+            inline_functions(model)
+            names, cache = Names(model.graph), dict[tuple[object, ...], list[ir.Value]]()
+            for node in nodes_of(model.graph):
+                if node.op_type == _MARKER:
+                    with blaming(node, InvalidModelError):
+                        _replace_marker(node, names, cache)
+            annotate(model, lambda node: _match_operands(node, names))
+            raise_opset(model, _OPSET)
+    return onnx_model
+
+
+def _every_node(model: ir.Model) -> list[ir.Node]:
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    return [node for graph in graphs for node in nodes_of(graph)]
+
+
+def _replace_marker(marker: ir.Node, names: Names, cache: dict[tuple[object, ...], list[ir.Value]]) -> None:
+    (x,), (y,) = marker.inputs, marker.outputs
+    cast = x and x.producer()
+    cast = cast if cast is not None and is_standard(cast, "Cast") else None
+    if (weight := stored(x if cast is None else cast.inputs[0])) is None:
+        raise UnsupportedError(f"its input {x and x.name!r} is not a stored weight")
+    tensor, name = tensor_in(weight), str(weight.name)
+    dtype = tensor.dtype if cast is None else ir.DataType(cast.attributes["to"].as_int())
+    if dtype not in _FLOATS:
+        raise UnsupportedError(f"weight {name!r} is {dtype.name}; expected FLOAT, FLOAT16 or BFLOAT16")
+    layout = {"axis": -1, "block_size": 16}
+    layout = {key: marker.attributes.get_int(key, default) for key, default in layout.items()}
+    if layout["block_size"] < 1:
+        raise InvalidModelError(f"block_size must be positive, not {layout['block_size']}")
+    if (key := (weight, dtype, *layout.values())) not in cache:
+        values = array_of(tensor)
+        if cast is not None:
+            (values,) = find("Cast").compute([values], attributes_of(cast))
+        cache[key] = _constants(name, number_format("nvfp4").encode(values, **layout), names.value)
+        assert isinstance(weight.graph, ir.Graph)
+        for constant in cache[key]:
+            weight.graph.register_initializer(constant)
+    output = ir.Value(name=y.name, type=ir.TensorType(dtype), shape=tensor.shape)
+    assert marker.graph is not None
+    marker.graph.insert_before(marker, _decoders(name, cache[key], output, layout, names.value, names.node))
+    y.replace_all_uses_with(output, replace_graph_outputs=True)
+    discard(y)
+
+
+def _match_operands(node: ir.Node, names: Names) -> None:
+    """A half-precision export multiplies float32 activations by half weights: cast them to the half type."""
+    floats = {i: x for i, x in enumerate(node.inputs) if x is not None and x.dtype in _FLOATS}
+    schema = schema_of(node.op_type, _OPSET, node.domain)
+    if schema is None or len({x.dtype for x in floats.values()}) < 2:
+        return
+    kinds = {i: p.type_str for i in floats if (p := parameter_at(schema.inputs, i)).is_homogeneous}
+    for i, kind in kinds.items():
+        halves = {floats[j].dtype for j in kinds if kinds[j] == kind} - {ir.DataType.FLOAT}
+        if floats[i].dtype == ir.DataType.FLOAT and len(halves) == 1 and (half := halves.pop()):
+            result = ir.Value(
+                name=names.value(f"{floats[i].name}_f16"), type=ir.TensorType(half), shape=floats[i].shape
+            )
+            cast = ir.node("Cast", [floats[i]], {"to": int(half)}, outputs=[result], name=result.name)
+            assert node.graph is not None
+            node.graph.insert_before(node, cast)
+            node.replace_input_with(i, result)
+
+
+def replace_fp4qdq_with_2dq(
+    graph: onnx.GraphProto,
+    node: onnx.NodeProto,
+    initializer_indices: Mapping[str, int],
+    value_info_map: Mapping[str, onnx.ValueInfoProto],
+    graph_inputs: Collection[str],
+    w_f4: Array,
+    sw_f32_per_tensor: Array,
+    sw_f8_per_block: Array,
+    precision_dtype: str,
+    block_size: int,
+) -> None:
+    """In place: put two DequantizeLinear nodes of the given arrays where the marker `node` is.
+
+    The float weight stays, and the model needs opset 23: `fp4qdq_to_2dq` sees to both.
+    """
+    if precision_dtype not in _PRECISIONS:
+        raise InputError(f"precision_dtype is {precision_dtype!r}; expected one of {', '.join(_PRECISIONS)}")
+    if (position := next((i for i, each in enumerate(graph.node) if each == node), None)) is None:
+        raise InputError(f"graph {graph.name!r} does not hold the node {node.name!r}")
+    weight, held = node.input[0], {tensor.name: tensor for tensor in graph.initializer}
+    shape = tuple(held[weight].dims) if weight in held else None
+    encoded = _given(weight, shape, w_f4, sw_f8_per_block, sw_f32_per_tensor, block_size)
+    constants = _constants(weight, encoded, str)
+    tensors = [ir.serde.serialize_tensor(tensor_in(constant)) for constant in constants]
+    # A second marker of one weight finds its constants there already.
+    tensors = [tensor for tensor in tensors if held.get(tensor.name) != tensor]
+    taken = {*initializer_indices, *value_info_map, *graph_inputs, *held}
+    taken.update(name for each in graph.node for name in each.output)
+    if clash := next((tensor.name for tensor in tensors if tensor.name in taken), None):
+        raise InputError(f"the graph already has another value named {clash!r}")
+    node_names = {each.name for each in graph.node}
+    output = ir.val(node.output[0], _PRECISIONS[precision_dtype], encoded.codes.shape)
+    layout = {"axis": -1, "block_size": block_size}
+    decoders = _decoders(
+        weight, constants, output, layout, lambda n: claim(n, taken), lambda n: claim(n, node_names)
+    )
+    for tensor in tensors:
+        graph.initializer.add().CopyFrom(tensor)
+    del graph.node[position]
+    for decoder in reversed(decoders):
+        graph.node.insert(position, ir.serde.serialize_node(decoder))
+        _declare(graph, ir.serde.serialize_value(decoder.outputs[0]))
+
+
+def _declare(graph: onnx.GraphProto, value: onnx.ValueInfoProto) -> None:
+    declared = [each for each in (*graph.value_info, *graph.output) if each.name == value.name]
+    for each in declared or [graph.value_info.add()]:
+        each.CopyFrom(value)
+
+
+def _given(
+    weight: str, shape: tuple[int, ...] | None, codes: Array, scales: Array, tensor_scale: Array, block_size: int
+) -> Encoded:
+    """The caller's arrays in their true types. uint8 holds bit patterns, and codes may come packed."""
+    codes, scales, tensor_scale = np.asarray(codes), np.asarray(scales), np.asarray(tensor_scale, FLOAT32)
+    if block_size < 1 or tensor_scale.size != 1:
+        raise InputError(f"expected a positive block_size and one tensor scale for {weight!r}")
+    if shape is None:  # the weight belongs to an enclosing graph
+        is_packed = codes.dtype == np.uint8 and codes.size * 2 == scales.size * block_size
+        shape = (*scales.shape[:-1], scales.shape[-1] * block_size) if is_packed else codes.shape
+    if codes.dtype == np.uint8 and codes.shape != shape and codes.size == (math.prod(shape) + 1) // 2:
+        codes = ir.PackedTensor(codes.reshape(-1), ir.DataType.FLOAT4E2M1, shape=shape).numpy()
+    elif codes.dtype == np.uint8 and codes.max(initial=0) < 16:
+        codes = codes.view(E2M1)
+    codes = exactly(codes, E2M1, "w_f4")
+    scales = scales.view(E4M3) if scales.dtype == np.uint8 else exactly(scales, E4M3, "sw_f8_per_block")
+    blocks = (*shape[:-1], -(-shape[-1] // block_size)) if shape else None
+    if codes.shape != shape or scales.shape != blocks:
+        raise InputError(
+            f"weight {weight!r} needs w_f4 of shape {shape} and sw_f8_per_block of shape {blocks}, "
+            f"not {codes.shape} and {scales.shape}"
+        )
+    return Encoded(codes, scales, tensor_scale.reshape(()), -1, block_size)

@@ -1,0 +1,39 @@
+"""What the rewrites of a caller's ModelProto share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import onnx
+import onnx_ir as ir
+
+from sonnx_q.errors import InputError
+from sonnx_q.graph.save import to_proto
+from sonnx_q.graph.source import Source
+
+
+@contextmanager
+def rewriting(proto: onnx.ModelProto) -> Iterator[ir.Model]:
+    """A graph to edit. `proto` takes the result only once that is whole and valid."""
+    if not isinstance(proto, onnx.ModelProto):
+        raise InputError(f"expected an onnx.ModelProto, as onnx.load gives, not {type(proto).__name__}")
+    model = Source(proto).model()
+    yield model
+    proto.CopyFrom(to_proto(model))
+
+
+def stored(value: ir.Value | None) -> ir.Value | None:
+    """The initializer or Constant output that a value is, or is an Identity of."""
+    while value is not None and (node := value.producer()) is not None and is_standard(node, "Identity"):
+        value = node.inputs[0]
+    return None if value is None or ir.convenience.get_const_tensor(value) is None else value
+
+
+def tensor_in(value: ir.Value) -> ir.TensorProtocol:
+    """The contents of a value that `stored` gave."""
+    tensor = ir.convenience.get_const_tensor(value)
+    assert tensor is not None
+    return tensor
+
+
+def is_standard(node: ir.Node, *op_types: str) -> bool:
+    return not node.domain and node.op_type in op_types
