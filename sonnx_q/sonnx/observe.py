@@ -1,6 +1,7 @@
 """Watch a model's inner values go by, without holding them all."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
@@ -8,11 +9,45 @@ import onnx_ir as ir
 import sonnx_q.ops  # noqa: F401 (registers the operators)
 from sonnx_q.core.normalize import normalize
 from sonnx_q.core.registry import find
-from sonnx_q.core.replay import constant, read, replay_node
+from sonnx_q.core.replay import Subgraph, blaming, constant, read, replay_node
 from sonnx_q.core.tape import no_record
 from sonnx_q.core.tensor import Tensor
-from sonnx_q.graph.nodes import reads_of, subgraphs_of
+from sonnx_q.graph.nodes import attributes_of, captured_by, reads_of, subgraphs_of
 from sonnx_q.sonnx.feeds import Port, by_name
+
+Callback = Callable[[str, Any], Any]
+
+
+@dataclass(frozen=True)
+class _WatchedSubgraph(Subgraph):
+    inner: Callback
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        scope = {**self.captured, **dict(zip(self.graph.inputs, map(constant, inputs), strict=True))}
+        self._show(self.graph.inputs, scope)
+        for node in self.graph:
+            _replay_watched(node, scope, self.inner)
+            self._show(node.outputs, scope)
+        return [read(y, scope).data for y in self.graph.outputs]
+
+    def _show(self, values: Sequence[ir.Value], scope: dict[ir.Value, Tensor]) -> None:
+        for value in values:
+            if value.name:
+                self.inner(value.name, scope[value].data)
+
+
+def _replay_watched(node: ir.Node, scope: dict[ir.Value, Tensor], inner: Callback | None) -> None:
+    if inner is None or not any(True for _ in subgraphs_of(node)):
+        replay_node(node, scope)
+        return
+    attributes = attributes_of(node)
+    for name, body in attributes.items():
+        if isinstance(body, ir.Graph):
+            attributes[name] = _WatchedSubgraph(body, {x: read(x, scope) for x in captured_by(body)}, inner)
+    with blaming(node):
+        inputs = [None if x is None else read(x, scope).data for x in node.inputs]
+        outputs = find(node.op_type, node.domain).compute(inputs, attributes, len(node.outputs))
+    scope.update(zip(node.outputs, map(constant, outputs), strict=True))
 
 
 class Observer:
@@ -30,7 +65,7 @@ class Observer:
         for node in self.graph:
             reads = reads_of(node)
             last_reader |= dict.fromkeys([*reads, *node.outputs], node)
-            varies = find(node.op_type, node.domain).random or any(subgraphs_of(node))
+            varies = find(node.op_type, node.domain).random or any(True for _ in subgraphs_of(node))
             if not varies and all(map(self.is_constant, reads)):
                 self._fixed_nodes.add(node)
         self._ending_at: dict[ir.Node, list[ir.Value]] = {}
@@ -49,11 +84,14 @@ class Observer:
             for name, port in self._ports.items()
         }
 
-    def values(self, feed: Any, swap: Callable[[str, Any], Any] | None = None) -> Iterator[tuple[str, Any]]:
+    def values(
+        self, feed: Any, swap: Callback | None = None, inner: Callback | None = None
+    ) -> Iterator[tuple[str, Any]]:
         """Yield `(name, value)` for the inputs, each node's outputs, and outputs that are initializers.
 
         Values are read-only. Nothing is computed ahead, so stopping early saves the rest of the work.
         With `swap`, later nodes read `swap(name, value)` in place of the value that was yielded.
+        `inner(name, value)` is called for the inputs and node outputs of subgraphs, on every iteration.
         """
         scope: dict[ir.Value, Tensor] = {}
 
@@ -69,7 +107,7 @@ class Observer:
             scope[value] = constant(accepted[str(value.name)])
             yield from show(value)
         for node in self.graph:
-            self._compute(node, scope)
+            self._compute(node, scope, inner)
             for value in node.outputs:
                 yield from show(value)
             for value in self._ending_at.get(node, ()):
@@ -78,10 +116,10 @@ class Observer:
             if value.producer() is None and value.const_value is not None:
                 yield from show(value)
 
-    def _compute(self, node: ir.Node, scope: dict[ir.Value, Tensor]) -> None:
+    def _compute(self, node: ir.Node, scope: dict[ir.Value, Tensor], inner: Callback | None) -> None:
         with no_record():
             if node not in self._fixed_nodes:
-                replay_node(node, scope)
+                _replay_watched(node, scope, inner)
                 return
             if node.outputs[0] not in self._fixed:
                 replay_node(node, self._fixed)
