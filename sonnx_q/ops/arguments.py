@@ -1,4 +1,4 @@
-"""Checks that definitions share. NumPy would broadcast, wrap or promote where ONNX says that it is an error."""
+"""Checks that definitions share. NumPy would broadcast, wrap or promote where ONNX has an error."""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -48,6 +48,12 @@ def check_indices(indices: Array, size: int) -> None:
     for index in (indices.min(), indices.max()) if indices.size else ():
         if not -size <= int(index) < size:
             raise InputError(f"index {index} is out of range for an axis of size {size}")
+
+
+def check_lengths(lengths: Array, batch: int, steps: int) -> None:
+    check_shape("sequence_lens", lengths, (batch,))
+    if (wrong := (lengths < 0) | (lengths > steps)).any():
+        raise InputError(f"sequence length {lengths[wrong][0]} is out of range for {steps} steps")
 
 
 def axis_of(axis: int, rank: int) -> int:

@@ -150,12 +150,10 @@ def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array
 
 @clip.gradient
 def _(dy: Array, y: Array, x: Array, low: Array | None = None, high: Array | None = None) -> Gradients:
-    def of_bound(bound: Array | None) -> Array | None:
-        return (
-            None if bound is None else np.reshape(dy.sum(where=(y != x) & (y == bound.item())), bound.shape)
-        )
+    def of_bound(bound: Array) -> Array:
+        return np.reshape(dy.sum(where=(y != x) & (y == bound.item())), bound.shape)
 
-    return [dy * (x == y), lambda: of_bound(low), lambda: of_bound(high)]
+    return [dy * (x == y), *(None if bound is None else partial(of_bound, bound) for bound in (low, high))]
 
 
 @clip.upgrade(before=11)

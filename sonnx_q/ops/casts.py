@@ -80,9 +80,7 @@ def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Arr
         return x if x.dtype == dtype else np.array([*map(_text, x.flat)], object).reshape(x.shape)
     if dtype == E8M0:
         return _power_of_two(x, round_mode, saturate)
-    if is_integer(dtype) and dtype.isbuiltin == 2:
-        return x.astype(np.int64).astype(dtype)
-    if dtype.isbuiltin == 2:
+    if is_float(dtype) and dtype.isbuiltin == 2:
         x = x if x.dtype == FLOAT32 else _rounded_to_odd(x.astype(np.float64))
         if saturate and dtype.itemsize == 1:
             x = np.clip(x, *limits(dtype))

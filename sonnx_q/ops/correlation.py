@@ -36,7 +36,7 @@ def _steps(total: int, most: int) -> Iterator[slice]:
 
 
 def _patch_views(x: Array, windows: Windows, budget: int) -> Iterator[tuple[tuple[slice, slice], Array]]:
-    """Pieces of [image, *window, *tap, channel], each with the images and the rows of windows that it holds."""
+    """Pieces of [image, *window, *tap, channel], each with its images and its rows of windows."""
     x = _last(x)
     extents = [(s.count - 1) * s.stride + s.span for s in windows]
     per_row = math.prod(windows.counts[1:]) * math.prod(s.kernel for s in windows) * x.shape[-1]

@@ -29,8 +29,10 @@ def in_blocks(formula: Callable[..., Array], *operands: Array) -> Array:
         return blocks.operands[-1]
 
 
-def unary(name: str, function: Callable[[Array], Any], slope: Callable[[Array, Array], Any]) -> Operator:
-    """Define an operator with no attributes from `y = function(x)` and its derivative `slope(x, y)`."""
+def unary(
+    name: str, function: Callable[[Array], Any], slope: Callable[[Array, Array], Any] | None
+) -> Operator:
+    """Define an operator with no attributes from `y = function(x)` and its derivative `slope(x, y)`, if any."""
 
     @operator(name, widen=True)
     def op(x: Array) -> Array:
@@ -38,6 +40,6 @@ def unary(name: str, function: Callable[[Array], Any], slope: Callable[[Array, A
 
     @op.gradient
     def _(dy: Array, y: Array, x: Array) -> Gradients:
-        return [in_blocks(lambda dy, x, y: dy * slope(x, y), dy, x, y)]
+        return [None if slope is None else in_blocks(lambda dy, x, y: dy * slope(x, y), dy, x, y)]
 
     return op

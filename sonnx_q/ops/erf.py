@@ -8,7 +8,7 @@ from numpy.polynomial import hermite
 
 from sonnx_q.formats.dtypes import FLOAT32, Array
 
-# atanh(erf(x)) / x as a polynomial in x * x, highest power first: a minimax fit on [0, 4] for the error of erf.
+# atanh(erf(x)) / x as a polynomial in x * x, highest power first: minimax on [0, 4] in erf's error.
 _FIT = np.array(
     [
         1.41852897e-07,
@@ -44,7 +44,7 @@ def _single(x: Array) -> Array:
 
 @cache
 def _taylor_table() -> Array:
-    """Row n holds erf's n-th Taylor coefficient at each knot of [0, 6]; its derivatives are Hermite functions."""
+    """Row n holds erf's n-th Taylor coefficient at each knot of [0, 6], from Hermite polynomials."""
     knots = np.arange(6 * _KNOTS_PER_UNIT + 1) / _KNOTS_PER_UNIT
     bell = 2 / math.sqrt(math.pi) * np.exp(-knots * knots)
     polynomials = hermite.hermvander(-knots, _TAYLOR_TERMS - 2).T

@@ -13,6 +13,7 @@ from sonnx_q.ops.arguments import (
     axis_of,
     check_choice,
     check_indices,
+    check_lengths,
     check_one_type,
     check_rank,
     check_shape,
@@ -79,7 +80,7 @@ def _elements(x: Array, indices: Array, axis: int) -> _Places:
     axis = axis_of(axis, x.ndim)
     if indices.ndim != x.ndim or any(indices.shape[i] > x.shape[i] for i in range(x.ndim) if i != axis):
         raise InputError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")
-    coordinates = list(np.indices(indices.shape, sparse=True))
+    coordinates: list[Array] = list(np.indices(indices.shape, sparse=True))
     coordinates[axis] = indices
     return _Places(x.shape, coordinates, indices.shape)
 
@@ -92,7 +93,7 @@ def _slices(x: Array, indices: Array, batch_dims: int = 0) -> _Places:
         and indices.shape[:batch_dims] == x.shape[:batch_dims]
     ):
         raise InputError(
-            f"indices of shape {indices.shape} with {batch_dims} batch axes do not fit data of shape {x.shape}"
+            f"indices of shape {indices.shape} (batch_dims={batch_dims}) do not fit data of shape {x.shape}"
         )
     batch = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
     return _Places(x.shape, [*batch, *np.moveaxis(indices, -1, 0)], indices.shape[:-1])
@@ -180,3 +181,54 @@ def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "no
 @scatter_nd.gradient
 def _(dy: Array, y: Array, x: Array, indices: Array, updates: Array, *, reduction: str) -> Gradients:
     return _scatter_gradients(dy, y, x, _slices(x, indices), updates, reduction)
+
+
+@operator("ReverseSequence")
+def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
+    check_choice("(batch_axis, time_axis)", (batch_axis, time_axis), ((0, 1), (1, 0)))
+    check_rank("the input", x, 2)
+    check_lengths(lengths, x.shape[batch_axis], x.shape[time_axis])
+    times, samples = np.arange(x.shape[time_axis])[:, None], np.arange(len(lengths))
+    sources = np.where(times < lengths, lengths - 1 - times, times)
+    return x.swapaxes(0, time_axis)[sources, samples].swapaxes(0, time_axis)
+
+
+@reverse_sequence.gradient
+def _(dy: Array, y: Array, x: Array, lengths: Array, **axes: int) -> Gradients:
+    return [reverse_sequence(dy, lengths, **axes), None]
+
+
+def _cache_rows(cache: Array, update: Array, starts: Array | None, axis: int, mode: str) -> tuple[Any, ...]:
+    """An index that takes [sample, step, ...] from the cache."""
+    check_choice("mode", mode, ("linear", "circular"))
+    if (axis := axis_of(axis, cache.ndim)) == 0:
+        raise InputError("axis 0 is the batch; expected the sequence axis")
+    check_rank("the update", update, cache.ndim)
+    room, length = cache.shape[axis], update.shape[axis]
+    check_shape("the update", update, (*cache.shape[:axis], min(length, room), *cache.shape[axis + 1 :]))
+    check_shape("write_indices", starts, (len(cache),))
+    steps = np.arange(length) + (0 if starts is None else starts[:, None])
+    if mode == "linear" and ((steps < 0) | (steps >= room)).any():
+        raise InputError(f"{length} steps from write_indices {starts} do not fit a cache of {room}")
+    return np.arange(len(cache))[:, None], *[slice(None)] * (axis - 1), steps % room
+
+
+@operator("TensorScatter")
+def tensor_scatter(
+    cache: Array, update: Array, starts: Array | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Array:
+    check_one_type(cache, update)
+    rows, y = _cache_rows(cache, update, starts, axis, mode), cache.copy()
+    y[rows] = np.moveaxis(update, axis, 1)
+    return y
+
+
+@tensor_scatter.gradient
+def _(
+    dy: Array, y: Array, cache: Array, update: Array, starts: Array | None = None, *, axis: int, mode: str
+) -> Gradients:
+    return [
+        lambda: tensor_scatter(dy, np.zeros(update.shape, dy.dtype), starts, axis=axis, mode=mode),
+        lambda: np.moveaxis(dy[_cache_rows(cache, update, starts, axis, mode)], 1, axis),
+        None,
+    ]

@@ -15,14 +15,18 @@ from sonnx_q.ops.windows import Sizes, Windows, windows_behind, windows_over
 
 
 def _pooled(combine: np.ufunc, start: float, x: Array, windows: Windows) -> Array:
-    y = np.full_like(x, start, shape=(*x.shape[:2], *windows.counts))
+    y = np.full_like(x, start, shape=(*x.shape[: -len(windows)], *windows.counts))
     for _, targets, sources in windows.taps():
         combine(y[targets], x[sources], out=y[targets])
     return y
 
 
+def window_sums(x: Array, windows: Windows) -> Array:
+    return _pooled(np.add, 0, x, windows)
+
+
 def _spread(dy: Array, x: Array, windows: Windows) -> Array:
-    """The transpose of summing each window."""
+    """The transpose of `window_sums`."""
     dx = np.zeros_like(x, dy.dtype)
     for _, sources, targets in windows.taps():
         dx[targets] += dy[sources]
@@ -145,7 +149,7 @@ def average_pool(
         pads=pads,
         strides=strides,
     )
-    y = _pooled(np.add, 0, x, windows)
+    y = window_sums(x, windows)
     y /= _divisors(x, windows, count_include_pad)
     return y
 
@@ -188,7 +192,7 @@ def lp_pool(
         pads=pads,
         strides=strides,
     )
-    return _pooled(np.add, 0, _powers(x, p), windows) ** (1 / p)
+    return window_sums(_powers(x, p), windows) ** (1 / p)
 
 
 @lp_pool.gradient

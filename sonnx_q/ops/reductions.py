@@ -27,7 +27,7 @@ def _reduction(
     slope: Callable[[Array, Array, Axes], Any],
     since: int = 18,
 ) -> None:
-    """Define an operator from `y = function(x, axes)` and `slope(x, y, axes)`, in which `y` keeps its axes."""
+    """Define an operator from `y = function(x, axes)` and `slope(x, y, axes)`; `y` keeps its axes."""
 
     @operator(name, widen=True)
     def op(x: Array, axes: Array | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:

@@ -6,27 +6,36 @@ from sonnx_q.core.builder import Builder, Value
 from sonnx_q.core.infer import sizes_of
 from sonnx_q.core.registry import Gradients, Operator, operator
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.ops.arguments import axis_of
 
 
 def _shifted(x: Array, axis: int) -> Array:
-    return x - x.max(axis, keepdims=True, initial=-np.inf)
+    return x - x.max(axis_of(axis, x.ndim), keepdims=True, initial=-np.inf)
 
 
 @operator("Softmax", widen=True)
 def softmax(x: Array, *, axis: int = -1) -> Array:
-    weights = np.exp(_shifted(x, axis))
-    return weights / weights.sum(axis, keepdims=True)
+    weights = _shifted(x, axis)
+    np.exp(weights, out=weights)
+    weights /= weights.sum(axis, keepdims=True)
+    return weights
 
 
 @softmax.gradient
 def _(dy: Array, y: Array, x: Array, *, axis: int) -> Gradients:
-    return [y * (dy - (dy * y).sum(axis, keepdims=True))]
+    dx = dy - np.expand_dims(np.linalg.vecdot(dy, y, axis=axis), axis)
+    dx *= y
+    return [dx]
 
 
 @operator("LogSoftmax", widen=True)
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
     shifted = _shifted(x, axis)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    weights = np.exp(shifted)
+    if x.size:  # the largest is 1, and adding it would round a near-certain class's logarithm to 0
+        np.put_along_axis(weights, x.argmax(axis, keepdims=True), 0, axis)
+    shifted -= np.log1p(weights.sum(axis, keepdims=True))
+    return shifted
 
 
 @log_softmax.gradient
@@ -44,7 +53,7 @@ def hardmax(x: Array, *, axis: int = -1) -> Array:
 
 @hardmax.gradient
 def _(dy: Array, y: Array, x: Array, *, axis: int) -> Gradients:
-    return [np.zeros_like(dy)]
+    return [None]
 
 
 def over_trailing_axes(g: Builder, op_type: str, x: Value, axis: int) -> Value:

@@ -20,7 +20,7 @@ _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 @dataclass(frozen=True)
 class Slide:
-    """The windows along one axis: tap `t` of window `w` reads position `w * stride + t * dilation - before`."""
+    """Windows along one axis: tap `t` of window `w` reads position `w * stride + t * dilation - before`."""
 
     size: int
     kernel: int

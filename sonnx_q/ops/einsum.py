@@ -1,0 +1,55 @@
+"""Einsum."""
+
+import string
+from functools import partial
+
+import numpy as np
+
+from sonnx_q.core.registry import Gradients, operator
+from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import Array
+from sonnx_q.ops.arguments import check_one_type
+from sonnx_q.ops.elementwise import unbroadcast
+
+
+def _spelled_out(equation: str, operands: tuple[Array, ...]) -> tuple[list[str], str]:
+    """The operands' terms and the result's, with a letter for each axis."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if len(terms) != len(operands):
+        raise InputError(f"{equation!r} has {len(terms)} terms for {len(operands)} operands")
+    hidden = [x.ndim - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, operands, strict=True)]
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(hidden)]
+    if not arrow:
+        result = "..." + "".join(
+            sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
+        )
+    terms = [term.replace("...", spare[len(spare) - n :]) for term, n in zip(terms, hidden, strict=True)]
+    return terms, result.replace("...", spare)
+
+
+def _contract(terms: list[str], result: str, operands: tuple[Array, ...]) -> Array:
+    return np.asarray(np.einsum(f"{','.join(terms)}->{result}", *operands, optimize=len(operands) > 1))
+
+
+@operator("Einsum", widen=True)
+def einsum(*operands: Array, equation: str) -> Array:
+    check_one_type(*operands)
+    return _contract(*_spelled_out(equation, operands), operands).astype(operands[0].dtype, copy=False)
+
+
+@einsum.gradient
+def _(dy: Array, y: Array, *operands: Array, equation: str) -> Gradients:
+    terms, result = _spelled_out(equation, operands)
+
+    def of_operand(index: int) -> Array:
+        own, others = "".join(dict.fromkeys(terms[index])), [result, *terms[:index], *terms[index + 1 :]]
+        shared = "".join(letter for letter in own if letter in "".join(others))
+        part = _contract(others, shared, (dy, *operands[:index], *operands[index + 1 :]))
+        part = np.expand_dims(part, [axis for axis, letter in enumerate(own) if letter not in shared])
+        dx = np.zeros(operands[index].shape, dy.dtype)
+        diagonal = np.einsum(f"{terms[index]}->{own}", dx) if own else dx  # a view
+        diagonal[...] = unbroadcast(part, tuple(map(min, part.shape, diagonal.shape)))
+        return dx
+
+    return [partial(of_operand, index) for index in range(len(operands))]
