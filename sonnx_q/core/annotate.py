@@ -9,6 +9,7 @@ from sonnx_q.core.normalize import settle
 from sonnx_q.core.replay import blaming
 from sonnx_q.errors import InvalidModelError, UnsupportedError
 from sonnx_q.graph.nodes import subgraphs_of
+from sonnx_q.graph.schemas import parameter_at, schema_of
 
 Mend = Callable[[ir.Node], None]
 
@@ -39,12 +40,37 @@ def _annotate_graph(graph: ir.Graph, opsets: Mapping[str, int], mend: Mend | Non
                 output.type = found.type
             if found.shape is not None and not _agree(output.shape, found.shape):
                 output.shape = ir.Shape([n if isinstance(n, int) else None for n in found.shape])
+        for output in node.outputs:
+            if output.type is None and output.name:
+                output.type = _type_its_readers_imply(output, opsets)
+
+
+def _type_its_readers_imply(value: ir.Value, opsets: Mapping[str, int]) -> ir.TypeProtocol | None:
+    """For the result of a custom operator: look for a typed value that a schema gives the same type."""
+    pending, seen = [value], {value}
+    while pending:
+        for node, position in pending.pop().uses():
+            schema = schema_of(node.op_type, opsets.get(node.domain, 1), node.domain)
+            if schema is None or not (own := parameter_at(schema.inputs, position)).is_homogeneous:
+                continue
+            for values, parameters in ((node.inputs, schema.inputs), (node.outputs, schema.outputs)):
+                for i, peer in enumerate(values):
+                    if peer is None or peer in seen or parameter_at(parameters, i).type_str != own.type_str:
+                        continue
+                    if peer.type is not None:
+                        return peer.type
+                    seen.add(peer)
+                    pending.append(peer)
+    return None
 
 
 def _agree(declared: ir.Shape | None, found: ir.Shape) -> bool:
     if declared is None or len(declared) != len(found):
         return False
-    return all(a == b or not (isinstance(a, int) and isinstance(b, int)) for a, b in zip(declared, found, strict=True))
+    return all(
+        a == b or not (isinstance(a, int) and isinstance(b, int))
+        for a, b in zip(declared, found, strict=True)
+    )
 
 
 def _annotate_bodies(node: ir.Node, opsets: Mapping[str, int], mend: Mend | None) -> None:
@@ -70,7 +96,9 @@ def infer_outputs(
         return ()
     inputs = [x and _stand_in(x, i, (dtypes or {}).get(i)) for i, x in enumerate(node.inputs)]
     outputs = [ir.Value(name=y.name) for y in node.outputs]
-    copy = ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs, name=node.name)
+    copy = ir.Node(
+        node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs, name=node.name
+    )
     ir.Graph([x for x in inputs if x is not None], [], nodes=[copy], opset_imports=dict(opsets))
     try:
         with blaming(node, InvalidModelError):

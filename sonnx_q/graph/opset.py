@@ -17,7 +17,7 @@ _SAME_FORM = {"Constant", "DequantizeLinear", "QuantizeLinear"}  # and exporters
 
 
 def raise_opset(model: ir.Model, version: int) -> None:
-    """In place, to at least `version`. Call `inline_functions` and `annotate` first: forms depend on ranks."""
+    """In place, to at least `version`. Call `inline_functions` and `annotate` first: ranks matter."""
     if version > onnx.defs.onnx_opset_version():
         raise UnsupportedError(f"opset {version} is unknown; the newest is {onnx.defs.onnx_opset_version()}")
     if (old := model.opset_imports.setdefault("", version)) >= version:
@@ -50,7 +50,7 @@ def _convert(node: ir.Node, old: int, new: int, names: Names) -> None:
 
 
 def _alone(node: ir.Node, opset: int) -> onnx.ModelProto:
-    """A model of this node only. It has no names of its own, so that the layers of a model share an answer."""
+    """A model of this node only. Its names are generic, so that the layers of a model share an answer."""
     proto = onnx.NodeProto(op_type=node.op_type)
     proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
     proto.input.extend("" if x is None else f"in {i}" for i, x in enumerate(node.inputs))
@@ -67,7 +67,9 @@ def _alone(node: ir.Node, opset: int) -> onnx.ModelProto:
 
 
 def _declared(name: str, value: ir.Value) -> onnx.ValueInfoProto:
-    sizes = None if value.shape is None else ir.Shape([n if isinstance(n, int) else None for n in value.shape])
+    sizes = (
+        None if value.shape is None else ir.Shape([n if isinstance(n, int) else None for n in value.shape])
+    )
     return ir.serde.serialize_value(ir.Value(name=name, type=value.type, shape=sizes))
 
 

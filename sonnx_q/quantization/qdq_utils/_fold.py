@@ -90,7 +90,7 @@ class _Folder:
                 return tensor_of(find("Cast").compute([array_of(tensor)], attributes)[0])
 
             assert y.dtype is not None
-            self._replace(node, weight, self._add(ir.LazyTensor(cast, y.dtype, tensor.shape), node, weight))
+            self._replace(node, weight, self._add(ir.LazyTensor(cast, y.dtype, ir.Shape(tensor.shape)), node, weight))
 
     def quantize(self, node: ir.Node) -> bool:
         operands = [stored(x) for x in node.inputs]
@@ -105,7 +105,9 @@ class _Folder:
         key = (weight, *map(_digest, parameters), *sorted(attributes.items()))
         if key not in self._codes or node.outputs[0].is_graph_output():
             with blaming(node, InvalidModelError):
-                (codes,) = find("QuantizeLinear").compute([array_of(tensor_in(weight)), *parameters], attributes)
+                (codes,) = find("QuantizeLinear").compute(
+                    [array_of(tensor_in(weight)), *parameters], attributes
+                )
             made = self._add(tensor_of(codes), node, weight)
             if not node.outputs[0].is_graph_output():
                 self._codes[key] = made
@@ -120,7 +122,7 @@ class _Folder:
         graph = node.graph if output.is_graph_output() else weight.graph
         assert isinstance(graph, ir.Graph)
         name = str(output.name) if graph is node.graph else Names(graph).value(str(output.name))
-        value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        value = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         graph.register_initializer(value)
         return value
 
@@ -137,7 +139,9 @@ def _is_worth_folding(cast: ir.Node, weight: ir.TensorProtocol) -> bool:
     if y.dtype is None or ir.DataType.STRING in (weight.dtype, y.dtype):
         return False
     grows = y.dtype.bitwidth > weight.dtype.bitwidth and len(weight.shape) > 1
-    return not grows or all(reader.op_type.endswith(("QuantizeLinear", "DequantizeLinear")) for reader in y.consumers())
+    return not grows or all(
+        reader.op_type.endswith(("QuantizeLinear", "DequantizeLinear")) for reader in y.consumers()
+    )
 
 
 def _digest(parameter: Array | None) -> Hashable:

@@ -77,7 +77,7 @@ def _every_node(model: ir.Model) -> list[ir.Node]:
 
 def _replace_marker(marker: ir.Node, names: Names, cache: dict[tuple[object, ...], list[ir.Value]]) -> None:
     (x,), (y,) = marker.inputs, marker.outputs
-    cast = x and x.producer()
+    cast = None if x is None else x.producer()
     cast = cast if cast is not None and is_standard(cast, "Cast") else None
     if (weight := stored(x if cast is None else cast.inputs[0])) is None:
         raise UnsupportedError(f"its input {x and x.name!r} is not a stored weight")
@@ -97,7 +97,7 @@ def _replace_marker(marker: ir.Node, names: Names, cache: dict[tuple[object, ...
         assert isinstance(weight.graph, ir.Graph)
         for constant in cache[key]:
             weight.graph.register_initializer(constant)
-    output = ir.Value(name=y.name, type=ir.TensorType(dtype), shape=tensor.shape)
+    output = ir.Value(name=y.name, type=ir.TensorType(dtype), shape=ir.Shape(tensor.shape))
     assert marker.graph is not None
     marker.graph.insert_before(marker, _decoders(name, cache[key], output, layout, names.value, names.node))
     y.replace_all_uses_with(output, replace_graph_outputs=True)
@@ -175,7 +175,12 @@ def _declare(graph: onnx.GraphProto, value: onnx.ValueInfoProto) -> None:
 
 
 def _given(
-    weight: str, shape: tuple[int, ...] | None, codes: Array, scales: Array, tensor_scale: Array, block_size: int
+    weight: str,
+    shape: tuple[int, ...] | None,
+    codes: Array,
+    scales: Array,
+    tensor_scale: Array,
+    block_size: int,
 ) -> Encoded:
     """The caller's arrays in their true types. uint8 holds bit patterns, and codes may come packed."""
     codes, scales, tensor_scale = np.asarray(codes), np.asarray(scales), np.asarray(tensor_scale, FLOAT32)

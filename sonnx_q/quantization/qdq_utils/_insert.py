@@ -98,9 +98,13 @@ def insert_pre_quant_scale_nodes(
             )
         _, reader, position = dequantized[0]
         with np.errstate(all="ignore"):
-            factor = (1 / np.asarray(given, np.float64)).astype(make.dtype_from(reader.inputs[position].dtype))
+            factor = (1 / np.asarray(given, np.float64)).astype(
+                make.dtype_from(reader.inputs[position].dtype)
+            )
         if not np.isfinite(factor.astype(FLOAT32)).all():
-            raise InputError(f"the scale of {name!r} has a value whose inverse is not a finite {factor.dtype}")
+            raise InputError(
+                f"the scale of {name!r} has a value whose inverse is not a finite {factor.dtype}"
+            )
         planned.append((name, factor, slots))
     for name, factor, slots in planned:
         for count, (owner, node, position) in enumerate(slots):

@@ -1,0 +1,92 @@
+"""Choose the nodes that can be narrowed safely, and narrow them."""
+
+import math
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from sonnx_q.autocast._casts import Caster
+from sonnx_q.autocast._feeds import feeds_of
+from sonnx_q.autocast._plan import Plan, has_a_precision, plan_for
+from sonnx_q.autocast._prepare import lineages, names_in, prepare
+from sonnx_q.autocast._ranges import Range, measure
+from sonnx_q.autocast._select import Limits, Matcher, ask, limit_of
+from sonnx_q.autocast._types import LARGEST_FLOAT16, log, low_type
+from sonnx_q.errors import InputError
+from sonnx_q.graph.save import to_proto
+from sonnx_q.graph.source import ModelOrPath, Source
+
+_MIN_OPSET = {"fp16": 13, "bf16": 22}
+
+
+def convert_to_mixed_precision(
+    model_or_path: ModelOrPath | None = None,
+    low_precision_type: str = "fp16",
+    keep_io_types: bool = False,
+    calibration_data: Any = None,
+    data_max: float | None = 512,
+    init_max: float | None = 65504,
+    *,
+    nodes_to_exclude: Collection[str] | None = None,
+    op_types_to_exclude: Collection[str] | None = None,
+    nodes_to_include: Collection[str] | None = None,
+    op_types_to_include: Collection[str] | None = None,
+    max_depth_of_reduction: int | None = None,
+    custom_rule: Any = None,
+    init_conversion_max_bytes: int | None = None,
+    custom_ops: Collection[str] | None = None,
+    opset: int | None = None,
+    reasons: MutableMapping[str, str] | None = None,
+    onnx_path: ModelOrPath | None = None,
+    providers: Sequence[str] | None = None,
+    trt_plugins: Sequence[str] | None = None,
+) -> onnx.ModelProto:
+    """A copy of a model in which each node that no rule excludes is float16 or bfloat16.
+
+    Ranges are measured on `calibration_data`, or else on random inputs. A dict given as `reasons` receives
+    the name of each node that stays in float32, and why. See docs/autocast.md for the rules.
+    """
+    source = onnx_path if model_or_path is None else model_or_path
+    if source is None or (onnx_path is not None and model_or_path is not None):
+        raise InputError("expected one model, as model_or_path or under its other name, onnx_path")
+    low = low_type(low_precision_type)
+    caster = Caster(low, keep_io_types, init_conversion_max_bytes)
+    excluded = Matcher(nodes_to_exclude, op_types_to_exclude, "exclude")
+    included = Matcher(nodes_to_include, op_types_to_include, "include")
+    data_max, init_max = limit_of(data_max, "data_max"), limit_of(init_max, "init_max")
+    max_depth = limit_of(max_depth_of_reduction, "max_depth_of_reduction")
+    custom_ops = names_in(custom_ops, "custom_ops")
+    feeds = None if calibration_data is None else feeds_of(calibration_data)
+
+    model = Source(source).model()
+    prepare(model, opset or _MIN_OPSET[low_precision_type], custom_ops, bool(trt_plugins))
+    needs_run = data_max < math.inf or (max_depth < math.inf and feeds is not None)
+    ranges = measure(model, feeds) if needs_run else {}
+    limits = Limits(low, ranges, data_max, init_max, max_depth)
+    decisions: dict[ir.Node, Plan | str] = {}
+    for node, lineage in lineages(model.graph):
+        limits.follow(node)
+        if has_a_precision(node):
+            decisions[node] = plan_for(node, low, model.opset_imports, custom_ops)
+            if isinstance(decisions[node], Plan) and not included.match(lineage):
+                reason = excluded.match(lineage) or ask(custom_rule, node) or limits.objection(node)
+                decisions[node] = reason or decisions[node]
+    if low == ir.DataType.FLOAT16 and not keep_io_types:
+        _warn_of_overflow(model.graph, ranges)
+    caster.apply(model.graph, {node: plan for node, plan in decisions.items() if isinstance(plan, Plan)})
+    result = to_proto(model)
+
+    for node, decision in decisions.items():
+        if isinstance(decision, str) and node.graph is not None:
+            log.info("%s stays in float32: %s", node.name, decision)
+            if reasons is not None:
+                reasons[str(node.name)] = decision
+    return result
+
+
+def _warn_of_overflow(graph: ir.Graph, ranges: Mapping[str, Range]) -> None:
+    for name in (str(value.name) for value in (*graph.inputs, *graph.outputs)):
+        if name in ranges and (peak := ranges[name].peak) > LARGEST_FLOAT16:
+            log.warning("%r reaches %g, which overflows float16; use keep_io_types=True", name, peak)

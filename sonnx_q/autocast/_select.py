@@ -1,0 +1,151 @@
+"""The rules that keep a node in float32. Each gives its reason, or None."""
+
+import math
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from sonnx_q.autocast._depth import depth_of
+from sonnx_q.autocast._prepare import Lineage, names_in
+from sonnx_q.autocast._ranges import Range
+from sonnx_q.autocast._types import is_float32, peak_of, short_name
+from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import numpy_type
+from sonnx_q.graph.weights import array_of
+
+_SMALLEST_MASK = 1e9  # a constant this large stands for infinity
+_CARRIES_A_MASK = {
+    *("Add", "Cast", "Concat", "ConstantOfShape", "Expand", "Gather", "Identity", "Max", "Min", "Mul"),
+    *("Reshape", "Slice", "Squeeze", "Sub", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"),
+}
+_MULTIPLIES = {"Div", "MatMul", "Mul"}
+
+
+class Matcher:
+    """Regular expressions for the start of a node's name, and exact operator types."""
+
+    def __init__(self, names: Collection[str] | None, op_types: Collection[str] | None, verb: str) -> None:
+        self._verb, self._op_types = verb, names_in(op_types, f"op_types_to_{verb}")
+        try:
+            self._patterns = [re.compile(pattern) for pattern in names_in(names, f"nodes_to_{verb}")]
+        except re.error as error:
+            raise InputError(
+                f"{error.pattern!r} in nodes_to_{verb} is no regular expression: {error}"
+            ) from None
+
+    def match(self, lineage: Lineage) -> str | None:
+        for name, op_type in lineage:
+            if op_type in self._op_types:
+                return f"{op_type} is in op_types_to_{self._verb}"
+            if pattern := next((pattern for pattern in self._patterns if pattern.match(name)), None):
+                return f"{name!r} matches {pattern.pattern!r} in nodes_to_{self._verb}"
+        return None
+
+
+def limit_of(given: float | None, label: str) -> float:
+    """None turns a limit off."""
+    if given is not None and not (isinstance(given, int | float | np.integer | np.floating) and given >= 0):
+        raise InputError(f"{label} is {given!r}; expected a number that is not negative, or None")
+    return math.inf if given is None else float(given)
+
+
+def ask(custom_rule: Any, node: ir.Node) -> str | None:
+    """`custom_rule` is a function of a NodeProto, or has one as its method `check`."""
+    check: Callable[..., Any] | None = getattr(custom_rule, "check", custom_rule)
+    return "custom_rule excludes it" if check and check(ir.serde.serialize_node(node)) else None
+
+
+class Limits:
+    """The rules on magnitudes and depth. `follow` must see every node, in order."""
+
+    def __init__(
+        self,
+        low: ir.DataType,
+        ranges: Mapping[str, Range],
+        data_max: float,
+        init_max: float,
+        max_depth: float,
+    ) -> None:
+        self._ranges, self._data_max, self._init_max, self._max_depth = ranges, data_max, init_max, max_depth
+        self._low, self._tiny = short_name(low), float(ml_dtypes.finfo(numpy_type(low)).smallest_normal)
+        self._peaks: dict[ir.TensorProtocol, float] = {}
+        self._masks: dict[ir.Value | None, str] = {}
+
+    def follow(self, node: ir.Node) -> None:
+        """Track where a mask's huge constant may end up: feeds with nothing masked do not show it."""
+        if node.op_type in _CARRIES_A_MASK:
+            least = max(_SMALLEST_MASK, self._init_max)
+            sources = [name for name, peak in self._constants(node).items() if least <= peak < math.inf]
+            sources += [self._masks[x] for x in node.inputs if x in self._masks]
+            self._masks.update((y, sources[0]) for y in node.outputs if sources and is_float32(y))
+
+    def objection(self, node: ir.Node) -> str | None:
+        rules = (self._constant_range, self._scale, self._measured_range, self._mask, self._depth)
+        return next(filter(None, (rule(node) for rule in rules)), None)
+
+    def _constants(self, node: ir.Node) -> dict[str, float]:
+        tensors = {
+            str(x.name): ir.convenience.get_const_tensor(x) for x in node.inputs if x and is_float32(x)
+        }
+        if node.op_type == "ConstantOfShape" and is_float32(node.outputs[0]):
+            tensors[str(node.outputs[0].name)] = node.attributes.get_tensor("value")
+        for tensor in tensors.values():
+            if tensor is not None and tensor not in self._peaks:
+                self._peaks[tensor] = peak_of(array_of(tensor))
+        return {name: self._peaks[tensor] for name, tensor in tensors.items() if tensor is not None}
+
+    def _constant_range(self, node: ir.Node) -> str | None:
+        for name, peak in self._constants(node).items():
+            if peak > self._init_max:
+                return f"constant {name!r} reaches {peak:g}, above init_max = {self._init_max:g}"
+            if node.op_type in _MULTIPLIES and 0 < peak < self._tiny:
+                return f"constant {name!r} is at most {peak:g}, too small a factor for {self._low}"
+        return None
+
+    def _scale(self, node: ir.Node) -> str | None:
+        if node.op_type not in ("QuantizeLinear", "DequantizeLinear") or not is_float32(node.inputs[1]):
+            return None
+        scale, codes = node.inputs[1], node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]
+        assert scale is not None
+        if codes is not None and codes.dtype and codes.dtype.bitwidth > 8:
+            return f"its {codes.dtype.name} codes are finer than {self._low}"
+        if (tensor := ir.convenience.get_const_tensor(scale)) is None:
+            return f"its scale {scale.name!r} is computed, and may be too small for {self._low}"
+        sizes = np.abs(array_of(tensor))
+        if (least := sizes.min(where=sizes > 0, initial=np.inf)) < self._tiny:
+            return f"its scale {scale.name!r} goes down to {least:g}, too small for {self._low}"
+        return None
+
+    def _measured_range(self, node: ir.Node) -> str | None:
+        if self._data_max == math.inf:
+            return None
+        for value in (*node.inputs, *node.outputs):
+            if value is None or not value.name or not is_float32(value):
+                continue
+            if ir.convenience.get_const_tensor(value) is not None:
+                continue
+            if value.name not in self._ranges:
+                return (
+                    f"{value.name!r} was not measured: no feed reaches it, or a custom operator comes first"
+                )
+            if (peak := self._ranges[value.name].peak) > self._data_max:
+                return f"{value.name!r} reaches {peak:g}, above data_max = {self._data_max:g}"
+            if 0 < peak < self._tiny:
+                return f"{value.name!r} is at most {peak:g}, too small for {self._low}"
+        return None
+
+    def _mask(self, node: ir.Node) -> str | None:
+        for x in node.inputs:
+            if x is not None and x in self._masks:
+                return f"{x.name!r} may hold the mask constant {self._masks[x]!r}, which is above init_max"
+        return None
+
+    def _depth(self, node: ir.Node) -> str | None:
+        if self._max_depth == math.inf or (depth := depth_of(node, self._ranges)) <= self._max_depth:
+            return None
+        count = "an unknown number of" if depth == math.inf else int(depth)
+        return f"it reduces {count} terms, and max_depth_of_reduction = {self._max_depth:g}"

@@ -1,0 +1,90 @@
+"""The records of ModelOpt's precision converter, and the rounding of constants."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import FLOAT16, Array, numpy_type
+from sonnx_q.graph.nodes import tensor_of
+from sonnx_q.graph.weights import array_of
+
+log = logging.getLogger("sonnx_q.autocast")
+
+FLOAT = ir.DataType.FLOAT
+LARGEST_FLOAT16, SMALLEST_FLOAT16 = 65504.0, 2.0**-24
+
+
+class PrecisionTypes(NamedTuple):
+    """One float type under each of its names."""
+
+    onnx_type: int
+    numpy_type: Any
+    str_short: str
+    str_full: str
+
+
+PRECISION_MAP = {
+    "fp32": PrecisionTypes(onnx.TensorProto.FLOAT, np.float32, "fp32", "float32"),
+    "fp16": PrecisionTypes(onnx.TensorProto.FLOAT16, np.float16, "fp16", "float16"),
+    "bf16": PrecisionTypes(onnx.TensorProto.BFLOAT16, None, "bf16", "bfloat16"),
+}
+
+
+@dataclass
+class InputIndexTracker:
+    """One input of a node. `node_index` is its position among the node's inputs."""
+
+    node: onnx.NodeProto | ir.Node
+    node_index: int
+
+
+@dataclass
+class InitializerConsumerTracker:
+    """The inputs that read one tensor, by the precision that they need it in."""
+
+    low_precision_nodes: list[InputIndexTracker] = field(default_factory=list)
+    high_precision_nodes: list[InputIndexTracker] = field(default_factory=list)
+
+
+def low_type(name: str) -> ir.DataType:
+    if name not in ("fp16", "bf16"):
+        raise InputError(f"low_precision_type is {name!r}; expected 'fp16' or 'bf16'")
+    return ir.DataType(PRECISION_MAP[name].onnx_type)
+
+
+def short_name(dtype: ir.DataType) -> str:
+    return next(row.str_short for row in PRECISION_MAP.values() if row.onnx_type == dtype)
+
+
+def is_float32(value: ir.Value | None) -> bool:
+    return value is not None and isinstance(value.type, ir.TensorType) and value.dtype == FLOAT
+
+
+def peak_of(values: Array) -> float:
+    """The largest magnitude, leaving out NaN."""
+    return float(max(np.fmax.reduce(values, None, initial=0), -np.fmin.reduce(values, None, initial=0)))
+
+
+def narrowed(tensor: ir.TensorProtocol, low: ir.DataType, name: str | None) -> ir.TensorProtocol:
+    """Rounded to nearest, except that in float16 no finite value becomes infinite and no other becomes 0."""
+    values = array_of(tensor)
+    with np.errstate(all="ignore"):
+        result = values.astype(numpy_type(low))
+    if result.dtype != FLOAT16:
+        return tensor_of(result)
+    magnitudes = result.view(np.uint16) & 0x7FFF  # NumPy compares integers far faster than halves
+    for lost, kept, flaw in ((0x7C00, LARGEST_FLOAT16, "large"), (0, SMALLEST_FLOAT16, "small")):
+        at = np.flatnonzero(magnitudes == lost)
+        was = values.flat[at]
+        if (at := at[np.isfinite(was) & (was != 0)]).size:
+            result.flat[at] = np.copysign(kept, values.flat[at])
+            level = logging.WARNING if lost or at.size == values.size else logging.INFO
+            log.log(
+                level, "%d values of %r are too %s for float16, and became ±%g", at.size, name, flaw, kept
+            )
+    return tensor_of(result)
