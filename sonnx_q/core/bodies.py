@@ -14,7 +14,9 @@ def type_body_inputs(node: ir.Node, body: ir.Graph) -> None:
     for inner, outer in zip(body.inputs, node.inputs, strict=False):
         if outer is not None and outer.type is not None:
             is_item = node.op_type == "SequenceMap" and isinstance(outer.type, ir.SequenceType)
-            inner.type = inner.type or (outer.type.elem_type if is_item else outer.type)  # type: ignore[assignment]
+            passed = outer.type.elem_type if is_item else outer.type
+            if inner.type is None or isinstance(inner.type, ir.TensorType):  # an optional stays one
+                inner.type = passed  # type: ignore[assignment]
     if node.op_type == "Loop":
         for inner, dtype in zip(body.inputs, (ir.DataType.INT64, ir.DataType.BOOL), strict=False):
             inner.type = ir.TensorType(dtype)

@@ -49,8 +49,14 @@ class Builder:
         self._made.update(results)
         return results
 
-    def constant(self, array: Array | np.generic) -> ir.Value:
-        value = constant_value(np.asarray(array), self.name())
+    def constant(self, data: Array | np.generic | ir.TensorProtocol) -> ir.Value:
+        if isinstance(data, np.ndarray | np.generic):
+            value = constant_value(np.asarray(data), self.name())
+        else:
+            kind = ir.TensorType(data.dtype)
+            value = ir.Value(
+                name=self.name(), shape=ir.Shape(data.shape.numpy()), type=kind, const_value=data
+            )
         self._graph.register_initializer(value)
         self._made.add(value)
         return value

@@ -1,6 +1,6 @@
 """Function bodies: those of a model's own functions, and those that ONNX gives with its schemas."""
 
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import lru_cache
 
 import onnx
@@ -57,6 +57,12 @@ def _build_body(call: bytes, types: tuple[bytes, ...], since: int) -> ir.Functio
     if not body:
         raise InvalidModelError("its attributes do not suit its inputs, or the inputs' types are not known")
     proto = onnx.FunctionProto.FromString(body)
+    # A body names every optional output, but computes only those that the call asks for.
+    proto.output[:] = [
+        name if wanted else proto.input[0] for name, wanted in zip(proto.output, node.output, strict=False)
+    ]
+    if missing := set(proto.output) - {*proto.input, *(y for inner in proto.node for y in inner.output)}:
+        raise InvalidModelError(f"with these inputs and attributes there is no output {min(missing)}")
     del proto.attribute[:]
     proto.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.name)
     proto.attribute.extend(name for name, a in schema.attributes.items() if not a.default_value.name)
@@ -76,10 +82,21 @@ def inline(g: Builder, function: ir.Function) -> Sequence[ir.Value | None]:
         )
     values: dict[ir.Value | None, ir.Value | None] = dict.fromkeys(function.inputs)
     values.update(zip(function.inputs, call.inputs, strict=False))
-    copier = Copier(g, values, {**function.attributes, **call.attributes})
-    for node in function:
-        values.update(zip(node.outputs, g.add(copier.node(node)), strict=True))
-    return [values.get(y) for y in function.outputs[: len(call.outputs)]]
+    Copier(g, values, {**function.attributes, **call.attributes}).add(function)
+    return [
+        values.get(y) if asked.name else None
+        for y, asked in zip(function.outputs, call.outputs, strict=False)
+    ]
+
+
+def inline_graph(g: Builder, graph: ir.Graph, *inputs: ir.Value) -> list[ir.Value]:
+    """Add a copy of a subgraph's nodes, applied to `inputs`, and give its results."""
+    values: dict[ir.Value | None, ir.Value | None] = dict(zip(graph.inputs, inputs, strict=True))
+    values.update(
+        {x: g.constant(x.const_value) for x in graph.initializers.values() if x.const_value is not None}
+    )
+    Copier(g, values, {}).add(graph)
+    return [values.get(y) or y for y in graph.outputs]
 
 
 class Copier:
@@ -92,6 +109,10 @@ class Copier:
         arguments: Mapping[str, ir.Attr],
     ) -> None:
         self._g, self._values, self._arguments = g, values, arguments
+
+    def add(self, nodes: Iterable[ir.Node]) -> None:
+        for node in nodes:
+            self._values.update(zip(node.outputs, self._g.add(self.node(node)), strict=True))
 
     def value(self, old: ir.Value) -> ir.Value:
         new = ir.Value(name=self._g.name() if old.name else "", type=old.type, shape=old.shape)

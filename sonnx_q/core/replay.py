@@ -10,7 +10,7 @@ import onnx_ir as ir
 from sonnx_q.core.apply import apply
 from sonnx_q.core.registry import Operator, find
 from sonnx_q.core.tape import no_record
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.core.tensor import Tensor, constant
 from sonnx_q.errors import InputError, InvalidModelError, SonnxError
 from sonnx_q.graph.nodes import attributes_of, captured_by, constant_of, describe
 
@@ -42,10 +42,6 @@ class Subgraph:
         }
         with no_record():
             return [y.data for y in replay(self.graph, scope)]
-
-
-def constant(data: Any) -> Tensor:
-    return Tensor(data=data, requires_grad=False)
 
 
 def read(value: ir.Value, scope: Mapping[ir.Value, Tensor]) -> Tensor:

@@ -1,4 +1,6 @@
-"""NonMaxSuppression."""
+"""Boxes: NonMaxSuppression and MaxRoiPool."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -45,3 +47,23 @@ def non_max_suppression(
             (image, kind, box) for box in _survivors(low[image], high[image], order, most, threshold)
         ]
     return np.array(selected, np.int64).reshape(-1, 3)
+
+
+def _bins(first: int, last: int, count: int) -> list[slice]:
+    edges = np.arange(count + 1, dtype=np.float32) * (np.float32(max(last - first + 1, 1)) / count)
+    bounds = zip(np.floor(edges[:-1]) + first, np.ceil(edges[1:]) + first, strict=True)
+    return [slice(max(int(start), 0), max(int(end), 0)) for start, end in bounds]
+
+
+@operator("MaxRoiPool", widen=True)
+def max_roi_pool(x: Array, rois: Array, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Array:
+    height, width = pooled_shape
+    y = np.zeros((len(rois), x.shape[1], height, width), x.dtype)
+    scaled = rois[:, 1:] * spatial_scale
+    boxes = np.trunc(scaled + np.copysign(0.5, scaled)).astype(np.int64).tolist()
+    for pooled, image, (left, top, right, bottom) in zip(y, rois[:, 0].astype(np.intp), boxes, strict=True):
+        for i, rows in enumerate(_bins(top, bottom, height)):
+            for j, columns in enumerate(_bins(left, right, width)):
+                if (region := x[image, :, rows, columns]).size:
+                    pooled[:, i, j] = region.max((1, 2))
+    return y

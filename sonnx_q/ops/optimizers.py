@@ -1,4 +1,4 @@
-"""The optimizers of ai.onnx.preview.training. Each takes all the tensors, then all the gradients, then state."""
+"""Optimizers as operators. Each takes all the tensors, then all the gradients, then state."""
 
 from collections.abc import Callable, Sequence
 

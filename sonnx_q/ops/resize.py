@@ -52,7 +52,7 @@ class _Axis:
         at, (start, end) = np.arange(self.after, dtype=np.float64), self.region
         width, last = float(self.scale * self.before), self.before - 1
         centred = self._unscaled(at + 0.5) - 0.5
-        across = at * last / (width - 1) if self.after > 1 else np.zeros(self.after)
+        across = at * last / (self.after - 1) if self.after > 1 else np.zeros(self.after)
         cropped = start * last + (end - start) * across if self.after > 1 else at + (start + end) * last / 2
         modes = {
             "half_pixel": centred,

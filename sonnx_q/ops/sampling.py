@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,22 +19,21 @@ def _reflected(at: Array, low: float, high: float) -> Array:
     return low + span - np.abs((at - low) % (2 * span) - span) if span else np.full_like(at, low)
 
 
+def _extent(size: int, align_corners: int) -> tuple[float, float]:
+    return (0.0, size - 1.0) if align_corners else (-0.5, size - 0.5)
+
+
 def _neighbours(
-    position: Array, size: int, mode: str, padding: str, align_corners: int
+    at: Array, size: int, mode: str, padding: str, align_corners: int
 ) -> list[tuple[Array, Array]]:
-    """The (index, weight) pairs along one axis, for positions from -1 to 1."""
-    low, high = (0.0, size - 1.0) if align_corners else (-0.5, size - 0.5)
-    at = (position + 1) / 2 * (high - low) + low
+    """The (index, weight) pairs along one axis."""
+    low, high = _extent(size, align_corners)
     reach = choice("mode", mode, {"nearest": 0, "linear": 1, "cubic": 2})
-    folded = choice(
-        "padding_mode",
-        padding,
-        {
-            "zeros": lambda at: at.clip(-3, size + 2),
-            "border": lambda at: at.clip(-3, size + 2),
-            "reflection": lambda at: _reflected(at, low, high),
-        },
-    )
+    reflects = choice("padding_mode", padding, {"zeros": False, "border": False, "reflection": True})
+
+    def folded(at: Array) -> Array:
+        return _reflected(at, low, high) if reflects else at.clip(-3, size + 2)
+
     at, pairs = folded(at), []
     for step in range(1 - reach, reach + 1) if reach else [0]:
         index = np.floor(at) + step if reach else np.rint(at)
@@ -44,6 +44,22 @@ def _neighbours(
     return pairs
 
 
+def sample(
+    x: Array, positions: Sequence[Array], mode: str = "linear", padding: str = "zeros", align_corners: int = 0
+) -> Array:
+    """[N, C, ...] values of `x` at positions in pixels, given as an [N, ...] array for each spatial axis."""
+    per_axis = [
+        _neighbours(at, size, mode, padding, align_corners)
+        for at, size in zip(positions, x.shape[2:], strict=True)
+    ]
+    pixels, batch = np.moveaxis(x, 1, -1), np.arange(len(x)).reshape(-1, *[1] * (positions[0].ndim - 1))
+    y: Any = 0
+    for corner in itertools.product(*per_axis):
+        indices, weights = zip(*corner, strict=True)
+        y = y + pixels[batch, *indices] * math.prod(weights)[..., None]
+    return np.moveaxis(y, -1, 1)
+
+
 @operator("GridSample", widen=True)
 def grid_sample(
     x: Array, grid: Array, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
@@ -51,16 +67,9 @@ def grid_sample(
     rank = x.ndim - 2
     if grid.ndim != x.ndim or grid.shape[-1] != rank or len(grid) != len(x):
         raise InputError(f"a grid of shape {list(grid.shape)} does not suit data of shape {list(x.shape)}")
-    per_axis = [
-        _neighbours(grid[..., rank - 1 - axis], size, mode, padding_mode, align_corners)
-        for axis, size in enumerate(x.shape[2:])
-    ]
-    pixels, batch = np.moveaxis(x, 1, -1), np.arange(len(x)).reshape(-1, *[1] * rank)
-    y = sum(
-        pixels[(batch, *(index for index, _ in corner))] * math.prod(w for _, w in corner)[..., None]  # type: ignore[index]
-        for corner in itertools.product(*per_axis)
-    )
-    return np.moveaxis(np.asarray(y), -1, 1).astype(x.dtype)
+    extents = [_extent(size, align_corners) for size in x.shape[2:]]
+    positions = [(grid[..., -1 - i] + 1) / 2 * (high - low) + low for i, (low, high) in enumerate(extents)]
+    return sample(x, positions, mode, padding_mode, align_corners).astype(x.dtype)
 
 
 @grid_sample.upgrade(before=20)

@@ -13,15 +13,15 @@ from sonnx_q.formats.dtypes import Array, DType, numpy_type
 def _from_pairs(x: Array) -> Array:
     if x.shape[-1] not in (1, 2):
         raise InputError(f"the last axis has size {x.shape[-1]}; expected 1 (real) or 2 (complex)")
-    wide = x.astype(np.float64, order="C")
-    return (wide if x.shape[-1] == 1 else wide.view(np.complex128))[..., 0]
+    paired = np.result_type(x.dtype, np.complex64)
+    return (x if x.shape[-1] == 1 else np.ascontiguousarray(x).view(paired))[..., 0]
 
 
 def _to_pairs(y: Array, dtype: DType) -> Array:
     return np.stack([y.real, y.imag] if np.iscomplexobj(y) else [y], -1).astype(dtype)
 
 
-@operator("DFT")
+@operator("DFT", widen=True)
 def dft(
     x: Array, length: Array | None = None, axis: Array | None = None, *, inverse: int = 0, onesided: int = 0
 ) -> Array:
@@ -35,17 +35,17 @@ def _(g: Builder, x: Value, length: Value | None = None, *, axis: int = 1, **att
     return g("DFT", x, length, np.int64(axis), **attributes)
 
 
-@operator("STFT")
+@operator("STFT", widen=True)
 def stft(
     x: Array, step: Array, window: Array | None = None, length: Array | None = None, *, onesided: int = 1
 ) -> Array:
-    signal = _from_pairs(x) if x.ndim == 3 else x.astype(np.float64)  # PyTorch leaves the last axis out
+    signal = _from_pairs(x) if x.ndim == 3 else x  # PyTorch leaves the last axis out
     size = length.item() if length is not None else signal.shape[1] if window is None else len(window)
     if step.item() <= 0:
         raise InputError(f"frame_step is {step.item()}; expected a positive number")
     frames = np.lib.stride_tricks.sliding_window_view(signal, size, 1)[:, :: step.item()]
     if window is not None:
-        frames = frames * window.astype(np.float64)
+        frames = frames * window
     return _to_pairs(np.fft.fft(frames)[..., : size // 2 + 1 if onesided else size], x.dtype)
 
 

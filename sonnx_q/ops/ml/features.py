@@ -154,7 +154,7 @@ def cast_map(
 ) -> Array:
     dtype = choice("cast_to", cast_to, _CAST_TYPES)
     keys = choice("map_form", map_form, {"DENSE": sorted(x), "SPARSE": range(max_map)})
-    convert: Any = str if dtype == object else float
+    convert: Any = str if cast_to == "TO_STRING" else float
     return np.array([[convert(x.get(key, 0)) for key in keys]]).astype(dtype)
 
 

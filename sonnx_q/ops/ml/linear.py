@@ -82,7 +82,7 @@ def svm_regressor(
 
 
 def _coupled(first_wins: Array, pairs: Array, classes: int) -> Array:
-    """Class probabilities from pairwise ones: the second method of Wu, Lin and Weng (2004), solved exactly."""
+    """Class probabilities from pairwise ones, by the least squares that libsvm approximates."""
     wins = np.zeros((len(first_wins), classes, classes))
     wins[:, pairs[:, 0], pairs[:, 1]], wins[:, pairs[:, 1], pairs[:, 0]] = first_wins, 1 - first_wins
     system = np.ones((len(wins), classes + 1, classes + 1))

@@ -1,0 +1,64 @@
+"""Small phrases that expansions share."""
+
+import numpy as np
+
+from sonnx_q.core.builder import Builder, Value
+from sonnx_q.core.infer import sizes_of
+from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, onnx_type
+from sonnx_q.graph.nodes import dtype_of
+
+
+def ints(*entries: int) -> Array:
+    return np.array(entries, np.int64)
+
+
+def cast_like(g: Builder, x: Value, model: Value) -> Value:
+    if (dtype := dtype_of(model)) is None:
+        return g("CastLike", x, model)
+    return x if x.type == model.type else g("Cast", x, to=int(onnx_type(dtype)))
+
+
+def number_like(g: Builder, number: float, model: Value) -> Value:
+    dtype = dtype_of(model)
+    return cast_like(g, g.constant(np.array(number, dtype or FLOAT32)), model)
+
+
+def widened(g: Builder, x: Value) -> Value:
+    """A fused operator rounds only its results, so its parts compute in float32."""
+    return g("Cast", x, to=1) if (dtype_of(x) or FLOAT32) in HALVES else x
+
+
+def plus(g: Builder, x: Value, *terms: Value | None) -> Value:
+    for term in terms:
+        x = x if term is None else g("Add", x, cast_like(g, term, x))
+    return x
+
+
+def times(g: Builder, x: Value, factor: float) -> Value:
+    return x if factor == 1 else g("Mul", x, number_like(g, factor, x))
+
+
+def or_one(g: Builder, scale: Value) -> Value:
+    return g("Where", g("Equal", scale, number_like(g, 0, scale)), number_like(g, 1, scale), scale)
+
+
+def known_size(x: Value, axis: int) -> int | None:
+    sizes = sizes_of(x)
+    return size if sizes is not None and isinstance(size := sizes[axis], int) else None
+
+
+def size_of(g: Builder, x: Value, axis: int) -> Value:
+    """One size of `x`, as a list of one."""
+    size = known_size(x, axis)
+    return g("Shape", x, start=axis, end=axis + 1 or None) if size is None else g.constant(ints(size))
+
+
+def with_rank(g: Builder, x: Value, usual: int) -> tuple[Value, int]:
+    """`x` and its rank. Where that is not known it is taken to be `usual`, and any other fails when run."""
+    sizes = sizes_of(x)
+    return (g("Transpose", x, perm=tuple(range(usual))), usual) if sizes is None else (x, len(sizes))
+
+
+def positions(g: Builder, count: Value) -> Value:
+    """0, 1, ... up to the one entry of `count`."""
+    return g("Range", np.int64(0), g("Reshape", count, ints()), np.int64(1))

@@ -1,0 +1,141 @@
+"""ONNX Runtime's products and lookups on integer weights."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from sonnx_q.core.builder import Builder, Value
+from sonnx_q.core.infer import sizes_of
+from sonnx_q.core.registry import choice, expansion
+from sonnx_q.errors import InvalidModelError, UnsupportedError
+from sonnx_q.formats.dtypes import Array, is_float
+from sonnx_q.graph.nodes import dtype_of
+from sonnx_q.ops.composing import cast_like, ints, plus
+from sonnx_q.ops.contrib.fused import DOMAIN
+
+_CODE_TYPES = {2: ir.DataType.UINT2, 4: ir.DataType.UINT4, 8: ir.DataType.UINT8}
+
+
+@expansion("MatMulIntegerToFloat", domain=DOMAIN)
+def matmul_integer_to_float(
+    g: Builder,
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    sums = g("Cast", g("MatMulInteger", a, b, a_zero, b_zero), to=1)
+    scale = g("Mul", cast_like(g, a_scale, sums), cast_like(g, b_scale, sums))
+    return cast_like(g, plus(g, g("Mul", sums, scale), bias), a_scale)
+
+
+@expansion("DynamicQuantizeMatMul", domain=DOMAIN)
+def dynamic_quantize_matmul(
+    g: Builder, a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+) -> Value:
+    codes, scale, zero = g.many(3, "DynamicQuantizeLinear", a)
+    return matmul_integer_to_float(g, codes, b, scale, b_scale, zero, b_zero, bias)
+
+
+def _static_shape(x: Value, what: str) -> tuple[int, ...]:
+    sizes = sizes_of(x)
+    if sizes is None or not all(isinstance(size, int) for size in sizes):
+        raise UnsupportedError(f"the shape of {what} must be known before the run")
+    return tuple(map(int, sizes))
+
+
+def _unpacked(g: Builder, octets: Value, bits: int, shape: tuple[int, ...]) -> Value:
+    """Rows of bytes as codes of `shape`, less any padding at their ends. A constant stays in its file."""
+    dtype, rows = choice("bits", bits, _CODE_TYPES), math.prod(shape[:-1])
+    held = math.prod(_static_shape(octets, "packed data"))
+    padded = (*shape[:-1], held // max(rows, 1) * 8 // bits)
+    if math.prod(padded) * bits != held * 8 or padded[-1] < shape[-1]:
+        raise InvalidModelError(
+            f"{octets.name!r} has {held} bytes, which are not {bits}-bit codes of shape {shape}"
+        )
+    if (tensor := octets.const_value) is None:
+        codes = g("Unpack", g("Reshape", octets, ints(*shape[:-1], -1)), np.int64(padded[-1]), bits=bits)
+        return g("Cast", g("Slice", codes, ints(0), ints(shape[-1]), ints(-1)), to=int(dtype))
+
+    def read() -> ir.TensorProtocol:
+        flat = tensor.numpy().reshape(-1)
+        whole = ir.Tensor(flat.reshape(padded)) if bits == 8 else ir.PackedTensor(flat, dtype, shape=padded)
+        return whole if padded == shape else ir.Tensor(whole.numpy()[..., : shape[-1]].copy(), dtype)
+
+    return g.constant(ir.LazyTensor(read, dtype, ir.Shape(shape)))
+
+
+def _zero_points(g: Builder, given: Value | None, bits: int, shape: tuple[int, ...]) -> Value:
+    if given is None:
+        return g.constant(np.full(shape, 2 ** (bits - 1), _CODE_TYPES[bits].numpy()))
+    return _unpacked(g, given, bits, shape)
+
+
+def _shaped(g: Builder, x: Value, shape: tuple[int, ...]) -> Value:
+    return x if sizes_of(x) == shape else g("Reshape", x, ints(*shape))
+
+
+@expansion("MatMulNBits", domain=DOMAIN)
+def matmul_n_bits(
+    g: Builder,
+    a: Value,
+    b: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    block_of: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: int = 4,
+    weight_prepacked: int = 0,
+) -> Value:
+    """`accuracy_level` permits rounding `a`, and does not ask for it: here `precision` decides."""
+    if weight_prepacked:
+        raise UnsupportedError("the weight is prepacked for a GPU")
+    blocks = (N, -(-K // block_size))
+    codes, scales = _unpacked(g, b, bits, (N, K)), _shaped(g, scales, blocks)
+    has_float_zeros = zero_points is not None and is_float(dtype_of(zero_points))
+    if zero_points is not None and has_float_zeros:
+        zeros = _shaped(g, zero_points, blocks)
+    else:
+        zeros = _zero_points(g, zero_points, bits, blocks)
+    if block_of is None and not has_float_zeros:
+        weight = g("DequantizeLinear", codes, scales, zeros, axis=1, block_size=block_size)
+    else:
+        which: Value | Array = block_of or np.arange(K) // block_size
+        zeros, steps = (g("Gather", cast_like(g, x, a), which, axis=1) for x in (zeros, scales))
+        weight = g("Mul", g("Sub", cast_like(g, codes, a), zeros), steps)
+    return plus(g, g("MatMul", a, g("Transpose", weight, perm=(1, 0))), bias)
+
+
+@expansion("GatherBlockQuantized", domain=DOMAIN)
+def gather_block_quantized(
+    g: Builder,
+    table: Value,
+    indices: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    shape = _static_shape(table, "the table")
+    if dtype_of(table) == np.uint8:
+        shape = (*shape[:-1], shape[-1] * 8 // bits)
+        table = _unpacked(g, table, bits, shape)
+        zero_points = _zero_points(g, zero_points, bits, _static_shape(scales, "the scales"))
+    block_size, blocks = block_size or shape[quantize_axis], list(shape)
+    blocks[quantize_axis] = -(-shape[quantize_axis] // block_size)
+    if sizes_of(scales) != tuple(blocks):
+        scales = g("Expand", scales, ints(*blocks))
+    values = g("DequantizeLinear", table, scales, zero_points, axis=quantize_axis, block_size=block_size)
+    return g("Gather", values, indices, axis=gather_axis)
