@@ -32,7 +32,7 @@ def in_blocks(formula: Callable[..., Array], *operands: Array) -> Array:
 def unary(
     name: str, function: Callable[[Array], Any], slope: Callable[[Array, Array], Any] | None
 ) -> Operator:
-    """Define an operator with no attributes from `y = function(x)` and its derivative `slope(x, y)`, if any."""
+    """Define a plain operator from `y = function(x)` and its derivative `slope(x, y)`, if any."""
 
     @operator(name, widen=True)
     def op(x: Array) -> Array:

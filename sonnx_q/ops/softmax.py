@@ -23,7 +23,7 @@ def softmax(x: Array, *, axis: int = -1) -> Array:
 
 @softmax.gradient
 def _(dy: Array, y: Array, x: Array, *, axis: int) -> Gradients:
-    dx = dy - np.expand_dims(np.linalg.vecdot(dy, y, axis=axis), axis)
+    dx = dy - np.expand_dims(np.vecdot(np.moveaxis(dy, axis, -1), np.moveaxis(y, axis, -1)), axis)
     dx *= y
     return [dx]
 
