@@ -5,7 +5,15 @@ import numpy as np
 from sonnx_q.core.builder import Builder, Value
 from sonnx_q.core.registry import choice, expansion
 from sonnx_q.errors import InvalidModelError
-from sonnx_q.ops.attention import exclusion, join_heads, scores_of, shared_by, split_heads, weighted
+from sonnx_q.ops.attention_steps import (
+    capped,
+    exclusion,
+    join_heads,
+    scores_of,
+    shared_by,
+    split_heads,
+    weighted,
+)
 from sonnx_q.ops.composing import (
     cast_like,
     ints,
@@ -14,7 +22,6 @@ from sonnx_q.ops.composing import (
     plus,
     positions,
     size_of,
-    times,
     with_rank,
 )
 from sonnx_q.ops.contrib.fused import DOMAIN
@@ -151,9 +158,7 @@ def group_query_attention(
         allowed = g("LessOrEqual", slots, last)
         if local_window_size >= 0:
             allowed = g("And", allowed, g("Greater", slots, g("Sub", last, ints(local_window_size))))
-    scores = scores_of(g, query, keys, scale)
-    if softcap:
-        scores = times(g, g("Tanh", times(g, scores, 1 / softcap)), softcap)
+    scores = capped(g, scores_of(g, query, keys, scale), softcap)
     masked = plus(g, scores, plus(g, exclusion(g, allowed), bias))
     if sink is None and smooth_softmax != 1:
         weights = g("Softmax", masked)
