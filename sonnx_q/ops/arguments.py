@@ -1,17 +1,25 @@
 """Checks that definitions share. NumPy would broadcast, wrap or promote where ONNX has an error."""
 
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array
 
+Meaning = TypeVar("Meaning")
+
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in choices:
         raise InvalidModelError(f"{name} is {value!r}; expected one of {', '.join(map(str, choices))}")
+
+
+def choice(name: str, value: Any, meanings: Mapping[Any, Meaning]) -> Meaning:
+    """What an attribute's value stands for."""
+    check_choice(name, value, meanings)
+    return meanings[value]
 
 
 def check_shape(name: str, x: Array | None, shape: tuple[int, ...]) -> None:

@@ -35,7 +35,7 @@ def texts(*values):
         for bounds in (ints(3, 10, 3), ints(3, 1, 1), floats(1, -1, -0.3), ints(2**60, 2**60 + 3, 1))
     ),
     Case("OneHot", ints(-1, 0, 5), np.int64(3), floats(2, 7), axis=0),
-    Case("OneHot", floats(1.7), ints(3), floats(0, 1)),
+    Case("OneHot", floats(1.7), floats(3), floats(0, 1)),
 )
 def test_matches_onnxruntime(case):
     check_against_onnxruntime(case)

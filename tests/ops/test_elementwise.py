@@ -9,9 +9,9 @@ import pytest
 from sonnx_q.core.registry import find
 from tests.ops.cases import Case, check_against_onnxruntime, check_refused, codes, floats, ints, normal, table
 
-UNARY = """Abs Neg Reciprocal Sqrt Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Sign Floor
-    Ceil Round Relu Sigmoid Softplus Softsign Mish HardSwish LeakyRelu ThresholdedRelu Elu Selu Celu HardSigmoid
-    Shrink Gelu IsNaN IsInf"""
+UNARY = """Abs Neg Reciprocal Sqrt Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh
+    Sign Floor Ceil Round Relu Sigmoid Softplus Softsign Mish HardSwish LeakyRelu ThresholdedRelu Elu Selu
+    Celu HardSigmoid Shrink Gelu IsNaN IsInf"""
 BINARY = "Add Sub Mul Div Pow Max Min Sum Mean Equal Less LessOrEqual Greater GreaterOrEqual PRelu"
 X = 3 * normal(3, 5)
 

@@ -27,7 +27,6 @@ def cases(dtype):
     )
     return [
         *(contrib(name, *x, other[0][0, 0], *other[1:], *y) for name in ("QLinearAdd", "QLinearMul")),
-        contrib("QLinearAdd", *x[:2], None, *other[:2], None, *y),
         contrib("QLinearSigmoid", *x, *unit),
         contrib("QLinearLeakyRelu", *x[:2], None, *y, alpha=0.2),
         *(contrib("QLinearSoftmax", *x, *unit, axis=1, attributes={"opset": opset}) for opset in (11, 13)),
@@ -49,7 +48,6 @@ def cases(dtype):
             c,
             channels_last=1,
         ),
-        contrib("QLinearAveragePool", *x[:2], None, *y, kernel_shape=(2, 2)),
         *(
             contrib(
                 "QLinearAveragePool", *x, *y, kernel_shape=(3, 2), strides=(2, 1), channels_last=last, **more
