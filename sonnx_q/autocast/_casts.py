@@ -10,8 +10,8 @@ from sonnx_q.autocast._types import (
     FLOAT,
     InitializerConsumerTracker,
     InputIndexTracker,
+    Narrower,
     is_float32,
-    narrowed,
     short_name,
 )
 from sonnx_q.errors import InputError
@@ -34,7 +34,7 @@ class Caster:
             for value in values_of(each):
                 if not value.is_graph_input():
                     discard(value)
-        names, nodes = Names(graph), nodes_of(graph)
+        names, nodes, narrow = Names(graph), nodes_of(graph), Narrower(self._low)
         needs = {use: dtype for node in nodes for use, dtype in self._needs(node, plans.get(node)).items()}
         exits = {}
         for each in list(graphs_of(graph)):
@@ -46,14 +46,14 @@ class Caster:
                         needs[exits[output], 0] = edge
         for node in nodes:
             if node in plans:
-                retype(node, plans[node], self._low)
+                retype(node, plans[node], narrow)
             elif _is_cast(node) and is_float32(node.outputs[0]) and _type_read(node) in (FLOAT, self._low):
                 _bypass(node)  # a reader that needs float32 gets its Cast below
         for value in graph.inputs:
             if is_float32(value) and not self._keep_io_types and not value.is_initializer():
                 value.type = ir.TensorType(self._low)
         for value, readers in self._readers(needs).items():
-            self._supply(value, readers, names)
+            self._supply(value, readers, names, narrow)
         for node in nodes:
             if (
                 _is_cast(node)
@@ -63,6 +63,7 @@ class Caster:
                 _bypass(node)
         for output, node in exits.items():
             _remove_exit(node, output, exits, names)
+        narrow.warn()
 
     def _needs(self, node: ir.Node, plan: Plan | None) -> Needs:
         """The type in which a node needs each input that was float32. Some take whichever there is."""
@@ -86,18 +87,22 @@ class Caster:
                 group.append(InputIndexTracker(node, position))
         return readers
 
-    def _supply(self, value: ir.Value, readers: InitializerConsumerTracker, names: Names) -> None:
+    def _supply(
+        self, value: ir.Value, readers: InitializerConsumerTracker, names: Names, narrow: Narrower
+    ) -> None:
         if value.dtype == self._low:
             unserved = readers.high_precision_nodes
             other = _add_cast(value, value, FLOAT, names) if unserved else value
         else:
             unserved = readers.low_precision_nodes
-            other = self._lowered(value, bool(readers.high_precision_nodes), names) if unserved else value
+            other = (
+                self._lowered(value, bool(readers.high_precision_nodes), names, narrow) if unserved else value
+            )
         for reader in unserved:
             assert isinstance(reader.node, ir.Node)
             reader.node.replace_input_with(reader.node_index, other)
 
-    def _lowered(self, value: ir.Value, is_shared: bool, names: Names) -> ir.Value:
+    def _lowered(self, value: ir.Value, is_shared: bool, names: Names, narrow: Narrower) -> ir.Value:
         """A float32 value in the low type. It is itself changed, unless it is needed in float32 too."""
         low, source = self._low, value.producer()
         if source is not None and _is_cast(source) and source.inputs[0] is not None:
@@ -113,7 +118,7 @@ class Caster:
             or (value.is_graph_input() and (is_shared or self._keep_io_types))  # a caller may override it
         ):
             return _add_cast(value, value, low, names)
-        converted = narrowed(tensor, low, value.name)
+        converted = narrow(tensor, value.name)
         if not is_shared:
             set_constant(value, converted)
             return value

@@ -12,7 +12,7 @@ from sonnx_q.autocast._feeds import feeds_of
 from sonnx_q.autocast._plan import Plan, has_a_precision, plan_for
 from sonnx_q.autocast._prepare import lineages, names_in, prepare
 from sonnx_q.autocast._ranges import Range, measure
-from sonnx_q.autocast._select import Limits, Matcher, ask, limit_of
+from sonnx_q.autocast._select import Limits, Matcher, limit_of, rule_of
 from sonnx_q.autocast._types import LARGEST_FLOAT16, log, low_type
 from sonnx_q.errors import InputError
 from sonnx_q.graph.save import to_proto
@@ -55,6 +55,7 @@ def convert_to_mixed_precision(
     caster = Caster(low, keep_io_types, init_conversion_max_bytes)
     excluded = Matcher(nodes_to_exclude, op_types_to_exclude, "exclude")
     included = Matcher(nodes_to_include, op_types_to_include, "include")
+    own_rule = rule_of(custom_rule)
     data_max, init_max = limit_of(data_max, "data_max"), limit_of(init_max, "init_max")
     max_depth = limit_of(max_depth_of_reduction, "max_depth_of_reduction")
     custom_ops = names_in(custom_ops, "custom_ops")
@@ -71,7 +72,7 @@ def convert_to_mixed_precision(
         if has_a_precision(node):
             decisions[node] = plan_for(node, low, model.opset_imports, custom_ops)
             if isinstance(decisions[node], Plan) and not included.match(lineage):
-                reason = excluded.match(lineage) or ask(custom_rule, node) or limits.objection(node)
+                reason = excluded.match(lineage) or own_rule(node) or limits.objection(node)
                 decisions[node] = reason or decisions[node]
     if low == ir.DataType.FLOAT16 and not keep_io_types:
         _warn_of_overflow(model.graph, ranges)

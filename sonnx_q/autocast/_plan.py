@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from sonnx_q.autocast._prepare import is_unknown
-from sonnx_q.autocast._types import FLOAT, is_float32, narrowed, short_name
+from sonnx_q.autocast._types import FLOAT, Narrower, is_float32, short_name
 from sonnx_q.core.annotate import infer_outputs
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.graph.nodes import subgraphs_of
@@ -78,8 +78,9 @@ def _states_its_type(node: ir.Node) -> bool:
     return node.op_type == "ConstantOfShape"
 
 
-def retype(node: ir.Node, plan: Plan, low: ir.DataType) -> None:
+def retype(node: ir.Node, plan: Plan, narrow: Narrower) -> None:
     """Carry out a plan, but for the casts that the node's inputs need."""
+    low = narrow.low
     for i in plan.outputs:
         node.outputs[i].type = ir.TensorType(low)
     if node.domain or not _states_its_type(node):
@@ -88,4 +89,4 @@ def retype(node: ir.Node, plan: Plan, low: ir.DataType) -> None:
         node.attributes.add(ir.AttrInt64("output_dtype", int(low)))
     else:
         fill = node.attributes.get_tensor("value", ir.tensor([0.0], FLOAT))
-        node.attributes.add(ir.AttrTensor("value", narrowed(fill, low, node.name)))
+        node.attributes.add(ir.AttrTensor("value", narrow(fill, node.name)))

@@ -7,7 +7,8 @@ import onnx_ir as ir
 from sonnx_q.core.annotate import annotate
 from sonnx_q.core.registry import OPERATORS
 from sonnx_q.errors import InputError, UnsupportedError
-from sonnx_q.graph.inline import inline_functions, inlined_from
+from sonnx_q.graph.edit import DERIVED_FROM
+from sonnx_q.graph.inline import inline_functions
 from sonnx_q.graph.nodes import describe, nodes_of, subgraphs_of
 from sonnx_q.graph.opset import raise_opset
 from sonnx_q.graph.schemas import schema_of
@@ -46,7 +47,7 @@ def is_unknown(node: ir.Node, opsets: dict[str, int]) -> bool:
 def lineages(graph: ir.Graph, outer: Lineage | None = None) -> Iterator[tuple[ir.Node, Lineage]]:
     """Each node with the names and types that it answers to: its own, then of the calls and nodes around."""
     for node in graph:
-        lineage = [(str(node.name), node.op_type), *reversed(inlined_from(node)), *(outer or [])]
+        lineage = [(str(node.name), node.op_type), *reversed(node.meta.get(DERIVED_FROM, ())), *(outer or [])]
         yield node, lineage
         for subgraph in subgraphs_of(node):
             yield from lineages(subgraph, lineage)

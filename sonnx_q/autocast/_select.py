@@ -53,10 +53,12 @@ def limit_of(given: float | None, label: str) -> float:
     return math.inf if given is None else float(given)
 
 
-def ask(custom_rule: Any, node: ir.Node) -> str | None:
-    """`custom_rule` is a function of a NodeProto, or has one as its method `check`."""
-    check: Callable[..., Any] | None = getattr(custom_rule, "check", custom_rule)
-    return "custom_rule excludes it" if check and check(ir.serde.serialize_node(node)) else None
+def rule_of(custom_rule: Any) -> Callable[[ir.Node], str | None]:
+    """`custom_rule` is None, a function of a NodeProto, or has such a function as its method `check`."""
+    check = getattr(custom_rule, "check", custom_rule)
+    if check is not None and not callable(check):
+        raise InputError(f"custom_rule is {custom_rule!r}; expected a function of a NodeProto")
+    return lambda node: "custom_rule excludes it" if check and check(ir.serde.serialize_node(node)) else None
 
 
 class Limits:

@@ -70,21 +70,29 @@ def peak_of(values: Array) -> float:
     return float(max(np.fmax.reduce(values, None, initial=0), -np.fmin.reduce(values, None, initial=0)))
 
 
-def narrowed(tensor: ir.TensorProtocol, low: ir.DataType, name: str | None) -> ir.TensorProtocol:
-    """Rounded to nearest, except that in float16 no finite value becomes infinite and no other becomes 0."""
-    values = array_of(tensor)
-    with np.errstate(all="ignore"):
-        result = values.astype(numpy_type(low))
-    if result.dtype != FLOAT16:
+class Narrower:
+    """Rounds constants to nearest. In float16, no finite value becomes infinite, and only 0 becomes 0."""
+
+    def __init__(self, low: ir.DataType) -> None:
+        self.low = low
+        self._clamped: dict[float, list[str]] = {LARGEST_FLOAT16: [], SMALLEST_FLOAT16: []}
+
+    def __call__(self, tensor: ir.TensorProtocol, name: str | None) -> ir.TensorProtocol:
+        values = array_of(tensor)
+        with np.errstate(all="ignore"):
+            result = values.astype(numpy_type(self.low))
+        if result.dtype == FLOAT16:
+            magnitudes = result.view(np.uint16) & 0x7FFF  # NumPy compares integers far faster than halves
+            for lost, bound in ((0x7C00, LARGEST_FLOAT16), (0, SMALLEST_FLOAT16)):
+                at = np.flatnonzero(magnitudes == lost)
+                was = values.flat[at]
+                if (at := at[np.isfinite(was) & (was != 0)]).size:
+                    result.flat[at] = np.copysign(bound, values.flat[at])
+                    self._clamped[bound].append(repr(name))
         return tensor_of(result)
-    magnitudes = result.view(np.uint16) & 0x7FFF  # NumPy compares integers far faster than halves
-    for lost, kept, flaw in ((0x7C00, LARGEST_FLOAT16, "large"), (0, SMALLEST_FLOAT16, "small")):
-        at = np.flatnonzero(magnitudes == lost)
-        was = values.flat[at]
-        if (at := at[np.isfinite(was) & (was != 0)]).size:
-            result.flat[at] = np.copysign(kept, values.flat[at])
-            level = logging.WARNING if lost or at.size == values.size else logging.INFO
-            log.log(
-                level, "%d values of %r are too %s for float16, and became ±%g", at.size, name, flaw, kept
-            )
-    return tensor_of(result)
+
+    def warn(self) -> None:
+        for bound, names in self._clamped.items():
+            if names:
+                more = f" and {len(names) - 1} more constants" if names[1:] else ""
+                log.warning("values that float16 cannot hold became ±%g in %s%s", bound, names[0], more)

@@ -7,6 +7,9 @@ import onnx_ir as ir
 
 from sonnx_q.graph.nodes import nodes_of, subgraphs_of
 
+DERIVED_FROM = "derived_from"
+"""The key in `node.meta` for the name and type of each node that it stands in for, outermost first."""
+
 
 def values_of(graph: ir.Graph) -> list[ir.Value]:
     """The values that a graph defines, without those of its subgraphs."""

@@ -4,6 +4,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from sonnx_q.errors import InvalidModelError, UnsupportedError
+from sonnx_q.graph.edit import DERIVED_FROM
 from sonnx_q.graph.nodes import nodes_of
 from sonnx_q.graph.schemas import schema_of
 
@@ -29,12 +30,7 @@ def inline_functions(model: ir.Model) -> None:
         path = [(key.split(" ", 2)[2], node.metadata_props.pop(key)) for key in tags]
         node.version = None
         if len(path) > 1:
-            node.name, node.meta[_TAG] = "/".join(name for name, _ in path), path
-
-
-def inlined_from(node: ir.Node) -> list[tuple[str, str]]:
-    """The names and operator types of the calls that led to a node, outermost first, and then its own."""
-    return node.meta.get(_TAG, [])
+            node.name, node.meta[DERIVED_FROM] = "/".join(name for name, _ in path), path
 
 
 def _adopt_opsets(function: ir.Function, opsets: dict[str, int]) -> None:

@@ -7,7 +7,7 @@ import onnx.version_converter
 import onnx_ir as ir
 
 from sonnx_q.errors import UnsupportedError
-from sonnx_q.graph.edit import Names
+from sonnx_q.graph.edit import DERIVED_FROM, Names
 from sonnx_q.graph.inline import inline_functions
 from sonnx_q.graph.nodes import describe, nodes_of, subgraphs_of
 from sonnx_q.graph.schemas import schema_of
@@ -98,8 +98,9 @@ def _splice(node: ir.Node, converted: onnx.GraphProto, names: Names, old: int) -
             made.name = names.node(f"{node.name}_{step.op_type}")
         if step.op_type == "Resize" and old < 11:  # the converter leaves the later defaults, which differ
             made.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
-            made.attributes.add(ir.AttrString("nearest_mode", "floor"))
+            made.attributes.add(ir.AttrString("nearest_mode", "ceil" if _shrinks(node) else "floor"))
         made.meta.update(node.meta)
+        made.meta[DERIVED_FROM] = [*node.meta.get(DERIVED_FROM, ()), (node.name, node.op_type)]
         graph.insert_before(node, made)
         values.update((name, y) for name, y in zip(step.output, outputs, strict=True) if name)
     results = [y for y in node.outputs if y.name]
@@ -109,3 +110,9 @@ def _splice(node: ir.Node, converted: onnx.GraphProto, names: Names, old: int) -
         after.name, after.type, after.shape = before.name, before.type, before.shape
         before.replace_all_uses_with(after, replace_graph_outputs=True)
     graph.remove(node, safe=True)
+
+
+def _shrinks(resize: ir.Node) -> bool:
+    scales = resize.inputs[-1] if resize.op_type == "Resize" else None
+    tensor = None if scales is None else ir.convenience.get_const_tensor(scales)
+    return tensor is not None and bool((tensor.numpy() <= 1).all())

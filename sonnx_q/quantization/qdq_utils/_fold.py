@@ -38,7 +38,8 @@ def qdq_to_dq(onnx_model: onnx.ModelProto, verbose: bool = False) -> onnx.ModelP
             inline_functions(model)
         annotate(model)
         raise_opset(model, _opset_needed(model))
-        folder, count = _Folder(), 0
+        _remove_idle_casts(model.graph)
+        folder, count = _Folder(Names(model.graph)), 0
         for node in nodes_of(model.graph):
             if is_standard(node, "Cast"):
                 folder.cast(node)
@@ -71,26 +72,33 @@ def _is_valid(node: ir.Node, opset: int) -> bool:
     return all(allows(parameter_at(schema.inputs, i), dtype) for i, dtype in typed)
 
 
+def _remove_idle_casts(graph: ir.Graph) -> None:
+    for node in nodes_of(graph):
+        if is_standard(node, "Cast") and (x := node.inputs[0]) is not None:
+            (y,) = node.outputs
+            if x.dtype and x.dtype == y.dtype and not y.is_graph_output():
+                y.replace_all_uses_with(x)
+                discard(y)
+
+
 class _Folder:
-    def __init__(self) -> None:
+    def __init__(self, names: Names) -> None:
+        self._names = names
         self._codes: dict[Hashable, ir.Value] = {}
 
     def cast(self, node: ir.Node) -> None:
         (x,), (y,) = node.inputs, node.outputs
-        if x is None or y.is_graph_output():
+        if y.is_graph_output() or (weight := stored(x)) is None or not y.dtype:
             return
-        if x.dtype and x.dtype == y.dtype:
-            y.replace_all_uses_with(x)
-            discard(y)
-        elif (weight := stored(x)) is not None and _is_worth_folding(node, tensor_in(weight)):
-            tensor, attributes = tensor_in(weight), attributes_of(node)
+        tensor, attributes = tensor_in(weight), attributes_of(node)
 
-            # Lazy, so that only one weight at a time is held in the type that it is quantized from.
-            def cast() -> ir.TensorProtocol:
-                return tensor_of(find("Cast").compute([array_of(tensor)], attributes)[0])
+        # Lazy, so that only one weight at a time is held in the type that it is quantized from.
+        def cast() -> ir.TensorProtocol:
+            return tensor_of(find("Cast").compute([array_of(tensor)], attributes)[0])
 
-            assert y.dtype is not None
-            self._replace(node, weight, self._add(ir.LazyTensor(cast, y.dtype, ir.Shape(tensor.shape)), node, weight))
+        if _is_worth_folding(node, tensor):
+            folded = ir.LazyTensor(cast, y.dtype, ir.Shape(tensor.shape))
+            self._replace(node, weight, self._add(folded, node, weight))
 
     def quantize(self, node: ir.Node) -> bool:
         operands = [stored(x) for x in node.inputs]
@@ -121,7 +129,7 @@ class _Folder:
         output = node.outputs[0]
         graph = node.graph if output.is_graph_output() else weight.graph
         assert isinstance(graph, ir.Graph)
-        name = str(output.name) if graph is node.graph else Names(graph).value(str(output.name))
+        name = str(output.name) if graph is node.graph else self._names.value(str(output.name))
         value = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         graph.register_initializer(value)
         return value
