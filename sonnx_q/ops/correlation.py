@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.windows import Windows
 
-_PATCH_ELEMENTS = 1 << 20  # at a time: enough for an efficient product, and few enough to stay in the cache
+_PATCH_ELEMENTS = 1 << 19  # at a time: enough for an efficient product, and few enough to stay in the cache
 
 
 def _last(x: Array) -> Array:
@@ -73,6 +73,11 @@ def _patch_matrices(view: Array, group: int) -> Array:
     return np.ascontiguousarray(grouped).reshape(group, math.prod(view.shape[: view.ndim // 2]), -1)
 
 
+def _budget(filter_elements: int) -> int:
+    """BLAS repacks the filters for each piece, so large filters call for large pieces."""
+    return max(_PATCH_ELEMENTS, 4 * filter_elements)
+
+
 def _depthwise(w_shape: tuple[int, ...], group: int) -> bool:
     return group > 1 and w_shape[:2] == (group, 1)
 
@@ -83,18 +88,17 @@ def _subscripts(rank: int) -> tuple[list[int], list[int], list[int]]:
     return axes, axes[rank + 1 :], [*axes[: rank + 1], axes[-1]]
 
 
-def correlate(x: Array, w: Array, windows: Windows, group: int, bias: Array | None = None) -> Array:
-    """[N, C, *sizes] and [M, C / group, *kernel] give [N, M, *counts]."""
-    y = np.empty((len(x), *windows.counts, len(w)), x.dtype)
+def _filtered(x: Array, filters: Array, windows: Windows, bias: Array | None = None) -> Array:
+    """`filters` is [group, tap and channel, filter]."""
+    group, _, width = filters.shape
+    y = np.empty((len(x), *windows.counts, group * width), x.dtype)
     if not (x.size and y.size):
         y[...] = 0 if bias is None else bias
         return _first(y)
-    if depthwise := _depthwise(w.shape, group):
-        filters = np.ascontiguousarray(np.moveaxis(w[:, 0], 0, -1))
-    else:
-        filters = np.ascontiguousarray(_last(w)).reshape(group, len(w) // group, -1).mT
+    if depthwise := _depthwise((group * width, x.shape[1] // group), group):
+        filters = np.ascontiguousarray(filters.T).reshape(*(s.kernel for s in windows), group)
     of_patches, of_filters, of_output = _subscripts(len(windows))
-    for piece, view in _patch_views(x, windows, max(_PATCH_ELEMENTS, 2 * w.size)):
+    for piece, view in _patch_views(x, windows, _budget(filters.size)):
         if depthwise:
             np.einsum(view, of_patches, filters, of_filters, of_output, out=y[piece])
         else:
@@ -104,6 +108,12 @@ def correlate(x: Array, w: Array, windows: Windows, group: int, bias: Array | No
     return _first(y)
 
 
+def correlate(x: Array, w: Array, windows: Windows, group: int, bias: Array | None = None) -> Array:
+    """[N, C, *sizes] and [M, C / group, *kernel] give [N, M, *counts]."""
+    filters = np.ascontiguousarray(_last(w)).reshape(group, len(w) // group, math.prod(w.shape[1:]))
+    return _filtered(x, filters.mT, windows, bias)
+
+
 def filter_gradient(x: Array, dy: Array, windows: Windows, group: int) -> Array:
     """The transpose of `correlate` in its filters."""
     shape = (dy.shape[1], x.shape[1] // group, *(s.kernel for s in windows))
@@ -111,7 +121,7 @@ def filter_gradient(x: Array, dy: Array, windows: Windows, group: int) -> Array:
         return np.zeros(shape, dy.dtype)
     of_patches, of_filters, of_output = _subscripts(len(windows))
     total = None
-    for piece, view in _patch_views(x, windows, max(_PATCH_ELEMENTS, 2 * math.prod(shape))):
+    for piece, view in _patch_views(x, windows, _budget(math.prod(shape))):
         part = np.ascontiguousarray(_last(dy)[piece])
         if _depthwise(shape, group):
             term = np.moveaxis(np.einsum(view, of_patches, part, of_output, of_filters), -1, 0)
@@ -124,25 +134,24 @@ def filter_gradient(x: Array, dy: Array, windows: Windows, group: int) -> Array:
 
 def spread_back(dy: Array, w: Array, windows: Windows, group: int) -> Array:
     """The transpose of `correlate` in its input: [N, M, *counts] gives [N, C, *sizes]."""
-    channels, kernel = group * w.shape[1], w.shape[2:]
+    channels, taps = group * w.shape[1], tuple(range(1, len(windows) + 1))
+    filters = np.moveaxis(w.reshape(group, len(w) // group, *w.shape[1:]), (1, 2), (-2, -1))
     if w.size and all(s.stride == 1 and s.before < s.span for s in windows):
         # A correlation with the mirrored filters copies patches, which is quicker than adding them up.
-        mirrored = np.flip(w, tuple(range(2, w.ndim))).reshape(group, -1, *w.shape[1:]).swapaxes(1, 2)
-        reverse = Windows(
-            replace(s, size=s.count, count=s.size, before=s.span - 1 - s.before) for s in windows
-        )
-        return correlate(dy, mirrored.reshape(channels, -1, *kernel), reverse, group)
+        mirrored = np.ascontiguousarray(np.flip(filters, taps)).reshape(group, -1, w.shape[1])
+        reverse = (replace(s, size=s.count, count=s.size, before=s.span - 1 - s.before) for s in windows)
+        return _filtered(dy, mirrored, Windows(reverse))
     dx = _first(np.zeros((len(dy), *windows.sizes, channels), dy.dtype))
     if not (dx.size and dy.size):
         return dx
-    filters = np.ascontiguousarray(np.moveaxis(w.reshape(group, -1, *w.shape[1:]), (0, 1, 2), (-3, -2, -1)))
-    for images in _steps(len(dy), _PATCH_ELEMENTS // (math.prod(windows.counts) * channels * 4)):
+    filters = np.ascontiguousarray(filters)
+    for images in _steps(len(dy), _budget(w.size // math.prod(w.shape[2:])) // (math.prod(windows.counts) * channels)):
         part = np.ascontiguousarray(_last(dy)[images])
         term = np.empty((*part.shape[:-1], channels), dy.dtype)
         for tap, sources, targets in windows.taps():
             if _depthwise(w.shape, group):
-                np.multiply(part, filters[tap].reshape(-1), out=term)
+                np.multiply(part, filters[:, *tap].reshape(-1), out=term)
             else:
-                np.matmul(_by_group(part, group), filters[tap], out=_by_group(term, group))
+                np.matmul(_by_group(part, group), filters[:, *tap], out=_by_group(term, group))
             dx[images][targets] += _first(term)[sources]
     return dx
