@@ -1,6 +1,8 @@
 """A two-way bridge between a SINGA-style training framework and ONNX, made for quantized models."""
 
 from sonnx_q.errors import InputError, InvalidModelError, SonnxError, UnsupportedError
+from sonnx_q.quantization.ptq.api import quantize
+from sonnx_q.report.comparison import compare
 from sonnx_q.sonnx.backend import prepare, run_model, run_node, supports_device
 
 __all__ = [
@@ -8,7 +10,9 @@ __all__ = [
     "InvalidModelError",
     "SonnxError",
     "UnsupportedError",
+    "compare",
     "prepare",
+    "quantize",
     "run_model",
     "run_node",
     "supports_device",

@@ -1,9 +1,10 @@
 """Watch a model's inner values go by, without holding them all."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 import sonnx_q.ops  # noqa: F401 (registers the operators)
@@ -12,6 +13,7 @@ from sonnx_q.core.registry import find
 from sonnx_q.core.replay import Subgraph, blaming, constant, read, replay_node
 from sonnx_q.core.tape import no_record
 from sonnx_q.core.tensor import Tensor
+from sonnx_q.errors import InputError
 from sonnx_q.graph.nodes import attributes_of, captured_by, reads_of, subgraphs_of
 from sonnx_q.sonnx.feeds import Port, by_name
 
@@ -83,6 +85,23 @@ class Observer:
             name: port.accept(x.data if isinstance(x := given[name], Tensor) else x)
             for name, port in self._ports.items()
         }
+
+    def accept_all(self, feeds: Any, what: str) -> Iterator[dict[str, Any]]:
+        """Each of an iterable of feeds, of which there must be one. A dict or an array is a single feed."""
+        if isinstance(feeds, Mapping | np.ndarray | Tensor):
+            feeds = [feeds]
+        if isinstance(feeds, str | bytes) or not (
+            isinstance(feeds, Iterable) or hasattr(feeds, "__getitem__")
+        ):
+            raise InputError(f"{what} is a {type(feeds).__name__}; expected an iterable of feeds")
+        index = -1
+        for index, feed in enumerate(feeds):
+            try:
+                yield self.accept(feed)
+            except InputError as error:
+                raise InputError(f"feed {index} of {what}: {error}") from error
+        if index < 0:
+            raise InputError(f"{what} is empty; expected feeds for {', '.join(map(repr, self._ports))}")
 
     def values(
         self, feed: Any, swap: Callback | None = None, inner: Callback | None = None

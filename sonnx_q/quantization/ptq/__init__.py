@@ -1,0 +1,1 @@
+"""Post-training quantization: the parts behind `sonnx_q.quantize`."""

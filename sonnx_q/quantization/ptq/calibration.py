@@ -1,0 +1,92 @@
+"""Calibration data on disk, and the work on it spread over an executor."""
+
+import itertools
+import pickle
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from concurrent.futures import Executor, Future
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import is_float
+
+Result = TypeVar("Result")
+_FEEDS_A_CHUNK = 8
+_BYTES_A_CHUNK = 4 << 20
+_MOST_TASKS_OUT = 8
+
+
+class Calibration:
+    """Holds feeds, and values computed from them, in chunks: one chunk is what one task works on.
+
+    The caller's iterable is read once, so it may be a generator.
+    """
+
+    def __init__(self, feeds: Iterable[Mapping[str, Any]], folder: Path, executor: Executor | None) -> None:
+        self._folder, self._executor = folder, executor
+        self._files: dict[Hashable, int] = {}
+        self.chunks = 0
+        for chunk in _chunked(feeds):
+            self.input_names = list(chunk[0])
+            for name in self.input_names:
+                self.put(name, self.chunks, [feed[name] for feed in chunk])
+            self.chunks += 1
+
+    def _path(self, key: Hashable, chunk: int) -> Path:
+        return self._folder / f"{self._files.setdefault(key, len(self._files))}-{chunk}"
+
+    def put(self, key: Hashable, chunk: int, values: list[Any]) -> None:
+        with self._path(key, chunk).open("wb") as file:
+            pickle.dump(values, file, pickle.HIGHEST_PROTOCOL)
+
+    def get(self, key: Hashable, chunk: int) -> list[Any]:
+        with self._path(key, chunk).open("rb") as file:
+            return pickle.load(file)
+
+    def drop(self, key: Hashable) -> None:
+        for chunk in range(self.chunks):
+            self._path(key, chunk).unlink()
+
+    def feeds(self) -> Iterator[dict[str, Any]]:
+        for chunk in range(self.chunks):
+            for values in zip(*(self.get(name, chunk) for name in self.input_names), strict=True):
+                yield dict(zip(self.input_names, values, strict=True))
+
+    def map(self, task: Callable[..., Result], arguments: Iterable[tuple[Any, ...]]) -> Iterator[Result]:
+        """Results in order, so that sums do not depend on the executor. Few are held at any time."""
+        if self._executor is None:
+            yield from itertools.starmap(task, arguments)
+            return
+        out: deque[Future[Result]] = deque()
+        try:
+            for given in arguments:
+                out.append(self._executor.submit(task, *given))
+                if len(out) == _MOST_TASKS_OUT:
+                    yield out.popleft().result()
+            while out:
+                yield out.popleft().result()
+        finally:
+            for future in out:
+                future.cancel()
+
+
+def _chunked(feeds: Iterable[Mapping[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    chunk: list[dict[str, Any]] = []
+    size = 0
+    for index, feed in enumerate(feeds):
+        arrays = {
+            name: x.copy() for name, x in feed.items() if isinstance(x, np.ndarray)
+        }  # loaders reuse buffers
+        for name, x in arrays.items():
+            if is_float(x.dtype) and np.isnan(x).any():
+                raise InputError(f"input {name!r} holds NaN in calibration feed {index}")
+            size += x.nbytes
+        chunk.append({**feed, **arrays})
+        if len(chunk) == _FEEDS_A_CHUNK or size >= _BYTES_A_CHUNK:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

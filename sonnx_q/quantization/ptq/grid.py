@@ -1,0 +1,95 @@
+"""The values that a weight may be rounded to, and the scales worth trying for them."""
+
+from dataclasses import dataclass, replace
+
+import ml_dtypes
+import numpy as np
+
+from sonnx_q.formats.dtypes import E4M3, E8M0, FLOAT32, Array, DType, is_integer, limits
+from sonnx_q.formats.table import NumberFormat
+
+_EXPONENT_BITS = np.uint32(0x7F800000)
+# Where a group's peak may land, as a share of the largest code. The first is the plain choice.
+_REACH = {
+    "int8": [1, 1.02, 1.05, 1.1, 1.2],
+    "fp8": [1, 0.9, 0.8, 0.7, 0.6],
+    "int4": [1, 0.92, 0.96, 1.04, 1.08, 1.12, 1.17, 1.23],
+}
+# Steps from the plain scale to its neighbours, where scales are 8-bit floats.
+_STEPS = {"nvfp4": [0, -2, -1, 1, 2, 3, 4, 5, 6, 7], "mxfp4": [0, -1]}
+_LARGEST_PLAIN_SCALE = 240  # 7 steps below E4M3's largest, so that every block has all its neighbours
+
+
+def as_scale(scale: Array, dtype: DType) -> Array:
+    """The float32 values of scales that are stored as `dtype`, none of them zero."""
+    smallest = ml_dtypes.finfo(dtype).smallest_subnormal if dtype == np.float16 else 2.0**-100
+    kept = np.copysign(np.maximum(np.abs(scale), np.float32(smallest)), scale)
+    return np.where(scale == 0, 1, kept).astype(dtype).astype(FLOAT32)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A number format as one weight uses it. `dtype` is the weight's float type."""
+
+    format: NumberFormat
+    block_size: int
+    dtype: DType
+    negative_scales: bool
+    tensor_scale: np.float32 | None = None
+
+    def fitted_to(self, weight: Array) -> "Grid":
+        if self.format.name != "nvfp4":
+            return self
+        scale = np.abs(weight).max() / (self.format.top * _LARGEST_PLAIN_SCALE)
+        return replace(self, tensor_scale=np.float32(as_scale(scale, FLOAT32)))
+
+    def scales(self, block: Array) -> Array:
+        """Candidates [count, groups, 1, channels] for a block [groups, rows, channels]."""
+        high, low = block.max(1, keepdims=True), block.min(1, keepdims=True)
+        peaks, name, top = np.maximum(high, -low), self.format.name, self.format.top
+        if name in _STEPS:
+            return self._neighbours(peaks, np.array(_STEPS[name]).reshape(-1, 1, 1, 1))
+        reach = np.array(_REACH[name], FLOAT32).reshape(-1, 1, 1, 1)
+        scales = peaks / (top * reach)
+        if name == "int4":  # -8 has no positive twin: a scale's sign can turn the peak towards it
+            sign = np.where(self.negative_scales & (high > -low), np.float32(-1), np.float32(1))
+            scales = np.concatenate(
+                [
+                    sign * scales * (top / (top + 1)),
+                    -sign * scales[:4] if self.negative_scales else scales[:4],
+                ]
+            )
+        return as_scale(scales, self.dtype)
+
+    def _neighbours(self, peaks: Array, steps: Array) -> Array:
+        if self.tensor_scale is None:
+            plain = self.format.scales_for(peaks, self.format.top)[0]
+            return np.clip(plain.view(np.uint8) + steps, 1, 254).astype(np.uint8).view(E8M0).astype(FLOAT32)
+        plain = np.minimum(peaks / (self.format.top * self.tensor_scale), 448).astype(E4M3)
+        stored = np.clip(plain.view(np.uint8) + steps, 1, 126).astype(np.uint8).view(E4M3)
+        return stored.astype(FLOAT32) * self.tensor_scale
+
+    def stored(self, scales: Array) -> Array:
+        if self.tensor_scale is not None:
+            return (scales / self.tensor_scale).astype(E4M3)
+        return scales.astype(E8M0 if self.format.name == "mxfp4" else self.dtype)
+
+    def round(self, x: Array) -> Array:
+        """The nearest codes to float32 `x`, in its place. Searches cannot afford a cast to a narrow type."""
+        element, top = self.format.element, self.format.top
+        low = np.float32(max(limits(element)[0], -127) if is_integer(element) else -top)
+        np.minimum(np.maximum(x, low, out=x), top, out=x)
+        if is_integer(element):
+            return np.rint(x, out=x)
+        # Adding a number whose last place is one step of the format makes float32 do the rounding.
+        info = ml_dtypes.finfo(element)
+        shift = (x.view(np.uint32) & _EXPONENT_BITS).view(FLOAT32)
+        np.maximum(shift, np.float32(info.smallest_normal), out=shift)
+        shift *= np.float32(1.5 * 2 ** (23 - info.nmant))
+        x += shift
+        x -= shift
+        return x
+
+    def error(self, block: Array, scales: Array) -> Array:
+        """What rounding to nearest under `scales` adds to a block."""
+        return self.round(block / scales) * scales - block

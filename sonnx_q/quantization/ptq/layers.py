@@ -1,0 +1,275 @@
+"""Find the products with a constant weight, and see each as a matrix product."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from sonnx_q.core.registry import find
+from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, numpy_type
+from sonnx_q.graph.nodes import attributes_of, constant_of, nodes_of
+
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+Slot = tuple[ir.Node, int]
+
+
+def op_of(node: ir.Node | None) -> str:
+    """The type of a standard node, else an empty string."""
+    return "" if node is None or node.domain else node.op_type
+
+
+def only_use(value: ir.Value) -> Slot | None:
+    uses = list(value.uses())
+    return uses[0] if len(uses) == 1 and not value.is_graph_output() else None
+
+
+def operand(slot: Slot) -> ir.Value:
+    value = slot[0].inputs[slot[1]]
+    assert value is not None
+    return value
+
+
+def _traced(value: ir.Value | None) -> tuple[ir.Value, Array] | None:
+    """The stored constant that a value is only a rearrangement or a cast of, and the value's array."""
+    if value is None:
+        return None
+    node, op = value.producer(), op_of(value.producer())
+    if (array := constant_of(value)) is not None:
+        return value, array
+    if node is None or op not in ("Constant", "Identity", "Transpose", "Cast", "Reshape"):
+        return None
+    attributes = attributes_of(node)
+    if op == "Constant":
+        return (value, attributes["value"]) if "value" in attributes else None
+    if (source := _traced(node.inputs[0])) is None:
+        return None
+    root, array = source
+    if op == "Transpose":
+        return root, array.transpose(attributes.get("perm"))
+    if op == "Cast":
+        return root, array.astype(numpy_type(attributes["to"]))
+    if op == "Reshape":
+        shape = constant_behind(node.inputs[-1]) if len(node.inputs) == 2 else None
+        return None if shape is None else (root, find(op).compute([array, shape], attributes)[0])
+    return source
+
+
+def constant_behind(value: ir.Value | None) -> Array | None:
+    traced = _traced(value)
+    return None if traced is None else traced[1]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a weight tensor maps to [groups, depth, channels]. Its other axes, the taps, count as depth."""
+
+    shape: tuple[int, ...]
+    depth_axis: int
+    channel_axis: int
+    groups: int = 1
+
+    @property
+    def _order(self) -> list[int]:
+        last = [self.depth_axis, self.channel_axis]
+        return [axis for axis in range(len(self.shape)) if axis not in last] + last
+
+    @property
+    def channels(self) -> int:
+        return self.shape[self.channel_axis]
+
+    def matrix(self, tensor: Array) -> Array:
+        flat = tensor.transpose(self._order).reshape(-1, self.groups, self.channels // self.groups)
+        return np.ascontiguousarray(flat.swapaxes(0, 1), FLOAT32)
+
+    def tensor(self, matrix: Array) -> Array:
+        """The reverse of `matrix`, also for block scales, whose depth is shorter."""
+        taps = [self.shape[axis] for axis in self._order[:-2]]
+        return matrix.swapaxes(0, 1).reshape(*taps, -1, self.channels).transpose(np.argsort(self._order))
+
+    def blocks(self, size: int) -> list[range]:
+        """The rows of the matrix that share a scale."""
+        rows, depth = math.prod(self.shape) // self.channels, self.shape[self.depth_axis]
+        if not size:
+            return [range(rows)]
+        starts = [(tap, i) for tap in range(0, rows, depth) for i in range(0, depth, size)]
+        return [range(tap + i, tap + min(i + size, depth)) for tap, i in starts]
+
+
+@dataclass(frozen=True)
+class Unfolding:
+    """How a layer's input and output become rows [groups, count, width]."""
+
+    input_axis: int = -1
+    output_axis: int = -1
+    op_type: str = ""
+    kernel: tuple[int, ...] = ()
+    attributes: tuple[tuple[str, Any], ...] = ()
+    groups: int = 1
+
+    def input_rows(self, x: Array) -> Array:
+        x, taps = x.astype(FLOAT32, copy=False), math.prod(self.kernel)
+        if not self.kernel:
+            x = np.moveaxis(x, self.input_axis, -1) if x.ndim > 1 else x
+            return x.reshape(1, -1, x.shape[-1])
+        # Convolving each plane with one-hot kernels lays out its windows, whatever the padding and strides.
+        picks = np.eye(taps, dtype=FLOAT32).reshape(taps, 1, *self.kernel)
+        operands = [x.reshape(-1, 1, *x.shape[2:]), picks if self.op_type == "Conv" else picks.swapaxes(0, 1)]
+        windows = find(self.op_type).compute(operands, dict(self.attributes))[0]
+        depth = x.shape[1] // self.groups
+        windows = windows.reshape(len(x), self.groups, depth, taps, -1).transpose(1, 0, 4, 3, 2)
+        return windows.reshape(self.groups, -1, taps * depth)
+
+    def output_rows(self, y: Array) -> Array:
+        y = np.moveaxis(y.astype(FLOAT32, copy=False), self.output_axis, -1)
+        return y.reshape(-1, self.groups, y.shape[-1] // self.groups).swapaxes(0, 1)
+
+
+@dataclass(eq=False)
+class Layer:
+    """A node and the slot of its weight. It reads the graph afresh, so it stays true through edits."""
+
+    node: ir.Node
+    slot: int
+    root: ir.Value
+    layout: Layout
+    unfolding: Unfolding | None  # None where calibration cannot inform the weight
+    is_nested: bool
+
+    @property
+    def name(self) -> str:
+        return str(self.node.name)
+
+    @property
+    def is_table(self) -> bool:
+        return self.node.op_type == "Gather"
+
+    @property
+    def input_slot(self) -> Slot:
+        return self.node, 1 - self.slot
+
+    @property
+    def input(self) -> ir.Value:
+        return operand(self.input_slot)
+
+    @property
+    def weight(self) -> Array:
+        array = constant_behind(operand((self.node, self.slot)))
+        assert array is not None
+        return array
+
+    @property
+    def reads_last_axis(self) -> bool:
+        return self.unfolding is not None and not self.unfolding.kernel and self.unfolding.input_axis == -1
+
+    @property
+    def reads_matrix(self) -> bool:
+        """If so, runtimes make one Gemm of a MatMul and the Add of its bias."""
+        return self.input.shape is not None and len(self.input.shape) == 2
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the product and the bias enter the output unscaled."""
+        return all(self.node.attributes.get_float(name, 1.0) == 1 for name in ("alpha", "beta"))
+
+    @property
+    def bias_slot(self) -> Slot | None:
+        """Where a constant is added to each channel, or could be without a new node."""
+        slot = (self.node, 2) if self.node.op_type != "MatMul" else _added_to(self.node.outputs[0])
+        if slot is None or self.slot != 1 or not self.is_plain or self.is_table:
+            return None
+        if slot[1] >= len(slot[0].inputs) or slot[0].inputs[slot[1]] is None:
+            return slot
+        bias = constant_behind(operand(slot))
+        return (
+            slot if bias is not None and bias.shape[-1:] == (bias.size,) == (self.layout.channels,) else None
+        )
+
+    @property
+    def bias(self) -> Array | None:
+        slot = self.bias_slot
+        return (
+            None
+            if slot is None or slot[1] >= len(slot[0].inputs)
+            else constant_behind(slot[0].inputs[slot[1]])
+        )
+
+    @property
+    def shortcut_slot(self) -> Slot | None:
+        """Where a residual connection joins the output."""
+        slot = _added_to(self.node.outputs[0])
+        if slot is not None and slot == self.bias_slot:
+            slot = _added_to(slot[0].outputs[0])
+        return slot if slot and self.is_plain and slot[0].graph is self.node.graph else None
+
+
+def _added_to(value: ir.Value) -> Slot | None:
+    use = only_use(value)
+    return (use[0], 1 - use[1]) if use is not None and op_of(use[0]) == "Add" else None
+
+
+def _views(node: ir.Node, slot: int, shape: tuple[int, ...]) -> tuple[Layout, Unfolding | None]:
+    attributes, rank = attributes_of(node), len(shape)
+    if node.op_type == "Gather":
+        return Layout(shape, 1, 0), None
+    if node.op_type in CONVOLUTIONS:
+        groups = attributes.pop("group", 1)
+        unfolding = Unfolding(1, 1, node.op_type, shape[2:], tuple(attributes.items()), groups)
+        if node.op_type == "Conv":
+            return Layout(shape, 1, 0, groups), unfolding
+        return Layout(shape, 0, 1), unfolding if groups == 1 else None  # its groups share their scales
+    flipped = [attributes.get("transA", 0), attributes.get("transB", 0)]
+    depth_axes = [-2 if flipped[0] else -1, -1 if flipped[1] else -2]
+    layout = Layout(shape, rank + depth_axes[slot], rank - 3 - depth_axes[slot])
+    return layout, Unfolding(depth_axes[1 - slot], slot - 2) if rank == 2 else None
+
+
+def _weight_slots(node: ir.Node, tables: bool) -> tuple[int, ...]:
+    if op_of(node) == "Gather":
+        return (0,) if tables and node.attributes.get_int("axis", 0) in (0, -2) else ()
+    return (1,) if op_of(node) in CONVOLUTIONS else (1, 0) if op_of(node) in ("MatMul", "Gemm") else ()
+
+
+def find_layers(graph: ir.Graph, tables: bool) -> Iterator[Layer]:
+    """MatMul, Gemm and convolution nodes with one constant float operand, and optionally embedding tables."""
+    for node in nodes_of(graph):
+        for slot in _weight_slots(node, tables):
+            traced = _traced(node.inputs[slot])
+            if traced is None:
+                continue
+            root, weight = traced
+            is_table = node.op_type == "Gather"
+            fits = weight.size and weight.dtype in (FLOAT32, *HALVES) and weight.ndim >= 2
+            if fits and (weight.ndim == 2 if is_table else _traced(node.inputs[1 - slot]) is None):
+                layout, unfolding = _views(node, slot, weight.shape)
+                yield Layer(
+                    node,
+                    slot,
+                    root,
+                    layout,
+                    unfolding if node.graph is graph else None,
+                    node.graph is not graph,
+                )
+            break
+
+
+def share_weights(layers: list[Layer]) -> list[list[Layer]]:
+    """Group the layers that multiply by the same matrix, transposed or not: it is stored once."""
+    families: dict[ir.Value, list[list[Layer]]] = {}
+    for layer in layers:
+        groups = families.setdefault(layer.root, [])
+        group = next((group for group in groups if _same_matrix(group[0], layer)), None)
+        if group is None:
+            groups.append([layer])
+        else:
+            group.append(layer)
+    return [group for groups in families.values() for group in groups]
+
+
+def _same_matrix(a: Layer, b: Layer) -> bool:
+    alike = a.layout == b.layout or len(a.layout.shape) == len(b.layout.shape) == 2
+    if not alike or a.weight.dtype != b.weight.dtype:
+        return False
+    return np.array_equal(a.layout.matrix(a.weight), b.layout.matrix(b.weight))

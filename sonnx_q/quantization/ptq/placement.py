@@ -1,0 +1,81 @@
+"""Which activations to quantize.
+
+A layer's input always is. Other values are only where that lets a runtime stay in integers from one layer
+to the next, so residual streams, norms, attention scores and the model's outputs stay wide.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from sonnx_q.quantization.ptq.layers import CONVOLUTIONS, Layer, Slot, only_use, op_of
+from sonnx_q.quantization.ptq.recipe import Recipe
+from sonnx_q.quantization.ptq.stages import varying_values
+
+# What stands between the layers of a convolutional network, and loses little to 8-bit operands.
+_TOLERANT = {
+    *("Relu", "Clip", "LeakyRelu", "PRelu", "Sigmoid", "HardSigmoid", "HardSwish", "Add", "Mul"),
+    *("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "Resize", "Pad"),
+    *("Concat", "Split", "Slice", "Reshape", "Flatten", "Squeeze", "Identity", "Dropout"),
+}
+
+
+@dataclass
+class Site:
+    """The readers that see a value quantized, and the value whose range it takes."""
+
+    measured: ir.Value
+    readers: list[Slot] = field(default_factory=list)
+
+
+def choose_sites(graph: ir.Graph, layers: Sequence[Layer], recipe: Recipe) -> dict[ir.Value, Site]:
+    sites: dict[ir.Value, Site] = {}
+    varying = varying_values(graph)
+    for layer in layers:
+        if not (layer.is_table or layer.is_nested) and layer.input in varying and _can_narrow(layer, recipe):
+            sites.setdefault(layer.input, Site(layer.input)).readers.append(layer.input_slot)
+    if recipe.is_integer:
+        convolutions = {layer.node for layer in layers if layer.node.op_type in CONVOLUTIONS}
+        (_add_results if recipe.target.integer_results else _add_shortcuts)(graph, convolutions, sites)
+    return sites
+
+
+def _can_narrow(layer: Layer, recipe: Recipe) -> bool:
+    depth = layer.layout.shape[layer.layout.depth_axis]
+    return not recipe.block_size or (layer.reads_last_axis and depth % recipe.block_size == 0)
+
+
+def _add_results(graph: ir.Graph, convolutions: set[ir.Node], sites: dict[ir.Value, Site]) -> None:
+    leads_to_layer = set(sites)
+    for node in reversed(graph):
+        if op_of(node) in _TOLERANT and node.outputs[0] in leads_to_layer:
+            leads_to_layer.update(x for x in node.inputs if x is not None)
+    integers: set[ir.Value | None] = set()
+    for node in graph:
+        op, x = op_of(node), node.inputs[0] if node.inputs else None
+        is_sum = op == "Add" and not integers.isdisjoint(node.inputs) and all(x in sites for x in node.inputs)
+        is_pool = op == "MaxPool" and x in integers and len(node.outputs) == 1
+        if not (is_sum or is_pool or (node in convolutions and x in sites)):
+            continue
+        result = node.outputs[0] if is_pool else _past_activation(node.outputs[0])
+        if result not in leads_to_layer or result.is_graph_output():
+            continue
+        integers.add(result)
+        sites[result] = Site(sites[x].measured if is_pool and x else result, list(result.uses()))
+        for index, operand in enumerate(node.inputs if is_sum else ()):
+            if operand is not None and operand not in integers:
+                sites[operand].readers.append((node, index))
+
+
+def _add_shortcuts(graph: ir.Graph, convolutions: set[ir.Node], sites: dict[ir.Value, Site]) -> None:
+    """For runtimes that fuse a sum into the convolution before it, if the other operand is narrow."""
+    for node in graph:
+        use = only_use(node.outputs[0]) if node in convolutions else None
+        if use is not None and op_of(use[0]) == "Add" and (other := use[0].inputs[1 - use[1]]) in sites:
+            sites[other].readers.append((use[0], 1 - use[1]))
+
+
+def _past_activation(value: ir.Value) -> ir.Value:
+    use = only_use(value)
+    return use[0].outputs[0] if use is not None and op_of(use[0]) in ("Relu", "Clip") else value

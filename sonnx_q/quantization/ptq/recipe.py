@@ -1,0 +1,155 @@
+"""Check the options of `quantize`, and settle what they leave open."""
+
+from dataclasses import dataclass, field
+from numbers import Integral
+
+import numpy as np
+
+from sonnx_q.errors import InputError, UnsupportedError
+from sonnx_q.formats.dtypes import DType
+from sonnx_q.formats.table import FORMATS, NumberFormat, number_format
+from sonnx_q.quantization.ptq.grid import Grid
+from sonnx_q.quantization.ptq.ranges import RANGES
+
+_STEPS = {
+    "smoothing": ("awq", "smoothquant"),
+    "rounding": ("rtn", "gptq"),
+    "bias": ("bias_correction",),
+    "ranges": tuple(RANGES),
+}
+_BEST = {
+    "int8": "smoothquant+gptq+bias_correction+mse",
+    "fp8": "gptq+bias_correction+minmax",
+    "weights": "awq+gptq+bias_correction",
+}
+_OPSETS = {"int8": 13, "fp8": 21, "int4": 21, "nvfp4": 23, "mxfp4": 24}
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a runtime accepts."""
+
+    weights: tuple[str, ...] = tuple(FORMATS)
+    activations: tuple[str, ...] = tuple(FORMATS)
+    block_sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the first is the default
+    blocked_ops: tuple[str, ...] = ("MatMul", "Gemm", "Gather", "Conv", "ConvTranspose")
+    ragged_blocks: bool = True
+    symmetric: bool = False  # only positive scales, no zero points and no int32 bias
+    integer_results: bool = True  # it fuses a convolution only if the result is quantized too
+
+
+_MATRICES = ("MatMul", "Gemm", "Gather")
+_TARGETS = {
+    None: Target(),
+    "onnxruntime": Target(weights=("int8", "fp8", "int4"), block_sizes={"int4": (32, 16, 64, 128, 256)}),
+    "openvino": Target(activations=("int8", "fp8"), blocked_ops=_MATRICES, ragged_blocks=False),
+    "tensorrt": Target(
+        weights=("int8", "fp8", "int4", "nvfp4"),
+        activations=("int8", "fp8", "nvfp4"),
+        block_sizes={"int4": (64, 128), "nvfp4": (16,)},
+        blocked_ops=_MATRICES,
+        ragged_blocks=False,
+        symmetric=True,
+        integer_results=False,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    format: NumberFormat
+    block_size: int
+    activations: bool
+    target_name: str | None
+    smoothing: str | None = None
+    rounding: str = "rtn"
+    bias: str | None = None
+    ranges: str | None = None
+
+    @property
+    def target(self) -> Target:
+        return _TARGETS[self.target_name]
+
+    @property
+    def static_activations(self) -> bool:
+        """Whether activations have scales from calibration. Blocked ones are worked out in each run."""
+        return self.activations and not self.block_size
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether runtimes will compute in integers."""
+        return self.activations and self.format.name == "int8"
+
+    @property
+    def activation_type(self) -> DType:
+        return np.dtype(np.uint8) if self.is_integer and not self.target.symmetric else self.format.element
+
+    @property
+    def algorithm(self) -> str:
+        return "+".join(filter(None, (self.smoothing, self.rounding, self.bias, self.ranges)))
+
+    def grid(self, dtype: DType) -> Grid:
+        return Grid(self.format, self.block_size, dtype, negative_scales=not self.target.symmetric)
+
+    def opset(self, has_halves: bool) -> int:
+        return max(_OPSETS[self.format.name], 19 if has_halves else 0)
+
+
+def choose_recipe(
+    scheme: str,
+    calibrated: bool,
+    algorithm: str | None,
+    activations: bool | None,
+    block_size: int | None,
+    target: str | None,
+) -> Recipe:
+    row = number_format(str(scheme))
+    if target not in list(_TARGETS):
+        raise InputError(f"unknown target {target!r}; expected one of {', '.join(filter(None, _TARGETS))}")
+    activations = not row.block_size if activations is None else bool(activations)
+    accepts = _TARGETS[target]
+    if scheme not in accepts.weights:
+        raise UnsupportedError(f"{target} cannot run {scheme}; it takes {', '.join(accepts.weights)}")
+    if activations and scheme not in accepts.activations:
+        raise UnsupportedError(f"{target} takes {scheme} for weights only; leave `activations` out")
+    static = activations and not row.block_size
+    if not calibrated and (static or (activations and scheme == "nvfp4")):
+        raise InputError(
+            f"{scheme} activations need `calibration`, an iterable of feeds, to find their ranges; "
+            "`activations=False` quantizes the weights alone"
+        )
+    if algorithm is None:
+        algorithm = _BEST[scheme if static else "weights"] if calibrated else "rtn"
+    steps = _parsed(algorithm)
+    if not calibrated and (needy := [name for name in steps.values() if name != "rtn"]):
+        raise InputError(f"{needy[0]} needs `calibration`, an iterable of feeds")
+    if static:
+        steps.setdefault("ranges", _parsed(_BEST[scheme])["ranges"])
+    elif "ranges" in steps:
+        raise InputError(f"{steps['ranges']} finds the ranges of int8 or fp8 activations, and there are none")
+    return Recipe(row, _block_size(row, block_size, target), activations, target, **steps)
+
+
+def _parsed(algorithm: str) -> dict[str, str]:
+    steps: dict[str, str] = {}
+    for name in str(algorithm).split("+"):
+        step = next((step for step, names in _STEPS.items() if name in names), None)
+        if step is None:
+            known = ", ".join(name for names in _STEPS.values() for name in names)
+            raise InputError(f"unknown algorithm {name!r}; expected some of {known}, joined by '+'")
+        if steps.setdefault(step, name) != name:
+            raise InputError(f"{steps[step]} and {name} do the same job; choose one")
+    return steps
+
+
+def _block_size(row: NumberFormat, asked: int | None, target: str | None) -> int:
+    allowed = _TARGETS[target].block_sizes.get(row.name)
+    if asked is None:
+        return allowed[0] if allowed else row.block_size
+    if not row.block_size:
+        raise InputError(f"{row.name} has a scale for each channel, and takes no block_size")
+    if not isinstance(asked, Integral) or asked < 2:
+        raise InputError(f"block_size is {asked!r}; expected an integer of at least 2")
+    if allowed and asked not in allowed:
+        raise UnsupportedError(f"{target} takes {row.name} in blocks of {sorted(allowed)}, not {asked}")
+    return int(asked)

@@ -1,0 +1,141 @@
+"""Choose a weight's codes and scales: each value alone, or with its error passed on to the rest (GPTQ).
+
+A weight is a float32 array [groups, depth, channels] here, and multiplies rows [groups, count, depth].
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sonnx_q.formats.dtypes import FLOAT32, Array
+from sonnx_q.quantization.ptq.grid import Grid
+
+_CHANNELS_AT_ONCE = 768  # keeps all the trials of one block in the L2 cache
+_ROWS_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """Codes shaped like the weight, and scales [groups, blocks, channels], both as float32."""
+
+    codes: Array
+    scales: Array
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Minimize |X (Q - W) - D|, where D is what the output has lost to quantization upstream."""
+
+    count: float
+    gram: Array  # X'X
+    pull: Array  # X'D
+
+    def __add__(self, other: "Objective") -> "Objective":
+        return Objective(self.count + other.count, self.gram + other.gram, self.pull + other.pull)
+
+
+def _searched_scale(block: Array, grid: Grid, floor: Array | None) -> Array:
+    scales = grid.scales(block)
+    if floor is not None:
+        is_empty = ~block.any(1, keepdims=True) & (floor > 0)  # then the scale serves the bias alone
+        scales = np.where(is_empty, floor, np.maximum(scales, floor))
+    losses = [np.square(grid.error(block, scale)).sum(1, keepdims=True) for scale in scales]
+    return np.take_along_axis(scales, np.argmin(losses, 0)[None], 0)[0]
+
+
+def round_to_nearest(weight: Array, grid: Grid, blocks: Sequence[range], floor: Array | None) -> Rounded:
+    """Each block takes the scale, not below `floor`, under which its squared error is least."""
+    codes, scales = np.empty_like(weight), []
+    for rows in blocks:
+        block = weight[:, rows.start : rows.stop]
+        scales.append(_searched_scale(block, grid, floor))
+        codes[:, rows.start : rows.stop] = grid.round(block / scales[-1])
+    return Rounded(codes, np.concatenate(scales, 1))
+
+
+def round_with_feedback(
+    weight: Array, grid: Grid, blocks: Sequence[range], floor: Array | None, objective: Objective
+) -> Rounded:
+    """Round row after row, the most used first, each aimed so as to cancel the error of those before it."""
+    gram = _damped(objective)
+    target = weight + float(os.environ.get("Q_PULL", 1)) * (
+        np.linalg.inv(gram).astype(FLOAT32) @ objective.pull
+    )
+    energy = np.einsum("gkk->k", gram)
+    ranked = sorted(range(len(blocks)), key=lambda i: -energy[blocks[i]].sum())
+    parts = [blocks[i].start + np.argsort(-energy[blocks[i]], kind="stable") for i in ranked]
+    order = np.concatenate(parts)
+    feedback, costs = _factors(gram[:, order][:, :, order])
+    sizes = [len(part) for part in parts]
+    codes = np.empty_like(weight)
+    scales = np.empty((len(weight), len(blocks), weight.shape[2]), FLOAT32)
+    fixed = None
+    if not grid.block_size:  # one scale for a whole channel: too many rows to try each scale on
+        fixed = _searched_scale(target, grid, floor)
+        sizes = np.diff([*range(0, len(order), _ROWS_AT_ONCE), len(order)]).tolist()
+    for start in range(0, weight.shape[2], _CHANNELS_AT_ONCE):
+        channels = slice(start, start + _CHANNELS_AT_ONCE)
+        scale = None if fixed is None else fixed[None, :, :, channels]
+        swept = _sweep(target[:, order, channels], grid, sizes, feedback, costs, scale)
+        codes[:, order, channels] = swept.codes
+        scales[:, ranked, channels] = swept.scales[:, : len(blocks)]
+    return Rounded(codes, scales)
+
+
+def _damped(objective: Objective) -> Array:
+    """The Gram matrix, trusted the less the fewer rows it was made from."""
+    gram = objective.gram.astype(np.float64)
+    diagonal = np.einsum("gkk->gk", gram)
+    share = 0.005 + float(os.environ.get("Q_DAMP", 0.25)) * gram.shape[1] / objective.count
+    # Each input is damped by its own energy, or a few huge ones would drown the others' correlations.
+    typical = np.median(diagonal, 1, keepdims=True) + 1e-4 * diagonal.mean(1, keepdims=True)
+    diagonal += share * (diagonal + np.where(typical > 0, typical, 1)) / 2
+    return gram
+
+
+def _factors(gram: Array) -> tuple[Array, Array]:
+    """`gram` as F' diag(costs) F, with F lower triangular and ones on its diagonal."""
+    upper = np.linalg.cholesky(gram[:, ::-1, ::-1])[:, ::-1, ::-1]
+    pivots = np.einsum("gkk->gk", upper)
+    feedback = np.ascontiguousarray((upper / pivots[:, None]).swapaxes(1, 2), FLOAT32)
+    return feedback, np.square(pivots / pivots.max(1, keepdims=True)).astype(FLOAT32)
+
+
+def _sweep(
+    target: Array, grid: Grid, sizes: Sequence[int], feedback: Array, costs: Array, fixed: Array | None
+) -> Rounded:
+    codes, errors, scales, start = np.empty_like(target), np.empty_like(target), [], 0
+    for size in sizes:
+        rows = slice(start, start + size)
+        aim = target[:, rows] + feedback[:, rows, :start] @ errors[:, :start]
+        trials = grid.scales(aim) if fixed is None else fixed
+        codes[:, rows], scale = _round_block(
+            target[:, rows], aim, grid, trials, feedback[:, rows, rows], costs[:, rows]
+        )
+        errors[:, rows] = target[:, rows] - codes[:, rows] * scale
+        scales.append(scale)
+        start += size
+    return Rounded(codes, np.concatenate(scales, 1))
+
+
+def _round_block(
+    block: Array, aim: Array, grid: Grid, trials: Array, feedback: Array, costs: Array
+) -> tuple[Array, Array]:
+    """Round one block under every trial scale, and keep for each channel the one that ends best."""
+    groups, size, channels = aim.shape
+    scales = trials[:, :, 0].swapaxes(0, 1)[:, None]
+    # In units of the scale, with the trials side by side: [groups, rows, trials * channels].
+    errors, codes = ((x[:, :, None] / scales).reshape(groups, size, -1) for x in (block, aim))
+    misses = np.empty_like(codes)
+    for index in range(size):
+        row = slice(index, index + 1)
+        codes[:, row] += feedback[:, row, :index] @ errors[:, :index]
+        misses[:, row] = codes[:, row]
+        errors[:, row] -= grid.round(codes[:, row])
+    misses -= codes
+    losses = (costs[:, None] @ np.square(misses, out=misses)).reshape(scales.shape) * np.square(scales)
+    best = losses.argmin(2)[:, :, None]
+    by_trial = codes.reshape(groups, size, -1, channels)
+    return np.take_along_axis(by_trial, best, 2)[:, :, 0], np.take_along_axis(scales, best, 2)[:, :, 0]

@@ -1,0 +1,63 @@
+"""How far values are from those expected, summed over any number of runs."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from sonnx_q.formats.dtypes import Array, is_float
+
+
+def is_float_tensor(x: Any) -> TypeGuard[Array]:
+    return isinstance(x, np.ndarray) and is_float(x.dtype)
+
+
+@dataclass(frozen=True)
+class Distance:
+    """Another shape, or a NaN or infinity that was not expected, is infinitely far."""
+
+    squared_error: float = 0.0
+    squared_size: float = 0.0
+    largest: float = 0.0
+
+    @classmethod
+    def between(cls, expected: Any, found: Any) -> "Distance":
+        if isinstance(expected, list) and isinstance(found, list) and len(expected) == len(found):
+            return sum(map(cls.between, expected, found), cls())
+        if not (isinstance(expected, np.ndarray) and isinstance(found, np.ndarray)):
+            return (
+                cls()
+                if type(expected) is type(found) and not isinstance(found, list) and expected == found
+                else _APART
+            )
+        if expected.shape != found.shape:
+            return _APART
+        if "O" in (expected.dtype.kind, found.dtype.kind):  # strings are only the same or not
+            wrong = float(np.count_nonzero(expected != found))
+            return cls(wrong, expected.size, min(wrong, 1))
+        wide = complex if "c" in (expected.dtype.kind, found.dtype.kind) else float
+        a, b = expected.astype(wide).reshape(-1), found.astype(wide).reshape(-1)
+        if not (finite := np.isfinite(a)).all():
+            if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+                return _APART
+            a, b = a[finite], b[finite]
+        errors = np.abs(b - a)
+        largest = float(errors.max(initial=0))
+        return (
+            cls(float(errors @ errors), float(np.vdot(a, a).real), largest)
+            if math.isfinite(largest)
+            else _APART
+        )
+
+    def __add__(self, other: "Distance") -> "Distance":
+        error, size = self.squared_error + other.squared_error, self.squared_size + other.squared_size
+        return Distance(error, size, max(self.largest, other.largest))
+
+    @property
+    def relative(self) -> float:
+        """The L2 norm of the error over that of the expected values; absolute if those are all zero."""
+        return math.sqrt(self.squared_error / (self.squared_size or 1))
+
+
+_APART = Distance(math.inf, 0, math.inf)

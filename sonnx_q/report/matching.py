@@ -1,0 +1,106 @@
+"""Which value of a changed model stands for which of the original. Tools keep names, with a few habits."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import Array, DType
+from sonnx_q.formats.linear import dequantize, quantize
+from sonnx_q.graph.nodes import reads_of
+
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_SATURATING = ("Relu", "Clip")
+_OUTPUT_SCALES = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}
+
+
+def match_ports(original: list[str], changed: list[str], what: str) -> dict[str, str]:
+    """The original's name for each of the changed model's inputs or outputs: the same, or by position."""
+    if {*original} <= {*changed} or (what == "inputs" and {*changed} <= {*original}):
+        return {name: name for name in changed if name in original}
+    if len(original) != len(changed):
+        raise InputError(
+            f"the models' {what} do not correspond: {', '.join(original)} against {', '.join(changed)}"
+        )
+    renamed = iter(name for name in original if name not in changed)
+    return {name: name if name in original else next(renamed) for name in changed}
+
+
+@dataclass(frozen=True)
+class Codes:
+    """How a narrow value of the changed model holds a float value of the original."""
+
+    scale: Array
+    zero_point: Array | None = None
+
+    def decode(self, codes: Array) -> Array:
+        return dequantize(codes, self.scale, self.zero_point)
+
+    def encode(self, x: Array, dtype: DType) -> Array:
+        return quantize(x, self.scale, self.zero_point, dtype)
+
+
+def match_values(
+    producers: Mapping[str, ir.Node], changed: ir.Graph
+) -> tuple[dict[ir.Value, str], dict[ir.Value, Codes]]:
+    """The original's name for values of `changed`, and which of those are codes.
+
+    `producers` has the original's nodes by the names of their outputs.
+    """
+    by_name = {str(y.name): y for node in changed for y in node.outputs if y.name in producers}
+    names = {str(y.name).removesuffix("_quantized") for node in changed for y in node.outputs}
+    coded = {}
+    for node in changed:
+        if (codes := _codes_of(node)) is None or (x := node.inputs[0]) is None:
+            continue
+        y = node.outputs[0]
+        if node.op_type == "QuantizeLinear" and _lost_its_activation(x, producers):
+            by_name[str(x.name)], coded[y] = y, codes
+        elif (name := str(y.name).removesuffix("_quantized")) in producers and name not in by_name:
+            by_name[_past_dropped_activation(producers[name], names) or name], coded[y] = y, codes
+    return {y: name for name, y in by_name.items()}, coded
+
+
+def _codes_of(node: ir.Node) -> Codes | None:
+    if (start := _OUTPUT_SCALES.get(node.op_type)) is None:
+        return None
+    tensors = [ir.convenience.get_const_tensor(x) for x in node.inputs[start : start + 2] if x is not None]
+    arrays = [tensor.numpy().reshape(()) for tensor in tensors if tensor is not None and tensor.size == 1]
+    return Codes(*arrays) if len(arrays) == len(tensors) else None
+
+
+def _lost_its_activation(x: ir.Value, producers: Mapping[str, ir.Node]) -> bool:
+    """Whether a Relu or Clip was dropped, because the QuantizeLinear behind it saturates in the same way."""
+    before, now = producers.get(str(x.name)), x.producer()
+    return before is not None and now is not None and now.op_type != before.op_type in _SATURATING
+
+
+def _past_dropped_activation(node: ir.Node, names: Collection[str]) -> str | None:
+    readers = node.outputs[0].consumers()
+    if len(readers) == 1 and readers[0].op_type in _SATURATING and readers[0].outputs[0].name not in names:
+        return readers[0].outputs[0].name
+    return None
+
+
+def layer_behind(node: ir.Node, matched: Collection[str]) -> ir.Node:
+    """The node that speaks for a matched value: the product that was fused into it, if there is one."""
+    nodes = [node]
+    for each in nodes:
+        if each.op_type in _PRODUCTS:
+            return each
+        producers = [x.producer() for x in reads_of(each) if x.name not in matched]
+        nodes += [producer for producer in producers if producer is not None and producer not in nodes]
+    return node
+
+
+def next_matched(start: ir.Value, matched: Mapping[ir.Value, str]) -> set[str]:
+    """The first matched values that a value is or leads to."""
+    found, pending, seen = set(), [start], set()
+    while pending:
+        if (value := pending.pop()) in matched:
+            found.add(matched[value])
+        elif value not in seen:
+            seen.add(value)
+            pending += [y for reader in value.consumers() for y in reader.outputs]
+    return found
