@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sonnx_q.core.registry import Operator
-from sonnx_q.core.tape import ArrayType, Link, Mode, recording
+from sonnx_q.core.tape import ArrayType, Link, Mode, keeping, recording
 from sonnx_q.core.tensor import Tensor, constant
 from sonnx_q.formats.dtypes import is_float, is_integer
 
@@ -24,11 +24,13 @@ def apply(
         return [constant(y) for y in op.compute(arrays, attributes, output_count)]
     captured = {value: x for a in attributes.values() for value, x in getattr(a, "captured", {}).items()}
     operands = [*inputs, *captured.values()]
-    wanted = [x is not None and _leads_to_a_parameter(x) for x in operands]
+    wanted = [x is not None and leads_to_a_parameter(x) for x in operands]
     trains = any(wanted) and op.name not in _IGNORES_VALUES
-    saves = trains and Mode.training
+    saves = trains and (Mode.training or keeping.get())
     # A gradient rule may read outputs that the node did not ask for, such as Dropout's mask.
-    results = op.compute(arrays, attributes, max(output_count, tuple_length(op) or 0) if saves else output_count)
+    results = op.compute(
+        arrays, attributes, max(output_count, tuple_length(op) or 0) if saves else output_count
+    )
     asked = results[:output_count]
     link = Link(
         op,
@@ -58,7 +60,7 @@ def tuple_length(op: Operator) -> int | None:
     return 0 if ... in items or op.form.takes_output_count else len(items)
 
 
-def _leads_to_a_parameter(x: Tensor) -> bool:
+def leads_to_a_parameter(x: Tensor) -> bool:
     if not x.requires_grad:
         return False
     if x.stores_grad:
@@ -72,5 +74,7 @@ def _takes_a_gradient(op: Operator, inputs: Sequence[Any], wanted: Sequence[bool
         return y is not None
     if not is_integer(y.dtype):
         return is_float(y.dtype)
-    from_codes = (w and isinstance(x, np.ndarray) and is_integer(x.dtype) for x, w in zip(inputs, wanted, strict=False))
+    from_codes = (
+        w and isinstance(x, np.ndarray) and is_integer(x.dtype) for x, w in zip(inputs, wanted, strict=False)
+    )
     return "Quantize" in op.name or (op.name not in _GIVES_POSITIONS and any(from_codes))

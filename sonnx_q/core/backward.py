@@ -1,13 +1,14 @@
 """Gradients, by walking the tape from its end."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.apply import tuple_length
-from sonnx_q.core.tape import Link, Origin, Output
+from sonnx_q.core.apply import leads_to_a_parameter, tuple_length
+from sonnx_q.core.replay import replay
+from sonnx_q.core.tape import Link, Origin, Output, differentiating
 from sonnx_q.core.tensor import Tensor, array_from, constant
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array
@@ -27,7 +28,7 @@ def backward(y: Tensor, dy: Any = None) -> Iterator[tuple[Tensor, Tensor]]:
     seed = array_from(1 if dy is None else dy).astype(_widened(y.data).dtype)
     if seed.size != 1 and seed.shape != y.shape:
         raise InputError(f"dy has shape {seed.shape}; expected {y.shape}")
-    found = _propagate(y.origin(), np.full(y.shape, seed.item(), seed.dtype) if seed.size == 1 else seed)
+    found = _propagate([(y, np.full(y.shape, seed.item(), seed.dtype) if seed.size == 1 else seed)])
     return ((x, constant(gradient.astype(x.data.dtype, copy=False))) for x, gradient in found.items())
 
 
@@ -36,7 +37,7 @@ def gradients(y: Tensor, dy: Any = None) -> dict[int, Tensor]:
     return {id(parameter): gradient for parameter, gradient in backward(y, dy)}
 
 
-def _propagate(end: Origin, seed: Array) -> dict[Tensor, Array]:
+def _propagate(seeds: Iterable[tuple[Tensor, Array]]) -> dict[Tensor, Array]:
     found: dict[Tensor, Array] = {}
     waiting: dict[Link, dict[int, Array]] = {}
     latest_first: list[tuple[int, Link]] = []
@@ -49,8 +50,9 @@ def _propagate(end: Origin, seed: Array) -> dict[Tensor, Array]:
         else:
             _accumulate(found, origin, gradient)
 
-    if not isinstance(end, Output) or end.link.carries[end.position]:
-        send(end, seed)
+    for y, seed in seeds:
+        if leads_to_a_parameter(y):
+            send(y.origin(), seed)
     with np.errstate(all="ignore"):
         while latest_first:
             link = heapq.heappop(latest_first)[1]
@@ -65,7 +67,7 @@ def _accumulate(totals: dict[Any, Array], key: Any, gradient: Array) -> None:
 
 def _step_back(link: Link, received: dict[int, Array]) -> Iterator[tuple[Origin, Array]]:
     op = link.op
-    if op.gradient_rule is None:
+    if op.gradient_rule is None and op.name != "If":
         where = f" (it makes {link.labels[0].name!r})" if 0 in link.labels else ""
         raise UnsupportedError(f"{op.name} has no gradient{where}; freeze the parameters before it")
     if link.saved is None:
@@ -75,12 +77,28 @@ def _step_back(link: Link, received: dict[int, Array]) -> Iterator[tuple[Origin,
         )
     inputs, outputs = ([_widened(x) for x in values] for values in link.saved)
     link.saved = None
+    if op.gradient_rule is None:
+        yield from _through_branch(link, bool(inputs[0].item()), received)
+        return
     dys = tuple(received.get(index) for index in range(len(outputs)))
     dy, y = (dys[0], outputs[0]) if tuple_length(op) is None else (dys, tuple(outputs))
     given = op.gradient_rule(dy, y, *inputs, **{**op.form.defaults, **link.attributes})
     for origin, wanted, gradient in zip(link.sources, link.wanted, given, strict=False):
         if origin is not None and wanted and gradient is not None:
             yield origin, _widened(np.asarray(gradient() if callable(gradient) else gradient))
+
+
+def _through_branch(link: Link, taken: bool, received: dict[int, Array]) -> Iterator[tuple[Origin, Array]]:
+    """An If is one link, so the branch that it took is run again, this time on the record."""
+    branch = link.attributes["then_branch" if taken else "else_branch"]
+    wanted = dict(zip(link.captured, link.wanted[len(link.sources) :], strict=True))
+    leaves = {value: constant(x.data) for value, x in branch.captured.items()}
+    for value, leaf in leaves.items():
+        leaf.requires_grad = leaf.stores_grad = wanted[value]
+    with differentiating():
+        results = replay(branch.graph, dict(leaves))
+    found = _propagate((results[position], gradient) for position, gradient in received.items())
+    return ((link.captured[value], found[leaf]) for value, leaf in leaves.items() if leaf in found)
 
 
 def _widened(x: Any) -> Any:

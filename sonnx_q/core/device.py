@@ -4,7 +4,7 @@ import numpy as np
 
 
 class Device:
-    """SINGA's device interface. Operators run at once, so there is no graph to build and nothing to wait for."""
+    """SINGA's device interface. Operators run at once, so there is no graph and nothing to wait for."""
 
     def __init__(self) -> None:
         self.random = np.random.default_rng()

@@ -16,13 +16,16 @@ if TYPE_CHECKING:
     from sonnx_q.core.tensor import Tensor
 
 recording: ContextVar[bool] = ContextVar("recording", default=True)
+keeping: ContextVar[bool] = ContextVar("keeping", default=False)
 _serial = itertools.count()
 
 
 class Mode:
-    """`autograd.training`, which is one flag for the whole process, as in SINGA."""
+    """Flags for the whole process, as in SINGA. The first is `autograd.training`."""
 
     training = False
+    tracing = False
+    """The pass is made only for its structure: no layer learns anything from its values."""
 
 
 class Output(NamedTuple):
@@ -99,10 +102,21 @@ def no_record() -> Iterator[None]:
 
 
 @contextmanager
-def evaluating() -> Iterator[None]:
-    """Turn `autograd.training` off for a block."""
-    before, Mode.training = Mode.training, False
+def differentiating() -> Iterator[None]:
+    """In this block, this thread records and keeps values for `backward`, whatever the mode."""
+    tokens = recording.set(True), keeping.set(True)
     try:
         yield
     finally:
-        Mode.training = before
+        recording.reset(tokens[0])
+        keeping.reset(tokens[1])
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    before = Mode.training, Mode.tracing
+    Mode.training, Mode.tracing = False, True
+    try:
+        yield
+    finally:
+        Mode.training, Mode.tracing = before

@@ -19,9 +19,11 @@ def element_type(dtype: Any) -> DType:
     if isinstance(dtype, int) and 0 <= dtype < len(SINGA_TYPES):
         return SINGA_TYPES[dtype]
     try:
-        found = np.dtype({"float": FLOAT32, "int": np.int32}.get(dtype, dtype))
+        found = np.dtype(f"{dtype}32" if isinstance(dtype, str) and dtype in ("float", "int") else dtype)
     except TypeError as error:
-        raise InputError(f"{dtype!r} is not a type; expected tensor.float32, say, or a NumPy dtype") from error
+        raise InputError(
+            f"{dtype!r} is not a type; expected tensor.float32, say, or a NumPy dtype"
+        ) from error
     onnx_type(found)
     return found
 
@@ -93,7 +95,8 @@ class Tensor:
         self.to_device(device or CPU)
         self.data: Any
         if data is not None:
-            self.data = data if dtype is None else array_from(data).astype(element_type(dtype))
+            values = array_from(data)
+            self.data = np.array(values, values.dtype if dtype is None else element_type(dtype))
         else:
             kind = FLOAT32 if dtype is None else element_type(dtype)
             try:
@@ -183,10 +186,10 @@ class Tensor:
 
     def clone(self) -> "Tensor":
         """A new leaf with the same values."""
-        return Tensor(data=self.data.copy())
+        return Tensor(data=self)
 
     def detach(self) -> "Tensor":
-        """The same value, through which no gradient flows. Unlike a clone, it is still exported as computed."""
+        """The same value, through which no gradient flows. Unlike a clone, it is exported as computed."""
         y = _eager().call("Identity", self)
         y.requires_grad = False
         return y
@@ -199,7 +202,9 @@ class Tensor:
         return _eager().call("Reshape", self, _eager().integers(shape))
 
     def transpose(self, axes: Sequence[int] | None = None) -> "Tensor":
-        order = reversed(range(self.ndim())) if axes is None else (int(a + self.ndim() * (a < 0)) for a in axes)
+        order = (
+            reversed(range(self.ndim())) if axes is None else (int(a + self.ndim() * (a < 0)) for a in axes)
+        )
         return _eager().call("Transpose", self, perm=tuple(order))
 
     def T(self) -> "Tensor":

@@ -1,0 +1,86 @@
+"""The class form of each function: `Reshape(shape)(x)` is `(reshape(x, shape),)`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sonnx_q.autograd import elementwise, losses, network, shapes
+from sonnx_q.core.tensor import Tensor
+from sonnx_q.errors import InputError
+
+
+class Operator:
+    """Takes settings when it is made and Tensors when it is called, and returns a tuple of Tensors."""
+
+    function: Callable[..., Any]
+    settings: tuple[str, ...] = ()
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        if len(values) > len(self.settings) or not named.keys() <= set(self.settings[len(values) :]):
+            raise InputError(f"{type(self).__name__} takes ({', '.join(self.settings)})")
+        vars(self).update(zip(self.settings, values, strict=False), **named)
+
+    def __call__(self, *xs: Tensor) -> tuple[Tensor, ...]:
+        given = {name: value for name, value in vars(self).items() if name in self.settings}
+        result = type(self).function(*xs, **given)
+        return result if isinstance(result, tuple) else (result,)
+
+
+_PLAIN = (
+    "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Equal Erf Exp Floor Greater Identity Less "
+    "Log Max Mean Min Mul Negative Pow PRelu Reciprocal ReLU Round Rounde Sigmoid Sign Sin Sinh "
+    "SoftPlus SoftSign Sqrt Sub Sum Tan Tanh"
+)
+_FORMS: dict[str, tuple[Callable[..., Any], str]] = {
+    **{name: (getattr(elementwise, name.lower()), "") for name in _PLAIN.split()},
+    **{name: (getattr(elementwise, f"_{name.lower()}"), "") for name in ("And", "Or", "Xor", "Not")},
+    "AddBias": (elementwise.add_bias, "axis"),
+    "BinaryCrossEntropy": (losses.binary_cross_entropy, "t"),
+    "Cast": (elementwise.cast, "to"),
+    "Clip": (elementwise.clip, "min max"),
+    "Concat": (lambda *xs, axis=0: shapes.cat(xs, axis), "axis"),
+    "ConstantOfShape": (shapes.constant_of_shape, "value"),
+    "CosSim": (network.cossim, ""),
+    "CrossEntropy": (losses.cross_entropy, "t"),
+    "DepthToSpace": (shapes.depth_to_space, "blocksize mode"),
+    "Dropout": (network.dropout, "seed ratio"),
+    "Elu": (elementwise.elu, "alpha"),
+    "Embedding": (shapes.embedding, ""),
+    "Expand": (shapes.expand, "shape"),
+    "Flatten": (shapes.flatten, "axis"),
+    "Gather": (shapes.gather, "axis indices"),
+    "Gemm": (network.gemm, "alpha beta transA transB"),
+    "GlobalAveragePool": (network.globalaveragepool, "data_format"),
+    "HardSigmoid": (elementwise.hardsigmoid, "alpha gamma"),
+    "LeakyRelu": (elementwise.leakyrelu, "a"),
+    "Matmul": (network.matmul, ""),
+    "MeanSquareError": (losses.mse_loss, "t"),
+    "NonZero": (shapes.nonzero, ""),
+    "OneHot": (lambda x, axis, depth, values: shapes.onehot(axis, x, depth, values), "axis depth values"),
+    "Pad": (shapes.pad, "mode pads constant"),
+    "RankingLoss": (losses.ranking_loss, "M"),
+    "ReduceMean": (shapes.reduce_mean, "axes keepdims"),
+    "ReduceSum": (shapes.reduce_sum, "axes keepdims"),
+    "Reshape": (shapes.reshape, "shape"),
+    "ScatterElements": (shapes.scatter_elements, "indices updates axis"),
+    "SeLU": (elementwise.selu, "alpha gamma"),
+    "Shape": (shapes.shape, ""),
+    "Slice": (shapes.slice, "starts ends axes steps"),
+    "SoftMax": (network.softmax, "axis"),
+    "SoftMaxCrossEntropy": (losses.softmax_cross_entropy, "t"),
+    "SpaceToDepth": (shapes.space_to_depth, "blocksize mode"),
+    "Split": (shapes.split, "axis parts num_output"),
+    "Squeeze": (shapes.squeeze, "axis"),
+    "Tile": (shapes.tile, "repeats"),
+    "Transpose": (lambda x, perm=None: shapes.transpose(x, perm), "perm"),
+    "Unsqueeze": (shapes.unsqueeze, "axis"),
+    "UpSample": (shapes.upsample, "mode scales"),
+    "Where": (elementwise.where, "condition"),
+}
+CLASSES: dict[str, type[Operator]] = {
+    name: type(
+        name,
+        (Operator,),
+        {"function": function, "settings": tuple(settings.split()), "__module__": "sonnx_q.autograd"},
+    )
+    for name, (function, settings) in _FORMS.items()
+}

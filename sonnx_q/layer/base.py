@@ -1,0 +1,215 @@
+"""What every layer shares: lazy initialization, dotted names, and its parameters and states."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, Self
+
+from sonnx_q.core.tensor import Tensor, array_from
+from sonnx_q.errors import InputError, UnsupportedError
+from sonnx_q.formats.dtypes import FLOAT32, is_float
+from sonnx_q.formats.table import number_format
+
+
+def parameter(like: Tensor | None, *shape: int) -> Tensor:
+    """Zeros to be trained, in the float type of `like`."""
+    dtype = like.data.dtype if like is not None and is_float(like.data.dtype) else FLOAT32
+    return Tensor(shape, dtype=dtype, stores_grad=True)
+
+
+def matches(name: str | None, patterns: Collection[str]) -> bool:
+    """Whether a name is, lies under, or fits the wildcards of one of the patterns."""
+    text = name or ""
+    return any(text == p or text.startswith(f"{p}.") or fnmatchcase(text, p) for p in patterns)
+
+
+def checked_patterns(given: str | Collection[str], names: Collection[str | None], kind: str) -> list[str]:
+    patterns = [given] if isinstance(given, str) else list(given)
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in names):
+            raise InputError(f"{pattern!r} matches no {kind}")
+    return patterns
+
+
+def _initializing(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def wrapper(self: "Layer", *inputs: Any, **options: Any) -> Any:
+        if not self._initialized:
+            self.initialize(*inputs, **options)
+            self._initialized = True
+            self._name_members()
+        return forward(self, *inputs, **options)
+
+    return wrapper
+
+
+class Layer:
+    """Assign sublayers and parameters as attributes, and write `forward`.
+
+    `initialize` runs once, with the arguments of the first `forward`, so it can size parameters by them.
+    """
+
+    name: str | None = None
+    _initialized = False
+    _state_names: tuple[str, ...] = ()
+    """The attributes that are saved with the parameters, but not trained."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "forward" in vars(cls):
+            cls.forward = _initializing(cls.forward)  # type: ignore[method-assign]
+
+    def initialize(self, *inputs: Any, **options: Any) -> None:
+        pass
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        raise UnsupportedError(f"{type(self).__name__} does not define forward")
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return self.forward(*inputs, **options)
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        super().__setattr__(key, value)
+        if key == "name" or isinstance(value, Layer | Tensor):
+            self._name_members(None if key == "name" else key)
+
+    def register_layers(self, *layers: Any) -> None:
+        """Make sublayers of layers that are held elsewhere, as `<Class>_<position>`, or by a dict's keys."""
+        registered = vars(self).setdefault("_registered", {})
+        if len(layers) == 1 and isinstance(layers[0], Mapping):
+            registered.update(layers[0])
+        else:
+            numbered = enumerate(layers, len(registered))
+            registered.update({f"{type(x).__name__}_{position}": x for position, x in numbered})
+        self._name_members()
+
+    def _members(self) -> Iterator[tuple[str, Any]]:
+        """Each attribute, and each item of one that is a list or a dict, under its first key."""
+        seen: set[int] = set()
+        public = [(key, x) for key, x in vars(self).items() if key not in ("_registered", "_owned")]
+        for key, value in [*vars(self).get("_registered", {}).items(), *public]:
+            items = (
+                value.items()
+                if isinstance(value, dict)
+                else enumerate(value)
+                if isinstance(value, list | tuple)
+                else ()
+            )
+            for path, member in [(key, value), *((f"{key}.{index}", item) for index, item in items)]:
+                if self._holds(key, member) and id(member) not in seen:
+                    seen.add(id(member))
+                    yield path, member
+
+    def _holds(self, key: str, member: Any) -> bool:
+        if isinstance(member, Tensor):
+            return member.stores_grad or key in self._state_names
+        return isinstance(member, Layer)
+
+    def _sublayers(self) -> list["Layer"]:
+        return [member for _, member in self._members() if isinstance(member, Layer)]
+
+    def _descendants(self) -> Iterator["Layer"]:
+        yield self
+        for sublayer in self._sublayers():
+            yield from sublayer._descendants()
+
+    def _path(self, key: str) -> str:
+        return f"{self.name}.{key}" if self.name else key
+
+    def _name_members(self, only: str | None = None) -> None:
+        owned = vars(self).setdefault("_owned", {})  # a tied or hand-named tensor keeps its name
+        for key, member in self._members():
+            if only not in (None, key):
+                continue
+            if isinstance(member, Layer):
+                member.name = self._path(key)
+            elif member.name is None or owned.get(key) is member:
+                member.name, owned[key] = self._path(key), member
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """This layer's own parameters and states."""
+        own = [(key, x) for key, x in self._members() if isinstance(x, Tensor)]
+        return {x.name or self._path(key): x for key, x in own}
+
+    def get_params(self) -> dict[str, Tensor]:
+        """The parameters that exist so far, by dotted path."""
+        own = {name: x for name, x in self._tensors().items() if x.stores_grad}
+        return _merged(own, *(sublayer.get_params() for sublayer in self._started()))
+
+    def get_states(self) -> dict[str, Tensor]:
+        """The parameters, the running statistics and the ranges of quantizers."""
+        return _merged(self.get_params(), self._tensors(), *(x.get_states() for x in self._started()))
+
+    def _started(self) -> list["Layer"]:
+        """A subclass's own `get_params` may count on `initialize` having run."""
+        return [x for x in self._sublayers() if x._initialized or type(x).get_params is Layer.get_params]
+
+    def set_params(self, parameters: Mapping[str, Any] | None = None, **named: Any) -> None:
+        """Copy Tensors or arrays into the parameters of the same names. Other names are passed over."""
+        self._assign(
+            self.get_params(), {**(parameters or {}), **{self._path(k): v for k, v in named.items()}}
+        )
+
+    def set_states(self, states: Mapping[str, Any]) -> None:
+        self._assign(self.get_states(), states)
+
+    def _assign(self, own: Mapping[str, Tensor], given: Mapping[str, Any]) -> None:
+        if given and not own and not self._initialized:
+            raise InputError(
+                f"{type(self).__name__} has no parameters yet; compile it, or run it once, first"
+            )
+        if given and own and own.keys().isdisjoint(given):
+            raise InputError(
+                f"none of the names fits: got {next(iter(given))!r}, expected {next(iter(own))!r}, say"
+            )
+        checked = {}
+        for name in own.keys() & given.keys():
+            values = array_from(given[name])
+            if values.squeeze().shape != own[name].data.squeeze().shape:
+                raise InputError(f"{name!r} has shape {own[name].shape}, but the values have {values.shape}")
+            checked[name] = Tensor(own[name].shape, dtype=own[name].dtype).copy_from(values).data
+        for name, values in checked.items():
+            own[name].data = values
+
+    def device_check(self, *inputs: Tensor) -> None:
+        """No effect: there is one device."""
+
+    def dtype_check(self, *inputs: Tensor) -> None:
+        """Convert the tensors, in place, to the type of the first."""
+        for x in inputs[1:]:
+            if x.data.dtype != inputs[0].data.dtype:
+                x.to_type(inputs[0].dtype)
+
+    def fake_quantize(
+        self, weights: str, activations: str | None = None, exclude: str | Collection[str] = ()
+    ) -> Self:
+        """From now on, compute every product and convolution in this layer with rounded weights.
+
+        `activations` rounds their inputs too. Gradients pass straight through the rounding, and `to_onnx`
+        writes the codes. `exclude` names the layers (in an imported model, nodes or weights) to leave alone.
+        """
+        for name in (weights, activations or weights):
+            number_format(name)
+        sites = [site for layer in self._descendants() for site in layer._quantization_sites()]
+        if not sites:
+            raise InputError(f"{type(self).__name__} has no product or convolution with a float weight")
+        patterns = checked_patterns(
+            exclude, [name for names, _ in sites for name in names], "layer with a weight"
+        )
+        for names, install in sites:
+            if not any(matches(name, patterns) for name in names):
+                install(weights, activations)
+        return self
+
+    def _quantization_sites(self) -> list[tuple[list[str | None], Callable[[str, str | None], None]]]:
+        """For each of this layer's own products: its names, and what puts a quantizer in front of it."""
+        return []
+
+
+def _merged(*groups: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    merged: dict[str, Tensor] = {}
+    for group in groups:
+        for name, x in group.items():
+            if merged.setdefault(name, x) is not x:
+                raise InputError(f"two different tensors are named {name!r}")
+    return merged

@@ -1,0 +1,84 @@
+"""SINGA's checkpoint: a zip of `tensor_dict.npz` and `states_attr.json`."""
+
+import io
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sonnx_q.core.tensor import Tensor, array_from, constant, element_type
+from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import FLOAT32
+
+_ARRAYS, _ATTRIBUTES = "tensor_dict.npz", "states_attr.json"
+_MODEL_STATE, _AUX_STATE = 0, 1
+
+
+def write(path: Path, states: Mapping[str, Tensor], aux_states: Mapping[str, Any]) -> None:
+    """The file appears whole or not at all."""
+    if path.exists():
+        raise InputError(f"{path} exists already; remove it, or choose another name")
+    if clashes := states.keys() & aux_states.keys():
+        raise InputError(f"the aux state {min(clashes)!r} has the name of one of the model's states")
+    arrays, attributes = {}, {}
+    for kind, group in (_MODEL_STATE, states), (_AUX_STATE, aux_states):
+        for name, given in group.items():
+            x = constant(array_from(given))
+            # An .npy file cannot name the types of ml_dtypes, all of which float32 holds exactly.
+            arrays[name] = x.data.astype(FLOAT32) if x.data.dtype.isbuiltin == 2 else x.data
+            dtype = x.dtype if isinstance(x.dtype, int) else x.dtype.name
+            attributes[name] = {"state_type": kind, "shape": x.shape, "dtype": dtype}
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with partial.open("xb") as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                archive.writestr(_ATTRIBUTES, json.dumps(attributes))
+                with archive.open(_ARRAYS, "w", force_zip64=True) as member:
+                    _write_arrays(member, arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot write {path}: {error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _write_arrays(file: Any, arrays: Mapping[str, Any]) -> None:
+    """As `np.savez`, which would take a state named "file" for its own argument."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The model's states and the aux states. Nothing is unpickled, and nothing is extracted to disk."""
+    groups: dict[int, dict[str, Tensor]] = {_MODEL_STATE: {}, _AUX_STATE: {}}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            attributes = json.loads(archive.read(_ATTRIBUTES))
+            with np.load(io.BytesIO(archive.read(_ARRAYS)), allow_pickle=False) as arrays:
+                for name, facts in attributes.items():
+                    groups[facts["state_type"]][name] = Tensor(
+                        data=arrays[name], dtype=element_type(facts["dtype"])
+                    )
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+    ) as error:
+        raise InputError(f"{path} is not a checkpoint of plain arrays: {error}") from error
+    return groups[_MODEL_STATE], groups[_AUX_STATE]

@@ -1,0 +1,90 @@
+"""Recurrent layers. They take a Tensor for each step, and are unrolled as they run."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from sonnx_q import autograd
+from sonnx_q.core.tensor import Tensor
+from sonnx_q.errors import InputError, UnsupportedError
+from sonnx_q.layer.base import Layer, parameter
+
+_GATES = "ifog"
+
+
+def _refuse_unless_plain(num_layers: int, batch_first: bool, dropout: float, bidirectional: bool) -> None:
+    if num_layers != 1 or batch_first or dropout or bidirectional:
+        raise UnsupportedError(
+            "num_layers, batch_first, dropout and bidirectional must keep their defaults; "
+            "stack layers, or reverse the steps, instead"
+        )
+
+
+class RNN(Layer):
+    """`rnn(xs, h0)` gives the list of hidden states, and the last one."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0,
+        bidirectional: bool = False,
+    ) -> None:
+        _refuse_unless_plain(num_layers, batch_first, dropout, bidirectional)
+        if nonlinearity not in ("tanh", "relu"):
+            raise InputError(f"nonlinearity is {nonlinearity!r}; expected 'tanh' or 'relu'")
+        self.input_size, self.hidden_size, self.nonlinearity = input_size, hidden_size, nonlinearity
+        self.Wx = parameter(None, input_size, hidden_size).gaussian(0, 1)
+        self.Wh = parameter(None, hidden_size, hidden_size).gaussian(0, 1)
+        self.b = parameter(None, hidden_size) if bias else None
+
+    def forward(self, xs: Iterable[Tensor], h0: Tensor) -> tuple[list[Tensor], Tensor]:
+        states, h = [], h0
+        for x in xs:
+            total = h @ self.Wh + x @ self.Wx
+            h = getattr(autograd, self.nonlinearity)(total if self.b is None else total + self.b)
+            states.append(h)
+        return states, h
+
+
+class LSTM(Layer):
+    """`lstm(xs, (h0, c0))` gives the list of hidden states, the last one, and the last cell state."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        nonlinearity: str = "tanh",
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0,
+        bidirectional: bool = False,
+    ) -> None:
+        _refuse_unless_plain(num_layers, batch_first, dropout, bidirectional)
+        if nonlinearity != "tanh":
+            raise UnsupportedError(f"nonlinearity is {nonlinearity!r}; an LSTM has only 'tanh'")
+        self.input_size, self.hidden_size, self.bias = input_size, hidden_size, bias
+        for source, size in ("x", input_size), ("h", hidden_size):
+            for gate in _GATES:
+                setattr(self, f"W{source}_{gate}", parameter(None, size, hidden_size).gaussian(0, 0.01))
+                if bias:
+                    setattr(self, f"B{source}_{gate}", parameter(None, hidden_size))
+
+    def _joined(self, prefix: str) -> Tensor:
+        return autograd.cat([getattr(self, f"{prefix}_{gate}") for gate in _GATES], -1)
+
+    def forward(self, xs: Iterable[Tensor], h0_c0: Any) -> tuple[list[Tensor], Tensor, Tensor]:
+        states, (h, c) = [], h0_c0
+        from_x, from_h = self._joined("Wx"), self._joined("Wh")
+        bias = self._joined("Bx") + self._joined("Bh") if self.bias else None
+        for x in xs:
+            total = x @ from_x + h @ from_h
+            i, f, o, g = autograd.split(total if bias is None else total + bias, -1, None, len(_GATES))
+            c = autograd.sigmoid(f) * c + autograd.sigmoid(i) * autograd.tanh(g)
+            h = autograd.sigmoid(o) * autograd.tanh(c)
+            states.append(h)
+        return states, h, c

@@ -1,0 +1,69 @@
+"""Float weights that stand for narrow ones in training. No file holds these: export writes their codes."""
+
+from typing import Any
+
+import numpy as np
+
+from sonnx_q.core.registry import Gradients, find, operator
+from sonnx_q.formats.dtypes import FLOAT32, Array
+from sonnx_q.formats.linear import dequantize, quantize
+from sonnx_q.formats.table import Encoded, number_format
+
+DOMAIN = "sonnx_q.training"
+
+
+def encode_weight(w: Array, *, format: str, input_axis: int, output_axis: int) -> Encoded:
+    """A scale for each output channel, or for each block of the values that are summed into one output."""
+    row = number_format(format)
+    if not row.block_size:
+        return row.encode(w, output_axis)
+    if output_axis == 0:  # a filter is one run of values, however few channels it has
+        return row.encode(w.reshape(len(w), -1), 1)
+    return row.encode(w, input_axis)
+
+
+@operator("FakeQuantize", domain=DOMAIN)
+def fake_quantize(w: Array, *, format: str, input_axis: int, output_axis: int) -> Array:
+    """`w` as its nearest codes give it back, with scales from its present values."""
+    encoded = encode_weight(w, format=format, input_axis=input_axis, output_axis=output_axis)
+    return encoded.decode().reshape(w.shape).astype(w.dtype, copy=False)
+
+
+def master_of(stored: Array, scale: Array, zero_point: Array | None, axis: int, block_size: int) -> Array:
+    return dequantize(stored, scale, zero_point, FLOAT32, axis=axis, block_size=block_size)
+
+
+def current_codes(
+    master: Array,
+    stored: Array,
+    scale: Array,
+    zero_point: Array | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    **_: Any,
+) -> Array:
+    """The codes nearest to `master` under the file's own scales.
+
+    An entry that has not moved keeps its stored code, which rounding could lose: a large int32, or a code
+    under a scale of 0.
+    """
+    wide = FLOAT32 if stored.dtype.itemsize < 4 else np.dtype(np.float64)
+    nearest = quantize(
+        master, scale, zero_point, stored.dtype, axis=axis, block_size=block_size, precision=wide
+    )
+    np.copyto(nearest, stored, where=master == master_of(stored, scale, zero_point, axis, block_size))
+    return nearest
+
+
+@operator("FakeDequantize", domain=DOMAIN)
+def fake_dequantize(master: Array, stored: Array, *parameters: Array, **attributes: Any) -> Array:
+    """An imported DequantizeLinear whose codes follow a float master."""
+    codes = current_codes(master, stored, *parameters, **attributes)
+    return find("DequantizeLinear").compute([codes, *parameters], attributes)[0]
+
+
+@fake_quantize.gradient
+@fake_dequantize.gradient
+def _(dy: Array, *_: Any, **__: Any) -> Gradients:
+    return [dy]

@@ -1,0 +1,93 @@
+"""Export: write down what a forward pass did."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from sonnx_q.core.tape import Link, Output
+from sonnx_q.core.tensor import Tensor
+from sonnx_q.errors import InputError
+from sonnx_q.graph.save import to_proto
+from sonnx_q.sonnx import bridge
+from sonnx_q.sonnx.export.graph import DynamicAxes, model_from_tape
+from sonnx_q.sonnx.export.trace import Trace, reads_of, sources_of
+from sonnx_q.sonnx.export.writer import Claim, Writer, role_of
+
+
+def to_onnx(
+    inputs: Sequence[Tensor],
+    y: Sequence[Tensor],
+    model_name: str = "sonnx",
+    dynamic_axes: DynamicAxes | None = None,
+    opset: int | None = None,
+) -> onnx.ModelProto:
+    """The model that computes the Tensors `y` from the Tensors `inputs`, as a pass that has already run did.
+
+    Parameters have their present values. `dynamic_axes` maps an input or output, or its name, to
+    `{axis: symbol}` or a list of axes. `opset` defaults to the lowest from 21 up that holds the graph.
+    """
+    starts, ends = _listed(inputs), _listed(y)
+    if not ends:
+        raise InputError("there is no output to export")
+    axes = dict(dynamic_axes or {})
+    if all(map(bridge.is_singa_tensor, starts + ends)):
+        copies = bridge.replay_singa_graph(starts, ends)
+        by_id = {id(old): new for old, new in zip(starts + ends, copies, strict=True)}
+        starts, ends = copies[: len(starts)], copies[len(starts) :]
+        axes = {by_id.get(id(key), key): value for key, value in axes.items()}
+    for x in starts + ends:
+        if not isinstance(x, Tensor):
+            raise InputError(f"to_onnx expects the Tensors of a forward pass, not {type(x).__name__}")
+    return to_proto(model_from_tape(starts, ends, model_name, axes, opset))
+
+
+def _listed(tensors: Any) -> list[Any]:
+    return list(tensors) if isinstance(tensors, list | tuple) else [tensors]
+
+
+class SingaFrontend:
+    """SINGA's exporter. An `op` is a Tensor's `creator`."""
+
+    @classmethod
+    def singa_to_onnx_model(
+        cls, inputs: Sequence[Tensor], y: Sequence[Tensor], model_name: str = "sonnx", **options: Any
+    ) -> onnx.ModelProto:
+        return to_onnx(inputs, y, model_name, **options)
+
+    @classmethod
+    def singa_to_onnx_graph(
+        cls, inputs: Sequence[Tensor], y: Sequence[Tensor], model_name: str = "sonnx", **options: Any
+    ) -> onnx.GraphProto:
+        return to_onnx(inputs, y, model_name, **options).graph
+
+    @classmethod
+    def singa_op_to_onnx_node(cls, op: Link, op_t: Tensor | None = None) -> list[onnx.NodeProto]:
+        """The nodes for one operator. Its constants have the names that `handle_special_ops` gives."""
+        return [ir.serde.serialize_node(node) for node in _written_alone(op).nodes]
+
+    @classmethod
+    def handle_special_ops(cls, op: Link, X: list[onnx.ValueInfoProto], W: list[onnx.TensorProto]) -> None:
+        """Append an operator's constant operands, such as Reshape's shape, to `W` and `X`."""
+        for value in _written_alone(op).constants:
+            assert value.const_value is not None
+            W.append(ir.serde.serialize_tensor(value.const_value))
+            X.append(ir.serde.serialize_value(value))
+
+
+def _written_alone(link: Link) -> Writer:
+    if not isinstance(link, Link):
+        raise InputError(f"expected the `creator` of a computed Tensor, not {type(link).__name__}")
+    writer = Writer(Trace([], []) if link.op.domain else Trace(reads_of(link), [Output(link, 0)]))
+    for position, x in enumerate([*sources_of(link), *link.captured.values()]):
+        role = f"{link.name}:{role_of(link.op, position)}"
+        if isinstance(x, Output):
+            writer.values[x] = writer.claim(ir.Value(), x.link.output_name(x.position), Claim.INTERFACE)
+        elif x is not None and position and not (x.requires_grad or x.stores_grad):
+            writer.values[x] = writer.constant(x.data, role)
+        elif x is not None:
+            writer.values[x] = writer.claim(ir.Value(), x.name or role, Claim.MADE_UP)
+    writer.write(link, link.name)
+    writer.settle_names()
+    return writer

@@ -1,0 +1,129 @@
+"""An ONNX graph that runs on the tape, so that it can be trained and exported again."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from sonnx_q.core.apply import apply
+from sonnx_q.core.eager import as_tensor, call
+from sonnx_q.core.normalize import normalize
+from sonnx_q.core.registry import find
+from sonnx_q.core.replay import blaming, replay_node
+from sonnx_q.core.tape import Label, no_record
+from sonnx_q.core.tensor import Tensor, constant
+from sonnx_q.errors import InputError
+from sonnx_q.graph.nodes import attributes_of, constant_of, reads_of
+from sonnx_q.graph.source import Source
+from sonnx_q.layer.quantizer import Quantizer
+from sonnx_q.ops.contrib.fake_quantize import fake_dequantize, master_of
+from sonnx_q.sonnx.feeds import Port, by_name
+from sonnx_q.sonnx.weights import Weights
+
+
+class ImportedGraph:
+    """Holds a copy of every constant, by name, in `tensors`. Each run reads them from there."""
+
+    def __init__(self, source: Source) -> None:
+        model = source.model()
+        self.ports = {str(x.name): Port(x) for x in model.graph.inputs}
+        self.input_names = [name for name, port in self.ports.items() if not port.has_default]
+        self._declared = {y.name: None if y.shape is None else y.shape.copy() for y in model.graph.outputs}
+        self.stored_names = list(model.graph.initializers)
+        self.graph = normalize(model)
+        self.weights = Weights(self.graph, set(self.stored_names))
+        self._values = ir.convenience.create_value_mapping(self.graph, include_subgraphs=False)
+        self.tensors = {
+            name: Tensor(data=constant_of(value), requires_grad=False, name=name)
+            for name, value in self.graph.initializers.items()
+        }
+        self.quantizers: dict[ir.Node, Quantizer] = {}
+        self._codes: dict[ir.Value | None, Tensor] = {}
+        self._has_parameters = False
+
+    def make_parameters(self) -> None:
+        """Every float weight becomes a parameter, and every stored narrow one a float master of its codes."""
+        if self._has_parameters:
+            return
+        self._has_parameters = True
+        trained = [name for name, x in self.graph.initializers.items() if self.weights.is_float_weight(x)]
+        for node in filter(self.weights.reads_codes, self.graph):
+            if node.inputs[0] not in self._codes:
+                trained.append(self._make_master(node))
+        for name in trained:
+            if np.isfinite(self.tensors[name].data).all():  # a mask is no weight
+                self.tensors[name].requires_grad = self.tensors[name].stores_grad = True
+
+    def _make_master(self, node: ir.Node) -> str:
+        with no_record():
+            operands = self._computed([x for x in node.inputs if x is not None], {})
+        codes, scale, zero_point = (
+            operands[0].data,
+            operands[1].data,
+            operands[2].data if operands[2:] else None,
+        )
+        name, layout = str(operands[0].name), find(node.op_type).form.defaults | attributes_of(node)
+        with blaming(node):
+            master = master_of(codes, scale, zero_point, layout["axis"], layout["block_size"])
+        self._codes[node.inputs[0]], self.tensors[name].data = constant(codes), master
+        return name
+
+    def run(self, inputs: Any, wanted: Sequence[str]) -> list[Tensor]:
+        if unknown := [name for name in wanted if name not in self._values]:
+            raise InputError(f"the model has no value named {unknown[0]!r}")
+        feed = by_name(inputs, self.ports, self.input_names)
+        scope = {self._values[name]: self._entered(self.ports[name], x) for name, x in feed.items()}
+        return self._computed([self._values[name] for name in wanted], scope)
+
+    def _entered(self, port: Port, given: Any) -> Tensor:
+        """Through a link of its own, which tells an export the input's name, type and dynamic axes."""
+        if not isinstance(given, Tensor):
+            accepted = port.accept(given)
+            return as_tensor(accepted) if isinstance(accepted, np.ndarray) else constant(accepted)
+        dtype = getattr(port.accept(given.data), "dtype", None)
+        x = call("Identity", given) if dtype is None or dtype == given.data.dtype else given.as_type(dtype)
+        if x.creator is not None:
+            x.creator.labels[0] = Label(port.name, port.shape, is_input=True)
+        return x
+
+    def _computed(self, wanted: Sequence[ir.Value], scope: dict[ir.Value, Tensor]) -> list[Tensor]:
+        steps, needed = [], set(wanted)
+        for node in reversed(self.graph):
+            if not needed.isdisjoint(node.outputs):
+                last_read_here = set(reads_of(node)) - needed
+                needed |= last_read_here
+                steps.append((node, last_read_here))
+        for value in needed:
+            if value.const_value is not None:
+                scope.setdefault(value, self.tensors[str(value.name)])
+        for node, spent in reversed(steps):
+            self._apply(node, scope)
+            for position, y in enumerate(node.outputs):
+                if y.name and (link := scope[y].creator) is not None:
+                    link.labels[position] = Label(y.name, self._declared.get(y.name))
+            for value in spent:
+                del scope[value]
+        return [scope[value] for value in wanted]
+
+    def _apply(self, node: ir.Node, scope: dict[ir.Value, Tensor]) -> None:
+        has_master = bool(node.inputs) and node.inputs[0] in self._codes
+        if not has_master and node not in self.quantizers:
+            replay_node(node, scope)
+            return
+        op, attributes = find(node.op_type), attributes_of(node)
+        x, *others = (None if value is None else scope[value] for value in node.inputs)
+        with blaming(node):
+            if has_master:
+                op, others = fake_dequantize, [self._codes[node.inputs[0]], *others]
+            else:
+                x, others[0] = self.quantizers[node](x, others[0], *_axes_of(node.op_type, attributes))
+            [scope[node.outputs[0]]] = apply(op, [x, *others], attributes)
+
+
+def _axes_of(op_type: str, attributes: Mapping[str, Any]) -> tuple[int, int, int]:
+    """The axis of the activation that is summed over, that of the weight, and the weight's output axis."""
+    if op_type == "Gemm":
+        transposed = int(bool(attributes.get("transB")))
+        return int(not attributes.get("transA")), transposed, 1 - transposed
+    return {"MatMul": (-1, -2, -1), "Conv": (1, 1, 0), "ConvTranspose": (1, 0, 1)}[op_type]

@@ -1,0 +1,92 @@
+"""Single ONNX nodes, as SINGA's importer shows them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from sonnx_q.core.eager import as_tensor
+from sonnx_q.core.tensor import Tensor
+from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import onnx_type
+from sonnx_q.graph.repair import newest_opset
+from sonnx_q.graph.source import Source
+from sonnx_q.sonnx.imported import ImportedGraph
+
+
+class OnnxAttributes(dict[str, Any]):
+    """A node's attributes as Python values. Strings stay bytes, and tensors stay protos."""
+
+    @staticmethod
+    def from_onnx(args: Iterable[onnx.AttributeProto]) -> "OnnxAttributes":
+        return OnnxAttributes({attribute.name: helper.get_attribute_value(attribute) for attribute in args})
+
+
+class OnnxNode:
+    """A NodeProto as plain, editable Python. Every input is an operand here, so none is ever consumed."""
+
+    def __init__(self, node: onnx.NodeProto) -> None:
+        if not isinstance(node, onnx.NodeProto):
+            raise InputError(f"expected an onnx.NodeProto, not {type(node).__name__}")
+        self.name, self.op_type, self.domain = node.name, node.op_type, node.domain
+        self.attrs = OnnxAttributes.from_onnx(node.attribute)
+        self.inputs, self.outputs = list(node.input), list(node.output)
+        self.consumed_inputs: list[str] = []
+        self.attr_inputs: dict[str, Any] = {}
+        self.weight_inputs: dict[str, Any] = {}
+        self._types = {attribute.name: attribute.type for attribute in node.attribute}
+
+    def getattr(self, key: str, default: Any = None) -> Any:
+        return self.attrs.get(key, default)
+
+    def to_proto(self) -> onnx.NodeProto:
+        node = helper.make_node(self.op_type, self.inputs, self.outputs, self.name, domain=self.domain)
+        for key, value in self.attrs.items():
+            is_empty = isinstance(value, list) and not value
+            node.attribute.append(
+                helper.make_attribute(key, value, attr_type=self._types.get(key) if is_empty else None)
+            )
+        return node
+
+
+def model_of_nodes(
+    nodes: Sequence[onnx.NodeProto],
+    inputs: Sequence[onnx.ValueInfoProto],
+    outputs: Sequence[str],
+    opsets: Mapping[str, int],
+) -> onnx.ModelProto:
+    graph = helper.make_graph(nodes, "nodes", inputs, [onnx.ValueInfoProto(name=name) for name in outputs])
+    imports = {node.domain: newest_opset(node.domain) for node in nodes} | dict(opsets)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid(*pair) for pair in imports.items()])
+
+
+class NodeOperator:
+    """Runs one node on the tape: Tensors for its inputs in, a tuple of Tensors out.
+
+    Last inputs that a call leaves out are taken from `examples`, as SINGA 3.0 leaves out Reshape's shape.
+    """
+
+    def __init__(self, node: OnnxNode | onnx.NodeProto, opset: int, examples: Sequence[Any] = ()) -> None:
+        self.node = node if isinstance(node, OnnxNode) else OnnxNode(node)
+        self.opset, self._examples = opset, list(examples)
+        self._latest: tuple[Any, ImportedGraph] | None = None
+
+    def __call__(self, *xs: Any) -> tuple[Tensor, ...]:
+        given, names = [*xs, *self._examples[len(xs) :]], self.node.inputs
+        present = [name for name in names if name]
+        if len(given) not in (len(names), len(present)):
+            raise InputError(
+                f"got {len(given)} inputs; {self.node.op_type} reads {', '.join(present) or 'none'}"
+            )
+        pairs = zip(names if len(given) == len(names) else present, given, strict=True)
+        feed = {name: as_tensor(x) for name, x in pairs if name}
+        types = [(name, onnx_type(x.data.dtype), x.shape) for name, x in feed.items()]
+        results = [name for name in self.node.outputs if name]
+        if (latest := self._latest) is None or latest[
+            0
+        ] != types:  # what an old form means may depend on ranks
+            declared = [helper.make_tensor_value_info(*facts) for facts in types]
+            model = model_of_nodes([self.node.to_proto()], declared, results, {"": self.opset})
+            latest = self._latest = types, ImportedGraph(Source(model))
+        return tuple(latest[1].run(feed, results))

@@ -1,0 +1,80 @@
+"""Which constants of an imported graph are weights that training may change."""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from sonnx_q.formats.dtypes import is_float
+from sonnx_q.graph.nodes import dtype_of, reads_of
+
+PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
+
+_DATA_INPUTS = {
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "Clip", "Dropout", "Pad", "Pow", "Resize"), 1),
+    **dict.fromkeys(("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "RotaryEmbedding"), 1),
+    **dict.fromkeys(("Shape", "Size", "Range", "OneHot", "NonMaxSuppression", "ArgMax", "ArgMin"), 0),
+    **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"), 0),
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearGlobalAveragePool"), 1),
+    "BatchNormalization": 3,
+}
+"""How many of an operator's inputs are data. The rest are settings, scales or statistics."""
+
+
+class Weights:
+    """Sorts the values of a normalized graph. `initializers` names those that the file itself stores."""
+
+    def __init__(self, graph: ir.Graph, initializers: Collection[str]) -> None:
+        self._initializers = initializers
+        self._data, self._settings = set(graph.outputs), set[ir.Value | None]()
+        for node in reversed(graph):
+            count = _DATA_INPUTS.get(node.op_type)
+            if not self._data.isdisjoint(node.outputs):
+                self._data.update(reads_of(node) if count is None else filter(None, node.inputs[:count]))
+            if count and (node.op_type == "BatchNormalization" or "Linear" in node.op_type):
+                self._settings.update(node.inputs[count:])
+        self.fixed = set(graph.initializers.values())
+        """What depends on no input."""
+        self._rounded: set[ir.Value] = set()
+        for node in graph:
+            if self.fixed.issuperset(reads := reads_of(node)):
+                self.fixed.update(node.outputs)
+                if node.op_type == "DequantizeLinear" or not self._rounded.isdisjoint(reads):
+                    self._rounded.update(node.outputs)
+
+    def _is_stored_data(self, value: ir.Value | None) -> bool:
+        """A number without axes is part of the formula, like an epsilon."""
+        if value is None or value.const_value is None or not len(value.const_value.shape):
+            return False
+        return value in self._data and value not in self._settings
+
+    def is_float_weight(self, value: ir.Value) -> bool:
+        """Most exporters keep weights as initializers, and a few as Constant nodes in front of a layer."""
+        dtype = dtype_of(value)
+        if not self._is_stored_data(value) or dtype is None or not is_float(dtype) or dtype.itemsize < 2:
+            return False
+        layers = (*PRODUCTS, "BatchNormalization", "LayerNormalization")
+        return value.name in self._initializers or any(use.node.op_type in layers for use in value.uses())
+
+    def reads_codes(self, node: ir.Node) -> bool:
+        """Whether a node dequantizes a stored weight that nothing else reads."""
+        if node.op_type != "DequantizeLinear" or node.outputs[0] not in self.fixed:
+            return False
+        codes = node.inputs[0]
+        assert codes is not None
+        alike = all(
+            use.node.op_type == node.op_type
+            and use.node.inputs == node.inputs
+            and use.node.graph is node.graph
+            for use in codes.uses()
+        )
+        return self._is_stored_data(codes) and alike and not codes.is_graph_output()
+
+    def is_float_product(self, node: ir.Node) -> bool:
+        """Whether a node multiplies an activation by a weight that is not quantized yet."""
+        if node.op_type not in PRODUCTS:
+            return False
+        x, w = node.inputs[:2]
+        assert w is not None
+        dtype, is_vector = dtype_of(w), w.shape is not None and len(w.shape) < 2
+        is_wide = dtype is not None and is_float(dtype) and w not in self._rounded
+        return x not in self.fixed and w in self.fixed and is_wide and not is_vector
