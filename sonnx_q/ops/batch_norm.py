@@ -6,7 +6,7 @@ import numpy as np
 
 from sonnx_q.core.builder import Builder, Value
 from sonnx_q.core.registry import Gradients, operator
-from sonnx_q.errors import InvalidModelError, UnsupportedError
+from sonnx_q.errors import UnsupportedError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import check_rank, check_shape, wide
 from sonnx_q.ops.channels import channel_sums, laid_out
@@ -96,19 +96,11 @@ def _(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     spatial: int = 1,
-    output_count: int,
 ) -> tuple[Any, ...]:
-    """Training was asked for by having more outputs."""
-    wanted = [i for i, y in enumerate(g.replaced.outputs) if y.uses() or y.is_graph_output()]
+    """Training was asked for by having more outputs. The last two were private to an implementation."""
     training = any(y.name for y in g.replaced.outputs[1:])
-    if max(wanted, default=0) > 2:
-        raise UnsupportedError(
-            "saved_mean and saved_var are private to an implementation; opset 14 dropped them"
-        )
     if training and not spatial:
         raise UnsupportedError("spatial=0 is supported only for inference")
-    if output_count > 5:
-        raise InvalidModelError(f"there are {output_count} outputs; expected at most 5")
     data = x
     if not spatial:  # every position is a channel of its own
         data, vectors = g("Flatten", x), tuple(g("Reshape", v, np.array([-1])) for v in vectors)

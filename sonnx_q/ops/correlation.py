@@ -145,7 +145,9 @@ def spread_back(dy: Array, w: Array, windows: Windows, group: int) -> Array:
     if not (dx.size and dy.size):
         return dx
     filters = np.ascontiguousarray(filters)
-    for images in _steps(len(dy), _budget(w.size // math.prod(w.shape[2:])) // (math.prod(windows.counts) * channels)):
+    for images in _steps(
+        len(dy), _budget(w.size // math.prod(w.shape[2:])) // (math.prod(windows.counts) * channels)
+    ):
         part = np.ascontiguousarray(_last(dy)[images])
         term = np.empty((*part.shape[:-1], channels), dy.dtype)
         for tap, sources, targets in windows.taps():

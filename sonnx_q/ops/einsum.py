@@ -49,7 +49,9 @@ def _(dy: Array, y: Array, *operands: Array, equation: str) -> Gradients:
         part = np.expand_dims(part, [axis for axis, letter in enumerate(own) if letter not in shared])
         dx = np.zeros(operands[index].shape, dy.dtype)
         diagonal = np.einsum(f"{terms[index]}->{own}", dx) if own else dx  # a view
-        diagonal[...] = unbroadcast(part, tuple(map(min, part.shape, diagonal.shape)))
+        diagonal[...] = unbroadcast(
+            part, tuple(1 if n == 1 else m for m, n in zip(part.shape, diagonal.shape, strict=True))
+        )
         return dx
 
     return [partial(of_operand, index) for index in range(len(operands))]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from sonnx_q.core.builder import Builder, Value, attributes_became_inputs
+from sonnx_q.core.infer import sizes_of
 from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import Array
@@ -34,7 +35,12 @@ def _(dy: Array, y: Array, *parts: Array, axis: int) -> Gradients:
 
 @operator("Split")
 def split(
-    x: Array, lengths: Array | None = None, *, axis: int = 0, num_outputs: int | None = None
+    x: Array,
+    lengths: Array | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+    output_count: int = 0,
 ) -> tuple[Array, ...]:
     size = x.shape[axis_of(axis, x.ndim)]
     if lengths is not None and num_outputs is None:
@@ -44,6 +50,8 @@ def split(
         sizes = (*[chunk] * (num_outputs - 1), size - chunk * (num_outputs - 1))
     else:
         raise InvalidModelError("expected either the input split or a positive num_outputs")
+    if output_count not in (0, len(sizes)):
+        raise InputError(f"there are {len(sizes)} parts for {output_count} outputs")
     if sum(sizes) != size or sizes[-1] < 0:
         raise InputError(f"an axis of size {size} cannot be split into {sizes}")
     return tuple(np.split(x, np.cumsum(sizes[:-1], dtype=int), axis))
@@ -71,6 +79,9 @@ def _(
     output_count: int,
 ) -> tuple[Value, ...]:
     given = np.array(split, np.int64) if split else lengths
+    size = None if (sizes := sizes_of(x)) is None else sizes[axis_of(axis, len(sizes))]
+    if given is None and isinstance(size, int) and size % output_count:
+        raise InvalidModelError(f"an axis of size {size} cannot be split into {output_count} equal parts")
     return g.many(
         output_count, "Split", x, given, axis=axis, num_outputs=output_count if given is None else None
     )

@@ -130,6 +130,7 @@ CASES = [
     Case("Einsum", X, normal(1, 4, 5), equation="...ij,...jk"),
     Case("Einsum", normal(3, 3, 2), ROW, normal(3), equation="iij,k,i->ki"),
     Case("Einsum", X, equation="ijk->"),
+    Case("Einsum", normal(0, 3), normal(1, 3), equation="...i,...i"),
     *(
         Case("Conv", x, normal(m, 4 // group, 3, 2), normal(m), group=group, **placing)
         for placing in PLACINGS

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from sonnx_q.errors import InvalidModelError
 from sonnx_q.ops.slicing import sum_by_index
 from tests.ops.cases import Case, check_against_onnxruntime, check_refused, floats, ints, normal, table
 
@@ -96,6 +97,7 @@ def test_matches_onnxruntime(case):
         (Case("Transpose", X, perm=(0, 0, 1)), "not an order"),
         (Case("Tile", X, ints(2)), "one for each"),
         (Case("Split", X, ints(1, 2), outputs=2), "cannot be split"),
+        (Case("Split", X, ints(1, 1, 2), axis=2, outputs=2), "3 parts for 2 outputs"),
         (Case("Split", normal(5), num_outputs=4, outputs=4), "cannot be split"),
         (Case("Slice", X, ints(0), ints(1), ints(0), ints(0)), "zero"),
         (Case("Slice", X, ints(0, 0), ints(1, 1), ints(2, -1)), "twice"),
@@ -117,6 +119,11 @@ def test_matches_onnxruntime(case):
 )
 def test_refuses(case, message):
     check_refused(case, message)
+
+
+def test_an_uneven_split_needs_opset_18():
+    with pytest.raises(InvalidModelError, match="2 equal parts"):
+        Case("Split", normal(5), opset=13, outputs=2).run()
 
 
 def test_sums_by_index_with_common_and_rare_indices():

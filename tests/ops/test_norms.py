@@ -62,6 +62,12 @@ def test_the_first_group_normalization_has_a_scale_for_each_group():
     np.testing.assert_allclose(y, (standard * [[2], [3]] + [[-1], [1]]).reshape(X.shape), 1e-5, 1e-6)
 
 
+def test_an_old_batch_normalization_trains_if_it_has_more_outputs():
+    old = Case("BatchNormalization", X, SCALE, BIAS, *STATISTICS, opset=9, outputs=3).run()
+    np.testing.assert_allclose(old[0].mean((0, 2, 3)), BIAS, atol=1e-6)
+    np.testing.assert_allclose(old[1], 0.9 * STATISTICS[0] + 0.1 * X.mean((0, 2, 3)), atol=1e-6)
+
+
 def test_a_large_mean_does_not_swamp_the_variance():
     x, ones = normal(64, 4, 16, 16) + 1000, np.ones(4, np.float32)
     variance = find("BatchNormalization")(x, ones, ones, ones, ones, momentum=0.0, training_mode=1)[2]
