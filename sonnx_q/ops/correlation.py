@@ -144,7 +144,7 @@ def spread_back(dy: Array, w: Array, windows: Windows, group: int) -> Array:
     dx = _first(np.zeros((len(dy), *windows.sizes, channels), dy.dtype))
     if not (dx.size and dy.size):
         return dx
-    filters = np.ascontiguousarray(filters)
+    filters = np.ascontiguousarray(np.moveaxis(filters, 0, -3))
     for images in _steps(
         len(dy), _budget(w.size // math.prod(w.shape[2:])) // (math.prod(windows.counts) * channels)
     ):
@@ -152,8 +152,8 @@ def spread_back(dy: Array, w: Array, windows: Windows, group: int) -> Array:
         term = np.empty((*part.shape[:-1], channels), dy.dtype)
         for tap, sources, targets in windows.taps():
             if _depthwise(w.shape, group):
-                np.multiply(part, filters[:, *tap].reshape(-1), out=term)
+                np.multiply(part, filters[tap].reshape(-1), out=term)
             else:
-                np.matmul(_by_group(part, group), filters[:, *tap], out=_by_group(term, group))
+                np.matmul(_by_group(part, group), filters[tap], out=_by_group(term, group))
             dx[images][targets] += _first(term)[sources]
     return dx

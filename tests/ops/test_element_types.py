@@ -9,7 +9,8 @@ from sonnx_q.formats.dtypes import E8M0, HALVES, is_integer, numpy_type
 from tests.ops.test_gradients import CASES
 
 MOVERS = """Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile DepthToSpace SpaceToDepth
-    Concat Split Slice Pad Trilu Gather GatherElements GatherND ReverseSequence TensorScatter Compress Where"""
+    Concat Split Slice Pad Trilu Gather GatherElements GatherND ReverseSequence TensorScatter Compress
+    Where"""
 WHOLE = """Abs Sign Relu Add Mul Max Min Clip MatMul Einsum PRelu TopK MaxPool ScatterElements ScatterND
     CumSum CumProd ReduceSum ReduceMax ReduceMin ReduceL1 ReduceSumSquare"""
 
