@@ -15,6 +15,16 @@ from sonnx_q.graph.schemas import schema_of
 _MOST_SHOWN = 64  # a constant with more entries is a weight, on which no conversion depends
 _SAME_FORM = {"Constant", "DequantizeLinear", "QuantizeLinear"}  # and exporters use them ahead of their opset
 
+# Before opset 11, the nearest pixel was found by rounding up along axes that shrink, and down along others.
+_SHRINK_THEN_GROW = """resize () => (float[] y) {
+    one = Constant<value = float {1}>()
+    roi = Constant<value = float[0] {}>()
+    down = Min("in 1", one)
+    up = Max("in 1", one)
+    shrunk = Resize<nearest_mode = "ceil">("in 0", roi, down)
+    y = Resize(shrunk, roi, up)
+}"""
+
 
 def raise_opset(model: ir.Model, version: int) -> None:
     """In place, to at least `version`. Call `inline_functions` and `annotate` first: ranks matter."""
@@ -40,6 +50,9 @@ def _may_change(node: ir.Node, old: int, new: int) -> bool:
 
 
 def _convert(node: ir.Node, old: int, new: int, names: Names) -> None:
+    if old < 11 and _may_shrink_by_nearest(node):
+        _splice(node, onnx.parser.parse_graph(_SHRINK_THEN_GROW), names, old)
+        return
     alone = _alone(node, old)
     try:
         converted = _converted(alone.SerializeToString(), new)
@@ -47,6 +60,13 @@ def _convert(node: ir.Node, old: int, new: int, names: Names) -> None:
         raise UnsupportedError(f"{describe(node)} cannot go from opset {old} to {new}: {error}") from error
     if list(converted.node) != list(alone.graph.node):
         _splice(node, converted, names, old)
+
+
+def _may_shrink_by_nearest(node: ir.Node) -> bool:
+    if node.op_type != "Resize" or node.attributes.get_string("mode", "nearest") != "nearest":
+        return False
+    scales = None if node.inputs[-1] is None else ir.convenience.get_const_tensor(node.inputs[-1])
+    return scales is None or bool((scales.numpy() < 1).any())
 
 
 def _alone(node: ir.Node, opset: int) -> onnx.ModelProto:
@@ -87,18 +107,20 @@ def _splice(node: ir.Node, converted: onnx.GraphProto, names: Names, old: int) -
         for tensor in converted.initializer
         if tensor.name not in values
     ]
-    for step in [*steps, *converted.node]:
+    steps += converted.node
+    heir = next((step for step in reversed(steps) if step.op_type == node.op_type), steps[-1])
+    for step in steps:
         attributes = [ir.serde.deserialize_attribute(attribute) for attribute in step.attribute]
         outputs = [ir.Value(name=name and names.value(f"{base}_{step.op_type}")) for name in step.output]
         made = ir.Node("", step.op_type, [values[name] for name in step.input], attributes, outputs=outputs)
-        if step.op_type in (node.op_type, "Resize", "ScatterElements"):
+        if step is heir:
             made.name, made.doc_string = node.name, node.doc_string
             made.metadata_props.update(node.metadata_props)
         elif node.name:
             made.name = names.node(f"{node.name}_{step.op_type}")
         if step.op_type == "Resize" and old < 11:  # the converter leaves the later defaults, which differ
             made.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
-            made.attributes.add(ir.AttrString("nearest_mode", "ceil" if _shrinks(node) else "floor"))
+            made.attributes.setdefault("nearest_mode", ir.AttrString("nearest_mode", "floor"))
         made.meta.update(node.meta)
         made.meta[DERIVED_FROM] = [*node.meta.get(DERIVED_FROM, ()), (node.name, node.op_type)]
         graph.insert_before(node, made)
@@ -110,9 +132,3 @@ def _splice(node: ir.Node, converted: onnx.GraphProto, names: Names, old: int) -
         after.name, after.type, after.shape = before.name, before.type, before.shape
         before.replace_all_uses_with(after, replace_graph_outputs=True)
     graph.remove(node, safe=True)
-
-
-def _shrinks(resize: ir.Node) -> bool:
-    scales = resize.inputs[-1] if resize.op_type == "Resize" else None
-    tensor = None if scales is None else ir.convenience.get_const_tensor(scales)
-    return tensor is not None and bool((tensor.numpy() <= 1).all())

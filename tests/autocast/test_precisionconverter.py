@@ -148,7 +148,8 @@ def test_the_ir_version_is_capped_where_it_can_be():
 
 
 def test_quantized_pairs_take_half_scales_and_need_no_cast():
-    body = "q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z) d = DequantizeLinear(w, s) y = MatMul(a, d)"
+    body = """q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z)
+        d = DequantizeLinear(w, s) y = MatMul(a, d)"""
     model = square(body, opset=13, s=np.float32(1 / 32), z=np.int8(0), w=(X * 30).astype(np.int8))
     result, x = convert(model), X.astype(np.float16)
     assert (result.opset_import[0].version, casts(result), types(result)["s"]) == (19, [], "float16")
@@ -156,7 +157,8 @@ def test_quantized_pairs_take_half_scales_and_need_no_cast():
 
 
 def test_a_loop_body_follows_its_node_and_its_state_stays_float32():
-    body = """h = Relu(x) n = Constant<value_int = 3>() y = Loop(n, , x) <body = b (int64 i, bool c, float[4,4] s)
+    body = """h = Relu(x) n = Constant<value_int = 3>() y = Loop(n, , x)
+        <body = b (int64 i, bool c, float[4,4] s)
         => (bool c, float[4,4] t) { p = MatMul(h, w) t = Add(s, p) }>"""
     model = square(body, w=normal(4, 4, seed=1))
     result = convert(model, ["t"])
@@ -244,8 +246,8 @@ STEPS = [
     "{y}_q = QuantizeLinear({a}, s, z) {y} = DequantizeLinear({y}_q, s, z)",
     "{y} = If(c) <then_branch = t () => (float[4,4] {y}_t) {{{y}_t = Sub({a}, w)}},"
     "else_branch = e () => (float[4,4] {y}_e) {{{y}_e = Cast<to = 1>({b})}}>",
-    "{y} = Loop(n, , {a}) <body = b (int64 {y}_i, bool {y}_c, float[4,4] {y}_s) => (bool {y}_d, float[4,4] {y}_t)"
-    "{{{y}_d = Identity({y}_c) {y}_m = Min({y}_s, {b}) {y}_t = Sin({y}_m)}}>",
+    "{y} = Loop(n, , {a}) <body = b (int64 {y}_i, bool {y}_c, float[4,4] {y}_s)"
+    "=> (bool {y}_d, float[4,4] {y}_t) {{{y}_d = Identity({y}_c) {y}_m = Min({y}_s, {b}) {y}_t = Sin({y}_m)}}>",
 ]
 
 

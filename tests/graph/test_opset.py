@@ -11,7 +11,7 @@ from tests.support import run_onnxruntime
 from tests.tools_support import nodes, normal, parsed
 
 UP = "s = Constant<value = float[4] {1, 1, 1.5, 2.5}>()"
-DOWN = "s = Constant<value = float[4] {1, 1, 0.6, 0.7}>()"
+DOWN = "s = Constant<value = float[4] {1, 1, 0.6, 1.7}>()"
 OLD_FORMS = [
     (11, "y = Softmax<axis = 1>(x)"),
     (11, "y = Softmax(x)"),
