@@ -2,11 +2,18 @@
 
 import onnx_ir as ir
 
+from sonnx_q.core.infer import infer
+from sonnx_q.core.registry import Operator
+from sonnx_q.errors import InvalidModelError
 from sonnx_q.graph.nodes import subgraphs_of
+
+DECLARED_SHAPES = "declared_shapes"
+"""The key in a body's `meta` for its outputs' shapes in the file. A loop that never runs has no others."""
 
 
 def type_body_inputs(node: ir.Node, body: ir.Graph) -> None:
     """A body's inputs have the types of what the node passes; only a scanned slice has a sure shape."""
+    body.meta.setdefault(DECLARED_SHAPES, [y.shape for y in body.outputs])
     for value in body.inputs:
         value.shape = None
     if node.domain or node.op_type not in ("Loop", "Scan", "SequenceMap"):
@@ -25,6 +32,21 @@ def type_body_inputs(node: ir.Node, body: ir.Graph) -> None:
         for inner, outer, axis in zip(body.inputs[-count:], node.inputs[-count:], axes, strict=False):
             if outer is not None and outer.shape:
                 inner.shape = ir.Shape([n for i, n in enumerate(outer.shape) if i != axis % len(outer.shape)])
+
+
+def infer_leniently(node: ir.Node, op: Operator) -> None:
+    """In a body, shapes that do not fit are an error only if the node is ever run."""
+    try:
+        infer(node, op)
+    except InvalidModelError:
+        if node.graph is None or DECLARED_SHAPES not in node.graph.meta:
+            raise
+        shapes = {x: x.shape for x in node.inputs if x is not None and x.const_value is None}
+        for x in shapes:
+            x.shape = None
+        infer(node, op)
+        for x, shape in shapes.items():
+            x.shape = shape
 
 
 def type_outputs(node: ir.Node) -> None:

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from sonnx_q.core import bodies, functions, mixed_floats
 from sonnx_q.core.builder import Builder
-from sonnx_q.core.infer import declare_input, infer
+from sonnx_q.core.infer import declare_input
 from sonnx_q.core.opsets import stamp
 from sonnx_q.core.registry import OPERATORS, find
 from sonnx_q.core.replay import blaming
@@ -69,7 +69,7 @@ def settle(node: ir.Node, opset: int | None = None) -> Sequence[ir.Value]:
     for subgraph in subgraphs:
         bodies.type_body_inputs(node, subgraph)
         _settle_graph(subgraph)
-    infer(node, op)
+    bodies.infer_leniently(node, op)
     if subgraphs:
         bodies.type_outputs(node)
     return node.outputs

@@ -10,7 +10,6 @@ from sonnx_q.errors import InputError, InvalidModelError, SonnxError, Unsupporte
 from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, DType, is_float
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Meaning = TypeVar("Meaning")
 Gradient: TypeAlias = Array | Callable[[], Array] | None
 """For one input: its gradient, a function that gives it when it is needed, or None."""
 Gradients: TypeAlias = Sequence[Gradient]
@@ -24,13 +23,6 @@ def check_attributes(given: Iterable[str], known: Collection[str]) -> None:
     if unknown := sorted(name for name in given if name not in known):
         expected = ", ".join(sorted(known)) or "none"
         raise UnsupportedError(f"unknown attribute {', '.join(unknown)}; expected {expected}")
-
-
-def choice(attribute: str, given: Any, meanings: Mapping[Any, Meaning]) -> Meaning:
-    """What an attribute's value stands for."""
-    if given not in meanings:
-        raise UnsupportedError(f"{attribute} is {given!r}; expected one of {', '.join(map(str, meanings))}")
-    return meanings[given]
 
 
 class Form:

@@ -5,9 +5,10 @@ import onnx_ir as ir
 
 from sonnx_q.core.builder import Builder, Value
 from sonnx_q.core.functions import inline_graph
-from sonnx_q.core.registry import choice, expansion
+from sonnx_q.core.registry import expansion
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.graph.nodes import dtype_of
+from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.attention_steps import (
     capped,
     exclusion,

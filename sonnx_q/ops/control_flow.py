@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from sonnx_q.core.bodies import DECLARED_SHAPES
 from sonnx_q.core.builder import Builder, Value
 from sonnx_q.core.registry import operator
 from sonnx_q.core.replay import Subgraph
@@ -20,11 +21,17 @@ def if_(condition: Array, *, then_branch: Subgraph, else_branch: Subgraph) -> tu
     return tuple((then_branch if condition.item() else else_branch)())
 
 
-def _stacked(slices: Sequence[Array], result: ir.Value) -> Array:
-    if slices:
-        return np.stack(slices)
-    sizes = [n if isinstance(n, int) else 0 for n in result.shape or ()]
-    return np.empty([0, *sizes], dtype_of(result) or FLOAT32)
+def _stacked(slices: Sequence[Sequence[Array]], body: ir.Graph) -> list[Array]:
+    """One array for each of the body's last outputs, from what it gave in each iteration."""
+    stacks = []
+    for position, collected in enumerate(slices, len(body.outputs) - len(slices)):
+        result, declared = body.outputs[position], body.meta.get(DECLARED_SHAPES)
+        shape = declared[position] if result.shape is None and declared else result.shape
+        sizes = [n if isinstance(n, int) else 0 for n in shape or ()]
+        stacks.append(
+            np.stack(collected) if collected else np.empty([0, *sizes], dtype_of(result) or FLOAT32)
+        )
+    return stacks
 
 
 @operator("Loop")
@@ -44,7 +51,7 @@ def loop(
         state = results[:count]
         for collected, result in zip(slices, results[count:], strict=True):
             collected.append(result)
-    return (*state, *map(_stacked, slices, scanned))
+    return (*state, *_stacked(slices, body.graph))
 
 
 @operator("Scan")
@@ -73,7 +80,7 @@ def scan(
         state = results[:count]
         for collected, result in zip(slices, results[count:], strict=True):
             collected.append(result)
-    stacks = _with_layout(list(map(_stacked, slices, scanned)), scan_output_axes, scan_output_directions)
+    stacks = _with_layout(_stacked(slices, body.graph), scan_output_axes, scan_output_directions)
     return (*state, *(np.moveaxis(y[:: -1 if backward else 1], 0, axis) for y, axis, backward in stacks))
 
 

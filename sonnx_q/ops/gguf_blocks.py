@@ -6,9 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from sonnx_q.core.registry import choice, operator
+from sonnx_q.core.registry import operator
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import FLOAT32, Array, numpy_type
+from sonnx_q.ops.arguments import choice
 
 _NONLINEAR = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8)
 _DOUBLED_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
@@ -47,9 +48,21 @@ def _by_gguf(name: str, blocks: Array) -> Array:
 
 
 _BYTES_PER_256 = {
-    "q2_k": 84, "q3_k": 110, "q4_k": 144, "q5_k": 176, "q6_k": 210, "tq1_0": 54, "tq2_0": 66,
-    "iq1_s": 50, "iq1_m": 56, "iq2_xxs": 66, "iq2_xs": 74, "iq2_s": 82,
-    "iq3_xxs": 98, "iq3_s": 110, "iq4_xs": 136,
+    "q2_k": 84,
+    "q3_k": 110,
+    "q4_k": 144,
+    "q5_k": 176,
+    "q6_k": 210,
+    "tq1_0": 54,
+    "tq2_0": 66,
+    "iq1_s": 50,
+    "iq1_m": 56,
+    "iq2_xxs": 66,
+    "iq2_xs": 74,
+    "iq2_s": 82,
+    "iq3_xxs": 98,
+    "iq3_s": 110,
+    "iq4_xs": 136,
 }
 # Elements in a block, bytes in a block, and the decoder of a [blocks, bytes] array.
 _FORMATS: dict[str, tuple[int, int, Callable[[Array], Array]]] = {

@@ -10,10 +10,11 @@ import numpy as np
 
 from sonnx_q.core.builder import Builder, Value
 from sonnx_q.core.infer import sizes_of
-from sonnx_q.core.registry import Gradients, choice, expansion, operator
+from sonnx_q.core.registry import Gradients, expansion, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32, Array, is_integer, limits
 from sonnx_q.graph.nodes import constant_of
+from sonnx_q.ops.arguments import choice
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
@@ -50,13 +51,13 @@ class _Axis:
     def sources(self, mode: str) -> Array:
         """Where each output position lies in the input."""
         at, (start, end) = np.arange(self.after, dtype=np.float64), self.region
-        width, last = float(self.scale * self.before), self.before - 1
+        last = self.before - 1
         centred = self._unscaled(at + 0.5) - 0.5
         across = at * last / (self.after - 1) if self.after > 1 else np.zeros(self.after)
         cropped = start * last + (end - start) * across if self.after > 1 else at + (start + end) * last / 2
         modes = {
             "half_pixel": centred,
-            "half_pixel_symmetric": centred + self.before / 2 * (1 - self.after / width),
+            "half_pixel_symmetric": self._unscaled(at + (1 - self.after) / 2) + last / 2,
             "pytorch_half_pixel": centred * (self.after > 1),
             "tf_half_pixel_for_nn": centred + 0.5,
             "asymmetric": self._unscaled(at),

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.registry import choice, operator
+from sonnx_q.core.registry import operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.resize import cubic_weight, linear_weight
 
 

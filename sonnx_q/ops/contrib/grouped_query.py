@@ -3,8 +3,9 @@
 import numpy as np
 
 from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.registry import choice, expansion
+from sonnx_q.core.registry import expansion
 from sonnx_q.errors import InvalidModelError
+from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.attention_steps import (
     capped,
     exclusion,

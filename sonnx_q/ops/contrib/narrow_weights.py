@@ -7,10 +7,11 @@ import onnx_ir as ir
 
 from sonnx_q.core.builder import Builder, Value
 from sonnx_q.core.infer import sizes_of
-from sonnx_q.core.registry import choice, expansion
+from sonnx_q.core.registry import expansion
 from sonnx_q.errors import InvalidModelError, UnsupportedError
 from sonnx_q.formats.dtypes import Array, is_float
 from sonnx_q.graph.nodes import dtype_of
+from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.composing import cast_like, ints, plus
 from sonnx_q.ops.contrib.fused import DOMAIN
 

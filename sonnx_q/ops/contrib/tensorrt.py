@@ -7,11 +7,12 @@ from onnx import TensorProto
 
 from sonnx_q.core.builder import Builder, Value
 from sonnx_q.core.infer import sizes_of
-from sonnx_q.core.registry import choice, expansion
+from sonnx_q.core.registry import expansion
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES
 from sonnx_q.formats.table import number_format
 from sonnx_q.graph.nodes import constant_of, dtype_of
+from sonnx_q.ops.arguments import check_choice
 from sonnx_q.ops.composing import cast_like, ints, or_one, size_of, widened
 
 DOMAIN = "trt"
@@ -48,7 +49,7 @@ def fp4_weight(g: Builder, weight: Value, *, block_size: int = 16) -> Value:
 def fp4_dynamic_quantize(
     g: Builder, x: Value, tensor_scale: Value, *, axis: int = 1, block_size: int = 16, scale_type: int = _FP8
 ) -> tuple[Value, Value]:
-    choice("scale_type", scale_type, {_FP8: None})
+    check_choice("scale_type", scale_type, [_FP8])
     x, tensor_scale = widened(g, x), widened(g, tensor_scale)
     peaks = _block_peaks(g, x, axis, block_size)
     scales = g("QuantizeLinear", peaks, g("Mul", tensor_scale, np.float32(6)), output_dtype=_FP8)
@@ -70,7 +71,7 @@ def fp8_dequantize(g: Builder, codes: Value, scale: Value) -> Value:
 def mxfp8_dynamic_quantize(
     g: Builder, x: Value, *, axis: int = -1, block_size: int = 32, output_dtype: int = _FP8
 ) -> tuple[Value, Value]:
-    choice("output_dtype", output_dtype, {_FP8: None})
+    check_choice("output_dtype", output_dtype, [_FP8])
     x = widened(g, x)
     scales = g(
         "Cast", g("Div", _block_peaks(g, x, axis, block_size), np.float32(448)), to=_E8M0, round_mode="up"

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.registry import choice, operator
+from sonnx_q.core.registry import operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32, Array, DType, is_float
+from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.ml.scores import DOMAIN
 
 _CAST_TYPES = {"TO_FLOAT": FLOAT32, "TO_INT64": np.dtype(np.int64), "TO_STRING": np.dtype(object)}

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.registry import choice
 from sonnx_q.formats.dtypes import FLOAT32, Array, DType
+from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.softmax import softmax
 
 DOMAIN = "ai.onnx.ml"

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from sonnx_q.core.registry import check_attributes, choice, operator
+from sonnx_q.core.registry import check_attributes, operator
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.ml.scores import (
     DOMAIN,
     TRANSFORMS,

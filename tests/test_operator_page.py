@@ -1,0 +1,9 @@
+from docs.list_operators import PAGE, page
+
+
+def test_the_page_is_current():
+    assert PAGE.read_text() == page(), "run `python docs/list_operators.py`"
+
+
+def test_no_standard_operator_is_missing():
+    assert [line for line in page().splitlines() if "**missing**" in line] == []
