@@ -18,7 +18,7 @@ INTRODUCTION = f"""\
 
 <!-- Written by list_operators.py. Do not edit. -->
 
-The default domain is understood from opset {OLDEST_OPSET} to {newest_opset("")}, each opset with its own meaning.
+The default domain is understood from opset {OLDEST_OPSET} to {newest_opset("")}, each as it was meant.
 [Running models](running.md#what-is-not-implemented) lists the few options that are refused.
 
 | Kind | Meaning |

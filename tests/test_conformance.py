@@ -21,7 +21,7 @@ FAILING = {
 }
 
 with warnings.catch_warnings(action="ignore"):  # some cases overflow on purpose as they are built
-    CASES = vars(BackendTest(sonnx_q).tests)
+    CASES = dict(vars(BackendTest(sonnx_q).tests))
 
 
 def marked(name):

@@ -21,7 +21,7 @@ def image_decoder(stream: Array, *, pixel_format: str = "RGB") -> Array:
     mode = choice("pixel_format", pixel_format, {"RGB": "RGB", "BGR": "RGB", "Grayscale": "L"})
     try:
         with Image.open(io.BytesIO(stream.tobytes()), formats=_FORMATS) as image:
-            pixels = np.atleast_3d(image.convert(mode))
+            pixels = np.atleast_3d(np.asarray(image.convert(mode)))
     except (OSError, SyntaxError, Image.DecompressionBombError):  # the specification asks for an empty result
         return np.empty((0, 0, len(mode)), np.uint8)
     return pixels[..., ::-1] if pixel_format == "BGR" else pixels

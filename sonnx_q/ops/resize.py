@@ -40,7 +40,7 @@ class _Axis:
     before: int
     after: int
     scale: Fraction | np.float32
-    region: tuple[float, float]
+    region: Sequence[float]
 
     def _unscaled(self, at: Array) -> Array:
         """A ratio of sizes is kept exact, and a given scale is float32: either way, ties stay ties."""
@@ -93,7 +93,7 @@ def _axes(
             "keep_aspect_ratio_policy", policy, {"stretch": None, "not_larger": min, "not_smaller": max}
         )
         if pick is not None:
-            ratios = [pick(ratios)] * len(before)  # type: ignore[type-var]
+            ratios = [pick(ratios)] * len(before)
             after = [math.floor(ratios[0] * n + 0.5) for n in before]
     regions = [(0, 1)] * len(before) if roi is None else roi.reshape(2, -1).T.tolist()
     return [_Axis(*axis) for axis in zip(chosen, before, after, ratios, regions, strict=True)]

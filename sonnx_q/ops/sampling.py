@@ -57,7 +57,7 @@ def sample(
     y: Any = 0
     for corner in itertools.product(*per_axis):
         indices, weights = zip(*corner, strict=True)
-        y = y + pixels[batch, *indices] * math.prod(weights)[..., None]
+        y = y + pixels[batch, *indices] * np.prod(weights, 0)[..., None]
     return np.moveaxis(y, -1, 1)
 
 

@@ -54,7 +54,8 @@ def test_functions_with_defaults_omitted_inputs_subgraphs_and_calls_of_their_own
 
 
 def test_a_function_is_read_at_its_own_opset():
-    text = '{ y = local.f(x) } <domain: "local", opset_import: ["": 11]> f(p) => (q) { q = Softmax<axis = 0>(p) }'
+    text = """{ y = local.f(x) }
+    <domain: "local", opset_import: ["": 11]> f(p) => (q) { q = Softmax<axis = 0>(p) }"""
     assert sonnx_q.run_model(parsed(MAIN + text, local=1), [X])[0].sum() == pytest.approx(1)
 
 

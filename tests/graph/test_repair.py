@@ -20,7 +20,8 @@ def test_a_sound_model_needs_no_warning(caplog):
 
 def test_unsorted_nodes_even_where_only_a_subgraph_shows_it(caplog):
     model = graph_of("""
-        y = If(c) <then_branch = t() => (p) { p = Neg(b)  b = Abs(a) }, else_branch = e() => (q) { q = Abs(x) }>
+        y = If(c) <then_branch = t() => (p) { p = Neg(b)  b = Abs(a) },
+                   else_branch = e() => (q) { q = Abs(x) }>
         a = Relu(x)
         c = Constant<value = bool {1}>()""")
     assert sonnx_q.run_model(model, [X])["y"].tolist() == [0, -2]

@@ -12,7 +12,11 @@ from sonnx_q.formats.dtypes import FLOAT32, Array, DType, is_float
 from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.ml.scores import DOMAIN
 
-_CAST_TYPES = {"TO_FLOAT": FLOAT32, "TO_INT64": np.dtype(np.int64), "TO_STRING": np.dtype(object)}
+_CAST_TYPES: dict[str, DType] = {
+    "TO_FLOAT": FLOAT32,
+    "TO_INT64": np.dtype(np.int64),
+    "TO_STRING": np.dtype(object),
+}
 
 
 @operator("ArrayFeatureExtractor", domain=DOMAIN)
@@ -144,7 +148,7 @@ def dict_vectorizer(
 ) -> Array:
     """The result has the type of the values; Python's floats are taken as float32."""
     sample = next(iter(x.values()), 0.0)
-    dtype = getattr(sample, "dtype", {float: FLOAT32, int: np.int64}.get(type(sample), object))
+    dtype: Any = getattr(sample, "dtype", {float: FLOAT32, int: np.int64}.get(type(sample), object))
     missing = "" if isinstance(sample, str) else 0
     return np.array([[x.get(key, missing) for key in string_vocabulary or int64_vocabulary]], dtype)
 
