@@ -11,7 +11,7 @@ from sonnx_q.core.opsets import stamp
 from sonnx_q.core.registry import OPERATORS, find
 from sonnx_q.core.replay import blaming
 from sonnx_q.errors import InvalidModelError
-from sonnx_q.graph.nodes import attributes_of, subgraphs_of
+from sonnx_q.graph.nodes import attributes_of, subgraphs_of, type_initializers
 
 
 def normalize(model: ir.Model, overridden: Collection[str] = ()) -> ir.Graph:
@@ -38,10 +38,7 @@ def normalize(model: ir.Model, overridden: Collection[str] = ()) -> ir.Graph:
 
 
 def _settle_graph(graph: ir.Graph, mixes: bool = False) -> None:
-    for value in graph.initializers.values():
-        if value.const_value is not None:
-            value.type = ir.TensorType(value.const_value.dtype)
-            value.shape = ir.Shape(value.const_value.shape.numpy())
+    type_initializers(graph)
     for node in list(graph):
         with blaming(node, InvalidModelError):
             if mixes:

@@ -59,6 +59,14 @@ def constant_value(array: Array, name: str | None = None) -> ir.Value:
     )
 
 
+def type_initializers(graph: ir.Graph) -> None:
+    """An initializer that cannot be overridden has the type and shape of its data."""
+    for value in graph.initializers.values():
+        if value.const_value is not None and not value.is_graph_input():
+            value.type = ir.TensorType(value.const_value.dtype)
+            value.shape = ir.Shape(value.const_value.shape.numpy())
+
+
 def constant_of(value: ir.Value | None) -> Array | None:
     """The array behind a value that is known before the run. It may be a view of a file."""
     return None if value is None or value.const_value is None else array_of(value.const_value)

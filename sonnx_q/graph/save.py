@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from sonnx_q.errors import InvalidModelError, SonnxError
+from sonnx_q.graph.nodes import type_initializers
 from sonnx_q.graph.protos import restore_map_types
 from sonnx_q.graph.repair import repair, sort
 
@@ -26,6 +27,7 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     """
     sort(model.graph)  # a caller's edits are no flaw to be logged
     repair(model)
+    type_initializers(model.graph)
     model.graph.name = model.graph.name or "main"
     try:
         proto = ir.serde.serialize_model(model)

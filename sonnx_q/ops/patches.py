@@ -27,7 +27,7 @@ def col2im(
     check_shape("the input", x, (len(x), leading[1] * math.prod(block), math.prod(windows.counts)))
     patches, y = x.reshape(*leading, *block, *windows.counts), np.zeros(leading + image, x.dtype)
     for tap, which, where in windows.taps():
-        y[where] += patches[:, :, *tap][which]
+        y[where] += patches[(slice(None), slice(None), *tap, *which)]
     return y
 
 

@@ -5,9 +5,11 @@ from sonnx_q import autograd
 from tests.ops.cases import normal
 from tests.texts import parsed
 
-MODEL = """g(float[2, 3] x, float[2, 3] elsewhere, float[3] unused) => (dx, dw, dunused) <float[3] w = {1, 2, 3}> {
+MODEL = """g(float[2, 3] x, float[2, 3] elsewhere, float[3] unused) => (dx, dw, dunused)
+<float[3] w = {1, 2, 3}> {
     h = Relu(x)
-    dx, dw, dunused = ai.onnx.preview.training.Gradient<xs = ["h", "w", "unused"], y = "loss">(elsewhere, w, unused)
+    dx, dw, dunused = ai.onnx.preview.training.Gradient<xs = ["h", "w", "unused"], y = "loss">
+        (elsewhere, w, unused)
     product = Mul(h, w)
     loss = ReduceSumSquare(product)
 }"""

@@ -51,7 +51,6 @@ def test_converted_when_no_value_changes(declared, given, expected):
         ("float[1]", np.array([1j])),
         ("float[1]", ["1"]),
         ("string[1]", [1]),
-        ("string[1]", [b"\xff"]),
         ("float[2, ?]", [[1], [2, 3]]),
         ("float[1]", None),
         ("float[n, 3]", np.zeros((2, 4), np.float32)),

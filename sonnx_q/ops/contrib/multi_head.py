@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Value
+from sonnx_q.core.builder import Builder, Operand, Value
 from sonnx_q.core.registry import expansion
 from sonnx_q.errors import UnsupportedError
 from sonnx_q.ops.attention_steps import exclusion, join_heads, scores_of, split_heads, weighted
@@ -159,7 +159,7 @@ def multi_head_attention(
     key, rank = with_rank(g, key, 3)
     heads = [query, key, value]
     width = size_of(g, query, -1)
-    starts = [ints(0), width, g("Add", width, width), ints(np.iinfo(np.int64).max)]
+    starts: list[Operand] = [ints(0), width, g("Add", width, width), ints(np.iinfo(np.int64).max)]
     for i in range(3 if rank == 3 else 1):  # keys and values that come in heads have had their bias
         heads[i] = split_heads(g, plus(g, heads[i], bias and g("Slice", bias, *starts[i : i + 2])), num_heads)
     for i, past in enumerate((past_key, past_value), 1):
