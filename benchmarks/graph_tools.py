@@ -40,8 +40,12 @@ def linear_model(codes: int | None) -> onnx.ModelProto:
         ]
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, SIDE]) for name in "xy")
     nodes.append(helper.make_node("Gemm", ["x", "d"], ["y"], transB=1))
-    graph = helper.make_graph(nodes, "g", [x], [y], [numpy_helper.from_array(w, n) for n, w in weights.items()])
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20), helper.make_opsetid("trt", 1)])
+    graph = helper.make_graph(
+        nodes, "g", [x], [y], [numpy_helper.from_array(w, n) for n, w in weights.items()]
+    )
+    return helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", 20), helper.make_opsetid("trt", 1)]
+    )
 
 
 def megabytes(field: str) -> float:
@@ -73,7 +77,9 @@ def report_rewrites() -> bool:
     for name, codes in CASES.items():
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh:  # no case reuses another's memory
             took, baseline, extra = fresh.submit(measure, codes).result()
-        print(f"{name:16}{took * 1e3:6.0f} ms {took / baseline:5.1f} x {baseline * 1e3:.0f} ms {extra:6.0f} MB")
+        print(
+            f"{name:16}{took * 1e3:6.0f} ms {took / baseline:5.1f} x {baseline * 1e3:.0f} ms {extra:6.0f} MB"
+        )
         holds &= took <= MOST_TIMES * baseline and extra < MOST_MEGABYTES
     return holds
 
@@ -86,7 +92,9 @@ def report_conversion(path: str, feed_path: str) -> None:
         model = convert_to_mixed_precision(path, low, True, feed, reasons=reasons)
         onnx.checker.check_model(model, full_check=True)
         got = sonnx_q.prepare(model).run(feed)
-        errors = [np.linalg.norm(y - want) / np.linalg.norm(want) for y, want in zip(got, wanted, strict=True)]
+        errors = [
+            np.linalg.norm(y - want) / np.linalg.norm(want) for y, want in zip(got, wanted, strict=True)
+        ]
         print(
             f"{low}: {model.ByteSize() / 1e6:.0f} MB, {len(reasons)} nodes kept in float32, "
             f"relative L2 error {np.max(errors):.1e} (worst output)"

@@ -1,6 +1,6 @@
 """A two-way bridge between a SINGA-style training framework and ONNX, made for quantized models."""
 
-from sonnx_q import autograd, device, layer, model, opt, singa_wrap, sonnx, tensor
+from sonnx_q import autocast, autograd, device, layer, model, opt, quantization, singa_wrap, sonnx, tensor
 from sonnx_q.errors import InputError, InvalidModelError, SonnxError, UnsupportedError
 from sonnx_q.quantization.ptq.api import quantize
 from sonnx_q.report.comparison import compare
@@ -12,6 +12,7 @@ __all__ = [
     "InvalidModelError",
     "SonnxError",
     "UnsupportedError",
+    "autocast",
     "autograd",
     "compare",
     "device",
@@ -19,6 +20,7 @@ __all__ = [
     "model",
     "opt",
     "prepare",
+    "quantization",
     "quantize",
     "run_model",
     "run_node",

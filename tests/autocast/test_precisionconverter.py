@@ -247,7 +247,8 @@ STEPS = [
     "{y} = If(c) <then_branch = t () => (float[4,4] {y}_t) {{{y}_t = Sub({a}, w)}},"
     "else_branch = e () => (float[4,4] {y}_e) {{{y}_e = Cast<to = 1>({b})}}>",
     "{y} = Loop(n, , {a}) <body = b (int64 {y}_i, bool {y}_c, float[4,4] {y}_s)"
-    "=> (bool {y}_d, float[4,4] {y}_t) {{{y}_d = Identity({y}_c) {y}_m = Min({y}_s, {b}) {y}_t = Sin({y}_m)}}>",
+    "=> (bool {y}_d, float[4,4] {y}_t) {{{y}_d = Identity({y}_c) "
+    "{y}_m = Min({y}_s, {b}) {y}_t = Sin({y}_m)}}>",
 ]
 
 

@@ -97,7 +97,7 @@ class _Folder:
             return tensor_of(find("Cast").compute([array_of(tensor)], attributes)[0])
 
         if _is_worth_folding(node, tensor):
-            folded = ir.LazyTensor(cast, y.dtype, ir.Shape(tensor.shape))
+            folded = ir.LazyTensor(cast, y.dtype, ir.Shape(tensor.shape.numpy()))
             self._replace(node, weight, self._add(folded, node, weight))
 
     def quantize(self, node: ir.Node) -> bool:

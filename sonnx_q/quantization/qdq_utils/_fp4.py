@@ -97,7 +97,7 @@ def _replace_marker(marker: ir.Node, names: Names, cache: dict[tuple[object, ...
         assert isinstance(weight.graph, ir.Graph)
         for constant in cache[key]:
             weight.graph.register_initializer(constant)
-    output = ir.Value(name=y.name, type=ir.TensorType(dtype), shape=ir.Shape(tensor.shape))
+    output = ir.Value(name=y.name, type=ir.TensorType(dtype), shape=ir.Shape(tensor.shape.numpy()))
     assert marker.graph is not None
     marker.graph.insert_before(marker, _decoders(name, cache[key], output, layout, names.value, names.node))
     y.replace_all_uses_with(output, replace_graph_outputs=True)

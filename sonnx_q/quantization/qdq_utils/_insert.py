@@ -11,7 +11,7 @@ import onnx
 
 from sonnx_q.core.registry import OPERATORS
 from sonnx_q.errors import InputError
-from sonnx_q.formats.dtypes import FLOAT32, Array
+from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, DType, onnx_type
 from sonnx_q.formats.linear import spread
 from sonnx_q.quantization.qdq_utils import _make as make
 
@@ -38,6 +38,9 @@ def insert_dq_nodes(
     readers, chains = _readers(graph), {}
     for name, given in scales.items():
         weight, scale = _weight(readers, name), np.asarray(given)
+        dtype = scale.dtype if weight.dtype is None else make.dtype_from(weight.dtype)
+        if scale.dtype not in (FLOAT32, *HALVES):
+            scale = scale.astype(dtype)
         codes = np.asarray(_entry(quantized_weights, name, "quantized_weights"))
         if weight.shape is not None and tuple(weight.shape) != codes.shape:
             raise InputError(f"weight {name!r} has shape {tuple(weight.shape)}, but its codes {codes.shape}")
@@ -51,6 +54,8 @@ def insert_dq_nodes(
         output = make.make_gs_dequantize_output(name, codes.shape, scale.dtype)
         layout = _layout(name, codes.shape, scale, attributes)
         chains[name] = [make.make_gs_dequantize_node(name, inputs, [output], layout)]
+        if scale.dtype != dtype:
+            chains[name].append(_cast(f"{name}_DequantizeLinear_Cast", output, dtype))
     _splice(graph, readers, chains)
 
 
@@ -88,7 +93,8 @@ def insert_pre_quant_scale_nodes(
     readers, planned = _readers(graph), []
     for name, given in pre_quant_scale.items():
         activation = _entry(input_tensors, name, "input_tensors")
-        dequantized = readers.get(f"{name}_DequantizeLinear_Output", [])
+        base = f"{name}_DequantizeLinear"
+        dequantized = readers.get(f"{base}_Cast") or readers.get(f"{base}_Output", [])
         products = [(g, n) for g, n, _ in dequantized if n.op in ("Gemm", "MatMul")]
         slots = [(g, n, i) for g, n in products for i, x in enumerate(n.inputs[:2]) if x.name == activation]
         if not slots:
@@ -130,6 +136,11 @@ def _readers(graph: gs.Graph) -> _Readers:
             for position, x in enumerate(node.inputs):
                 readers.setdefault(x.name, []).append((owner, node, position))
     return readers
+
+
+def _cast(name: str, x: gs.Tensor, dtype: DType) -> gs.Node:
+    attributes, output = {"to": int(onnx_type(dtype))}, make.variable(name, x.shape, dtype)
+    return make.graphsurgeon().Node("Cast", name, attributes, [x], [output])
 
 
 def _weight(readers: _Readers, name: str) -> gs.Tensor:

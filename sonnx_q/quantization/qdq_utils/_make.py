@@ -62,7 +62,7 @@ def constant(name: str, values: Array) -> gs.Constant:
     return gs.Constant(name, gs.ir.tensor.LazyValues(onnx.numpy_helper.from_array(values, name)))
 
 
-def _variable(name: str, shape: Sequence[int], dtype: int | DTypeLike) -> gs.Variable:
+def variable(name: str, shape: Sequence[int], dtype: int | DTypeLike) -> gs.Variable:
     known = dtype_from(dtype)
     is_native = known.isbuiltin == 1 and not isinstance(dtype, int)
     return graphsurgeon().Variable(name, known if is_native else int(onnx_type(known)), shape)
@@ -107,7 +107,7 @@ def make_gs_awq_scale(name: str, scale: Array) -> gs.Constant:
 
 def make_gs_quantize_output(name: str, shape: Sequence[int], dtype: int) -> gs.Variable:
     """The variable `<name>_QuantizeLinear_Output`."""
-    return _variable(f"{name}_QuantizeLinear_Output", shape, dtype)
+    return variable(f"{name}_QuantizeLinear_Output", shape, dtype)
 
 
 def make_gs_quantize_node(name: str, inputs: Sequence[gs.Tensor], outputs: Sequence[gs.Tensor]) -> gs.Node:
@@ -117,7 +117,7 @@ def make_gs_quantize_node(name: str, inputs: Sequence[gs.Tensor], outputs: Seque
 
 def make_gs_dequantize_output(name: str, shape: Sequence[int], dtype: DTypeLike) -> gs.Variable:
     """The variable `<name>_DequantizeLinear_Output`."""
-    return _variable(f"{name}_DequantizeLinear_Output", shape, dtype)
+    return variable(f"{name}_DequantizeLinear_Output", shape, dtype)
 
 
 def make_gs_dequantize_node(
@@ -132,7 +132,7 @@ def make_gs_dequantize_node(
 
 def make_gs_pre_quant_scale_output(name: str, shape: Sequence[int], dtype: DTypeLike) -> gs.Variable:
     """The variable `<name>_PQS_Tensor`."""
-    return _variable(f"{name}_PQS_Tensor", shape, dtype)
+    return variable(f"{name}_PQS_Tensor", shape, dtype)
 
 
 def make_gs_pre_quant_scale_node(

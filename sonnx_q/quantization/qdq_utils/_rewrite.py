@@ -18,7 +18,13 @@ def rewriting(proto: onnx.ModelProto) -> Iterator[ir.Model]:
         raise InputError(f"expected an onnx.ModelProto, as onnx.load gives, not {type(proto).__name__}")
     model = Source(proto).model()
     yield model
-    proto.CopyFrom(to_proto(model))
+    result = to_proto(model)
+    # Field by field, so that a caller who holds `proto.graph` sees the change.
+    proto.graph.CopyFrom(result.graph)
+    proto.ir_version = result.ir_version
+    for field in ("opset_import", "functions"):
+        proto.ClearField(field)
+        getattr(proto, field).extend(getattr(result, field))
 
 
 def stored(value: ir.Value | None) -> ir.Value | None:

@@ -115,8 +115,9 @@ def test_casts_and_constant_nodes_are_seen_through():
 def test_a_weight_that_is_listed_as_an_input_is_folded():
     text = "g (float[3] w) => (float[3] y) {q = QuantizeLinear(w, s, z) y = DequantizeLinear(q, s, z)}"
     model = parsed(text, w=normal(3), s=STEP, z=ZERO)
+    graph = model.graph
     assert_same_results(model)
-    assert not model.graph.input
+    assert not graph.input
 
 
 def test_the_opset_rises_to_what_the_nodes_need():

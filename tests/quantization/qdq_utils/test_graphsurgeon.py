@@ -120,6 +120,16 @@ def test_a_pre_quant_scale_divides_the_activation(is_transposed):
     assert_near(run_checked(model, x=X.T if is_transposed else X), [X / scale @ (CODES * STEPS)], 1e-5)
 
 
+@pytest.mark.parametrize(("dtype", "stored"), [(np.float16, np.float16), (np.float64, np.float32)])
+def test_a_scale_of_another_type_than_its_weight_gives_a_valid_model(dtype, stored):
+    graph = graph_of()
+    q.insert_dq_nodes(graph, {"w": BLOCKED.astype(dtype)}, {"w": CODES}, BLOCKS)
+    q.insert_pre_quant_scale_nodes(graph, {"w": "x"}, {"w": np.full(40, 2.0)})
+    model = gs.export_onnx(graph)
+    assert weights(model)["w_scale"].dtype == stored
+    assert_near(run_checked(model, x=X), [X / 2 @ (CODES * STEPS)], 2e-3)
+
+
 def test_a_weight_is_replaced_for_readers_in_subgraphs():
     body = """c = Constant<value = bool {1}>() a = MatMul(x, w) y = If(c) <
         then_branch = t () => (float[2,3] s) { b = MatMul(x, w) s = Add(a, b) },
