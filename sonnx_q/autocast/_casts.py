@@ -30,40 +30,43 @@ class Caster:
         self._low, self._keep_io_types, self._most_bytes = low, keep_io_types, most_converted_bytes
 
     def apply(self, graph: ir.Graph, plans: Mapping[ir.Node, Plan]) -> None:
-        for each in list(graphs_of(graph)):
-            for value in values_of(each):
-                if not value.is_graph_input():
-                    discard(value)
+        for value in [value for each in graphs_of(graph) for value in values_of(each)]:
+            if not value.is_graph_input():
+                discard(value)
         names, nodes, narrow = Names(graph), nodes_of(graph), Narrower(self._low)
         needs = {use: dtype for node in nodes for use, dtype in self._needs(node, plans.get(node)).items()}
-        exits = {}
-        for each in list(graphs_of(graph)):
-            edge = FLOAT if self._keep_io_types or each is not graph else self._low
-            for output in dict.fromkeys(each.outputs):
-                if not output.is_graph_input() and (is_float32(output) or output.dtype == self._low):
-                    exits[output] = _add_exit(each, output)
-                    if is_float32(output):
-                        needs[exits[output], 0] = edge
-        for node in nodes:
-            if node in plans:
-                retype(node, plans[node], narrow)
-            elif _is_cast(node) and is_float32(node.outputs[0]) and _type_read(node) in (FLOAT, self._low):
-                _bypass(node)  # a reader that needs float32 gets its Cast below
+        exits = self._add_exits(graph, needs)
         for value in graph.inputs:
             if is_float32(value) and not self._keep_io_types and not value.is_initializer():
                 value.type = ir.TensorType(self._low)
-        for value, readers in self._readers(needs).items():
-            self._supply(value, readers, names, narrow)
         for node in nodes:
-            if (
-                _is_cast(node)
-                and node.graph is not None
-                and _type_read(node) == node.outputs[0].dtype == self._low
-            ):
-                _bypass(node)
+            if node in plans:
+                retype(node, plans[node], narrow)
+        _bypass_casts(nodes, (FLOAT, self._low), FLOAT)
+        for value, readers in _readers(needs).items():
+            if readers.low_precision_nodes and value.dtype != self._low:
+                lowered = self._lowered(value, bool(readers.high_precision_nodes), names, narrow)
+                _serve(readers.low_precision_nodes, lowered)
+        # Widening comes last, when the readers of a Cast that has become idle have joined those of its input.
+        _bypass_casts(nodes, (self._low,), self._low)
+        for value, readers in _readers(needs).items():
+            if readers.high_precision_nodes and value.dtype == self._low:
+                _serve(readers.high_precision_nodes, _add_cast(value, value, FLOAT, names))
         for output, node in exits.items():
             _remove_exit(node, output, exits, names)
         narrow.warn()
+
+    def _add_exits(self, main: ir.Graph, needs: Needs) -> dict[ir.Value, ir.Node]:
+        exits = {}
+        for graph in list(graphs_of(main)):
+            for output in dict.fromkeys(graph.outputs):
+                if not output.is_graph_input() and (is_float32(output) or output.dtype == self._low):
+                    exits[output] = _add_exit(graph, output)
+                    if is_float32(output):
+                        needs[exits[output], 0] = (
+                            FLOAT if self._keep_io_types or graph is not main else self._low
+                        )
+        return exits
 
     def _needs(self, node: ir.Node, plan: Plan | None) -> Needs:
         """The type in which a node needs each input that was float32. Some take whichever there is."""
@@ -77,30 +80,6 @@ class Caster:
             is_exact = floats[0].is_initializer() or (source and source.op_type in ("Cast", "Constant"))
             return {(node, 0): FLOAT} if is_exact and node.outputs[0].dtype != FLOAT else {}
         return {(node, i): self._low if plan and i in plan.inputs else FLOAT for i in floats}
-
-    def _readers(self, needs: Needs) -> dict[ir.Value, InitializerConsumerTracker]:
-        readers: dict[ir.Value, InitializerConsumerTracker] = defaultdict(InitializerConsumerTracker)
-        for (node, position), dtype in needs.items():
-            if (value := node.inputs[position]) is not None:
-                tracker = readers[value]
-                group = tracker.high_precision_nodes if dtype == FLOAT else tracker.low_precision_nodes
-                group.append(InputIndexTracker(node, position))
-        return readers
-
-    def _supply(
-        self, value: ir.Value, readers: InitializerConsumerTracker, names: Names, narrow: Narrower
-    ) -> None:
-        if value.dtype == self._low:
-            unserved = readers.high_precision_nodes
-            other = _add_cast(value, value, FLOAT, names) if unserved else value
-        else:
-            unserved = readers.low_precision_nodes
-            other = (
-                self._lowered(value, bool(readers.high_precision_nodes), names, narrow) if unserved else value
-            )
-        for reader in unserved:
-            assert isinstance(reader.node, ir.Node)
-            reader.node.replace_input_with(reader.node_index, other)
 
     def _lowered(self, value: ir.Value, is_shared: bool, names: Names, narrow: Narrower) -> ir.Value:
         """A float32 value in the low type. It is itself changed, unless it is needed in float32 too."""
@@ -134,8 +113,26 @@ def _is_cast(node: ir.Node) -> bool:
     return not node.domain and node.op_type == "Cast"
 
 
-def _type_read(cast: ir.Node) -> ir.DataType | None:
-    return None if cast.inputs[0] is None else cast.inputs[0].dtype
+def _readers(needs: Needs) -> dict[ir.Value, InitializerConsumerTracker]:
+    readers: dict[ir.Value, InitializerConsumerTracker] = defaultdict(InitializerConsumerTracker)
+    for (node, position), dtype in needs.items():
+        if (value := node.inputs[position]) is not None:
+            tracker = readers[value]
+            group = tracker.high_precision_nodes if dtype == FLOAT else tracker.low_precision_nodes
+            group.append(InputIndexTracker(node, position))
+    return readers
+
+
+def _serve(readers: list[InputIndexTracker], value: ir.Value) -> None:
+    for reader in readers:
+        assert isinstance(reader.node, ir.Node)
+        reader.node.replace_input_with(reader.node_index, value)
+
+
+def _bypass_casts(nodes: list[ir.Node], sources: tuple[ir.DataType, ...], target: ir.DataType) -> None:
+    for node in filter(_is_cast, nodes):
+        if (x := node.inputs[0]) is not None and x.dtype in sources and node.outputs[0].dtype == target:
+            _bypass(node)
 
 
 def _bypass(node: ir.Node) -> None:

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
+from onnx.reference import ReferenceEvaluator
 
 from sonnx_q import InputError, UnsupportedError
 from sonnx_q.autocast.precisionconverter import (
@@ -104,6 +105,11 @@ def test_existing_casts_merge_with_the_new_ones():
     result = convert(square(body, inputs=", int64[4] n"))
     assert casts(result) == ["count"]
     assert_near(run_checked(result, x=X, n=[1, 2, 3, 4]), [np.abs(X) * [1, 2, 3, 4]], 1e-3)
+
+
+def test_readers_on_both_sides_of_a_cast_that_became_idle_share_one_cast():
+    model = square("half = Cast<to = 10>(x) wide = Cast<to = 1>(half) y = Add(x, wide)")
+    assert casts(convert(model, ["y"])) == ["x_cast_to_fp32", "y_cast_to_fp16"]
 
 
 def test_a_rounding_that_the_model_asks_for_stays():
@@ -246,7 +252,8 @@ STEPS = [
     "{y}_q = QuantizeLinear({a}, s, z) {y} = DequantizeLinear({y}_q, s, z)",
     "{y} = If(c) <then_branch = t () => (float[4,4] {y}_t) {{{y}_t = Sub({a}, w)}},"
     "else_branch = e () => (float[4,4] {y}_e) {{{y}_e = Cast<to = 1>({b})}}>",
-    "{y} = Loop(n, , {a}) <body = b (int64 {y}_i, bool {y}_c, float[4,4] {y}_s)"
+    "{y}_g = Constant<value = bool {{1}}>() {y} = Loop(n, {y}_g, {a})"
+    "<body = b (int64 {y}_i, bool {y}_c, float[4,4] {y}_s)"
     "=> (bool {y}_d, float[4,4] {y}_t) {{{y}_d = Identity({y}_c) "
     "{y}_m = Min({y}_s, {b}) {y}_t = Sin({y}_m)}}>",
 ]
@@ -270,7 +277,7 @@ def test_any_split_of_a_random_graph_is_valid_and_runs(data, short, keep, condit
     result = convert(model, high, low, keep_io_types=keep, low_precision_type=short)
 
     feed = {"x": X, "n": np.array(2), "c": np.array(condition)}
-    for got, want in zip(run_checked(result, **feed), run_onnxruntime(model, feed), strict=True):
+    for got, want in zip(run_checked(result, **feed), ReferenceEvaluator(model).run(None, feed), strict=True):
         np.testing.assert_allclose(got, want, 0.03, 0.1)  # a quantizer may move by a step
     found = types(result)
     for graph in graphs(result):
