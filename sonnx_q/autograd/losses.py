@@ -13,7 +13,7 @@ _LEAST_PROBABILITY = 1e-4
 
 def _target(t: Any, x: Tensor) -> Tensor:
     target = as_tensor(t, x.data.dtype)
-    if target.shape != x.shape:
+    if target.ndim() != x.ndim() or any(m not in (1, n) for m, n in zip(target.shape, x.shape, strict=True)):
         if [n for n in target.shape if n != 1] != [n for n in x.shape if n != 1]:
             raise InputError(f"the target has shape {target.shape}; expected {x.shape}")
         target = target.reshape(call("Shape", x))

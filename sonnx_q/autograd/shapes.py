@@ -73,8 +73,10 @@ def scatter_elements(x: Tensor, indices: Any, updates: Any, axis: int = 0) -> Te
 
 
 def tile(x: Tensor, repeats: Any) -> Tensor:
-    """Missing counts, for the first axes, are 1."""
+    """As in NumPy, the shorter of the shape and `repeats` gains ones in front."""
     counts = integers(repeats)
+    if counts.size() > x.ndim():
+        x = unsqueeze(x, list(range(counts.size() - x.ndim())))
     missing = [1] * (x.ndim() - counts.size())
     if missing:
         counts = integers([*missing, repeats] if isinstance(repeats, Tensor | int) else [*missing, *repeats])

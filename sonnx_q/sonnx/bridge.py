@@ -1,7 +1,7 @@
 """Apache SINGA's own tensors and recorded graphs. SINGA is never imported: its objects bring it along."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,7 @@ def replay_singa_graph(inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Te
     """
     ops: dict[tuple[int, int], Any] = {}
     known = {_key(x.creator, id(x)): _leaf(x) for x in inputs}
+    held = {id(x.data): known[_key(x.creator, id(x))] for x in inputs}  # a loss keeps only its target's data
     waiting = [(y.creator, id(y)) for y in outputs]
     with tracing():
         while waiting:
@@ -55,7 +56,7 @@ def replay_singa_graph(inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Te
                     raise UnsupportedError(f"SINGA's {op.name} was called twice, which overwrote its record")
                 waiting += missing
             else:
-                results = _applied(op, [known[_key(*source[:2])] for source in op.src])
+                results = _applied(op, [known[_key(*source[:2])] for source in op.src], held)
                 known.update({(id(op), position): y for position, y in enumerate(results)})
     return [known[_key(x.creator, id(x))] for x in (*inputs, *outputs)]
 
@@ -74,23 +75,25 @@ def _leaf(x: Any) -> Tensor:
     return Tensor(data=array_of(x), stores_grad=x.stores_grad, name=x.name if is_named else None)
 
 
-def _setting(value: Any) -> Any:
+def _setting(value: Any, held: Mapping[int, Tensor]) -> Any:
+    if id(value) in held:
+        return held[id(value)]
     is_tensor = is_singa_tensor(value) or hasattr(value, "GetFloatValue")
     return constant(array_of(value)) if is_tensor else value
 
 
-def _applied(op: Any, xs: list[Tensor]) -> Sequence[Tensor]:
+def _applied(op: Any, xs: list[Tensor], held: Mapping[int, Tensor]) -> Sequence[Tensor]:
     kind = type(op).__name__
     if kind in ("_Conv2d", "_Pooling2d"):
         return [_windowed(op, *xs)]
     if kind == "_BatchNorm2d":
-        mean, variance = _setting(op.running_mean), _setting(op.running_var)
+        mean, variance = _setting(op.running_mean, held), _setting(op.running_var, held)
         if (scale := xs[1].name or "").endswith("scale"):
             mean.name, variance.name = (scale.removesuffix("scale") + f"running_{x}" for x in ("mean", "var"))
         return [autograd.batchnorm_2d(BatchNormHandle(op.handle.factor), xs[0], xs[1], xs[2], mean, variance)]
     if kind not in CLASSES or not type(op).__module__.startswith("singa."):
         raise UnsupportedError(f"SINGA's operator {kind} has no form in ONNX")
-    settings = {name: _setting(vars(op)[name]) for name in CLASSES[kind].settings if name in vars(op)}
+    settings = {name: _setting(vars(op)[name], held) for name in CLASSES[kind].settings if name in vars(op)}
     if kind == "Slice" and settings.get("steps") is not None:
         settings["steps"] = settings["steps"][: len(settings["starts"])]  # its default has one for every axis
     if kind == "Dropout":

@@ -28,7 +28,8 @@ def to_onnx(
     Parameters have their present values. `dynamic_axes` maps an input or output, or its name, to
     `{axis: symbol}` or a list of axes. `opset` defaults to the lowest from 21 up that holds the graph.
     """
-    starts, ends = _listed(inputs), _listed(y)
+    # SINGA programs list Clip's bounds and Reshape's shape among the inputs. They are constants.
+    starts, ends = [x for x in _listed(inputs) if not isinstance(x, int | float | tuple)], _listed(y)
     if not ends:
         raise InputError("there is no output to export")
     axes = dict(dynamic_axes or {})
@@ -89,5 +90,6 @@ def _written_alone(link: Link) -> Writer:
         elif x is not None:
             writer.values[x] = writer.claim(ir.Value(), x.name or role, Claim.MADE_UP)
     writer.write(link, link.name)
+    writer.claim(writer.values[Output(link, 0)], link.output_name(0), Claim.INTERFACE)
     writer.settle_names()
     return writer

@@ -6,11 +6,13 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from sonnx_q.core.eager import as_tensor
+from sonnx_q.autograd.elementwise import truth
+from sonnx_q.core.eager import as_tensor, whole
 from sonnx_q.core.tensor import Tensor
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import onnx_type
 from sonnx_q.graph.repair import newest_opset
+from sonnx_q.graph.schemas import parameter_at, schema_of
 from sonnx_q.graph.source import Source
 from sonnx_q.sonnx.imported import ImportedGraph
 
@@ -80,7 +82,7 @@ class NodeOperator:
                 f"got {len(given)} inputs; {self.node.op_type} reads {', '.join(present) or 'none'}"
             )
         pairs = zip(names if len(given) == len(names) else present, given, strict=True)
-        feed = {name: as_tensor(x) for name, x in pairs if name}
+        feed = {name: self._operand(name, as_tensor(x)) for name, x in pairs if name}
         types = [(name, onnx_type(x.data.dtype), x.shape) for name, x in feed.items()]
         results = [name for name in self.node.outputs if name]
         if (latest := self._latest) is None or latest[
@@ -90,3 +92,13 @@ class NodeOperator:
             model = model_of_nodes([self.node.to_proto()], declared, results, {"": self.opset})
             latest = self._latest = types, ImportedGraph(Source(model))
         return tuple(latest[1].run(feed, results))
+
+    def _operand(self, name: str, x: Tensor) -> Tensor:
+        """SINGA programs have only int32 for sizes, and only floats for truth."""
+        schema = schema_of(self.node.op_type, self.opset, self.node.domain)
+        if schema is None or not schema.inputs:
+            return x
+        parameter = parameter_at(schema.inputs, self.node.inputs.index(name))
+        if parameter.types == {"tensor(int64)"}:
+            return whole(x)
+        return truth(x) if parameter.types == {"tensor(bool)"} else x

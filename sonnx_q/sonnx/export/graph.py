@@ -9,6 +9,7 @@ from sonnx_q.core.tape import ArrayType, Label, Link, Origin, Output
 from sonnx_q.core.tensor import Tensor
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import onnx_type
+from sonnx_q.graph.nodes import tensor_of
 from sonnx_q.sonnx.export.axes import check_axes_are_free, infer_all, output_shape, traced_type
 from sonnx_q.sonnx.export.opset import opsets_for
 from sonnx_q.sonnx.export.trace import Trace, reads_of
@@ -24,6 +25,14 @@ def _label_of(origin: Origin) -> Label | None:
 def _is_port(link: Link) -> bool:
     """Whether a link only hands a value to an imported graph, in the type that the graph declares."""
     return 0 in link.labels and link.labels[0].is_input
+
+
+def _is_statistic(x: Tensor, link: Link) -> bool:
+    return (
+        link.op.name == "BatchNormalization"
+        and all(source is not x for source in link.sources[:3])
+        and x.creator is None
+    )
 
 
 class _Export:
@@ -78,6 +87,11 @@ class _Export:
         types = {link.types[0] if _is_port(link) else traced_type(x.origin()) for link in readers}
         kind = (types.pop() if len(types) == 1 else None) or ArrayType(x.data.dtype, x.shape)
         value = self._enter(ir.Value(type=ir.TensorType(onnx_type(kind.dtype)), shape=ir.Shape(sizes)), name)
+        if readers and all(
+            _is_statistic(x, link) for link in readers
+        ):  # SINGA programs list, but never feed, them
+            value.const_value = tensor_of(x.data)
+            self.writer.constants.append(value)
         self.traced[value], self.writer.values[x.origin()] = x.shape, value
         self.writer.values.update({Output(link, 0): value for link in ports if link.types[0] == kind})
         return value

@@ -145,6 +145,9 @@ class Writer:
     ) -> ir.Node:
         name = name or self._next_name(op)
         outputs = [self.claim(ir.Value(), f"{name}:{i}", Claim.MADE_UP) for i in range(count)]
+        if op.name == "Loop":  # ONNX Runtime insists on the shapes of the counter and the condition
+            for x in attributes["body"].inputs[:2]:
+                x.shape = ir.Shape([])
         needed = make_attributes({key: x for key, x in attributes.items() if _is_needed(op, key, x)})
         return ir.Node(op.domain, op.name, inputs, needed, outputs=outputs, name=name)
 

@@ -1,0 +1,74 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import sonnx_q
+from models import digits, llama, resnet
+from sonnx_q import InputError, UnsupportedError
+from sonnx_q.tensor import Tensor
+from tests.support import run_onnxruntime
+from tests.training import check_file, exported, fresh_mode, noise  # noqa: F401
+
+LLAMA = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+    "vocab_size": 50,
+    "rms_norm_eps": 1e-5,
+}
+
+
+def test_the_digits_are_learnt_in_every_format():
+    training, held_back = digits.load()
+    sizes = []
+    for name, file in digits.trained_models(training, epochs=4):
+        [scores] = sonnx_q.run_model(file, [held_back.images])
+        assert np.mean(scores.argmax(1) == held_back.labels) >= 0.95, name
+        sizes.append(file.ByteSize())
+        if "NVFP4" not in name:
+            [theirs] = run_onnxruntime(file, {"image": held_back.images})
+            assert np.mean(np.abs(scores - theirs) < 1e-4) > 0.95  # elsewhere a rounding fell the other way
+    assert sizes[0] > 3 * sizes[1] > 4.5 * sizes[2]
+
+
+@pytest.mark.parametrize("weights", [None, "nvfp4"])
+def test_llama_writes_from_its_cache_what_it_would_without_one(weights):
+    net, ids = llama.Llama(LLAMA), [3, 1, 4, 1, 5]
+    net = net.fake_quantize(weights) if weights else net
+    writer = llama.Writer(llama.export(net), LLAMA)
+    written = list(itertools.islice(writer.continuation(ids), 3))
+    more = list(itertools.islice(writer.continuation([9]), 2))
+    logits = net.forward(Tensor(data=[[*ids, *written, 9, *more]]), *net.placeholders(seen=0)[1:])[0]
+    assert logits.data[0].argmax(1)[[4, 5, 6, 8, 9]].tolist() == written + more
+
+
+def test_variants_and_incomplete_checkpoints_are_refused():
+    with pytest.raises(UnsupportedError, match="rope_scaling"):
+        llama.Llama(LLAMA | {"rope_scaling": {"factor": 8}})
+    with pytest.raises(InputError, match="the checkpoint has nothing for blocks"):
+        llama.from_published(LLAMA, {"model.embed_tokens.weight": np.zeros((50, 32))})
+
+
+def test_resnet_is_exported():
+    net, x = resnet.ResNet((1, 2), (8, 16), bottleneck=True, stem_width=4, classes=3), noise(2, 3, 16, 16)
+    file = exported([x], [net.forward(x)], dynamic_axes={x: [0, 2, 3]})
+    for other in (noise(1, 3, 9, 20), noise(3, 3, 32, 32)):
+        check_file(file, [other], [net.forward(other)])
+
+
+@pytest.mark.parametrize("family", ["llama", "resnet"])
+def test_published_checkpoints_give_what_pytorch_gives(family):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    if family == "llama":
+        theirs, x = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA)), Tensor(data=[[3, 1, 4]])
+    else:
+        config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 16], depths=[1, 2])
+        theirs, x = transformers.ResNetForImageClassification(config), noise(2, 3, 32, 32)
+    weights = {name: w.numpy() for name, w in theirs.state_dict().items()}
+    ours = {"llama": llama, "resnet": resnet}[family].from_published(theirs.config.to_dict(), weights)
+    y = ours(x, *ours.placeholders(seen=0)[1:])[0] if family == "llama" else ours(x)
+    np.testing.assert_allclose(y.data, theirs.eval()(torch.from_numpy(x.data)).logits.detach(), atol=1e-5)

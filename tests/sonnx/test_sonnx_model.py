@@ -1,0 +1,190 @@
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+from onnx.helper import make_node
+from onnxruntime import quantization
+
+import sonnx_q
+from sonnx_q import InputError, autograd, layer, opt, sonnx, tensor
+from sonnx_q.tensor import Tensor
+from tests.support import model_of, run_onnxruntime
+from tests.training import check_file, exported, fresh_mode, noise, sizes_of, weights_of  # noqa: F401
+
+TRAINED = {"conv/w", "conv/b", "gamma", "beta", "dense/w", "dense/b"}
+
+
+def classifier():
+    nodes = [
+        make_node("Conv", ["image", "conv/w", "conv/b"], ["features"], "conv"),
+        make_node("BatchNormalization", ["features", "gamma", "beta", "mean", "var"], ["normal"]),
+        make_node("Flatten", ["normal"], ["flat"]),
+        make_node("Transpose", ["dense/w"], ["turned"]),
+        make_node("MatMul", ["flat", "turned"], ["product"], "dense"),
+        make_node("Add", ["product", "dense/b"], ["sum"]),
+        make_node("Div", ["sum", "temperature"], ["scores"]),
+    ]
+    shapes = {"conv/w": (5, 2, 3, 3), "dense/w": (3, 20), "dense/b": (3,)}
+    weights = {name: noise(*shapes.get(name, (5,))).data / 3 for name in [*sorted(TRAINED), "mean"]}
+    weights |= {"var": np.ones(5, np.float32), "temperature": np.float32(2)}
+    model = model_of(nodes, {"image": noise(1, 2, 4, 4).data}, ["scores"], weights, opset=13)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "N"
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info("scores", 1, ["N", 3]))
+    return model
+
+
+def train(net, x, steps=25, rate=0.02):
+    """The share of the first loss that is left."""
+    net.train()
+    optimizer, losses = opt.Adam(rate), []
+    for _ in range(steps):
+        [y] = net.forward(x)
+        optimizer(loss := autograd.softmax_cross_entropy(y, np.arange(y.shape[0]) % 3))
+        losses.append(float(loss))
+    net.eval()
+    return losses[-1] / losses[0]
+
+
+def test_fine_tuning_keeps_names_and_axes():
+    original = classifier()
+    net, x = sonnx.SONNXModel(original, freeze="conv/*"), noise(6, 2, 4, 4)
+    check_file(original, [x], net.forward(x))
+    assert net.get_params().keys() == TRAINED - {"conv/w", "conv/b"}
+    assert net.get_states().keys() == weights_of(original).keys()
+    assert train(net, x) < 0.7
+    tuned = exported([x], net(x))
+    assert (tuned.graph.input, tuned.graph.output) == (original.graph.input, original.graph.output)
+    before, after = weights_of(original), weights_of(tuned)
+    assert before.keys() == after.keys()
+    assert {name for name in before if (before[name] != after[name]).any()} == net.get_params().keys()
+    for other in (noise(1, 2, 4, 4), noise(3, 2, 4, 4)):
+        check_file(tuned, [other], net(other))
+    with pytest.raises(InputError, match="'nothing' matches no weight"):
+        net.freeze("nothing")
+
+
+def test_a_new_head(tmp_path):
+    class Transfer(sonnx.SONNXModel):
+        def __init__(self, model):
+            super().__init__(model)
+            self.head = layer.Linear(4)
+
+        def forward(self, *x):
+            return self.head(super().forward(*x, last_layers=-4)[0])
+
+    net, twin, x = Transfer(classifier()), Transfer(classifier()), noise(2, 2, 4, 4)
+    for each in (net, twin):
+        each.compile([x], is_train=False)
+    net.save_states(tmp_path / "states.zip")
+    twin.load_states(tmp_path / "states.zip")
+    model = exported([x], [net(x)])
+    assert sizes_of(model.graph.output[0]) == ["N", 4]
+    assert weights_of(model).keys() & {"head.W", "conv/w", "dense/w"} == {"head.W", "conv/w"}
+    check_file(model, [x], [twin(x)])
+
+
+def test_narrowed_indices_are_exported_as_the_file_declares_them():
+    ids = np.array([[2, 0]])
+    original = model_of(
+        [make_node("Gather", ["table", "ids"], ["y"])], {"ids": ids}, weights={"table": noise(3, 2).data}
+    )
+    x = tensor.from_numpy(ids)
+    assert exported([x], sonnx.SONNXModel(original).forward(x)).graph.input == original.graph.input
+
+
+@pytest.mark.parametrize("name", ["int8", "fp8", "int4", "nvfp4"])
+def test_quantization_aware_training_of_a_file(name):
+    net, x = sonnx.SONNXModel(classifier()).fake_quantize(name, name), noise(6, 2, 4, 4)
+    assert train(net, x) < 0.5
+    model = exported([x], outputs := net(x))
+    assert weights_of(model)["conv/w"].itemsize == weights_of(model)["dense/w"].itemsize == 1
+    assert "product.quantizer.scale" in net.get_states()
+    check_file(model, [x], outputs, [sonnx_q.run_model])
+    again = sonnx.SONNXModel(model)
+    assert again.get_params().keys() == TRAINED
+    assert (
+        weights_of(exported([x], again.forward(x)))["dense/w"].tobytes()
+        == weights_of(model)["dense/w"].tobytes()
+    )
+    assert train(again, x) < 1
+    partly = sonnx.SONNXModel(classifier()).fake_quantize(name, exclude="dense/w")
+    assert weights_of(exported([x], partly.forward(x)))["dense/w"].dtype == np.float32
+
+
+def test_a_file_that_onnx_runtime_quantized(tmp_path):
+    x = noise(6, 2, 4, 4)
+    batches = iter([{"image": x.data}])
+    reader = type("Reader", (), {"get_next": lambda self: next(batches, None)})()
+    quantization.quantize_static(
+        classifier(), tmp_path / "q.onnx", reader, per_channel=True, op_types_to_quantize=["Conv"]
+    )
+    net = sonnx.SONNXModel(tmp_path / "q.onnx")
+    before, unchanged = weights_of(onnx.load(tmp_path / "q.onnx")), weights_of(exported([x], net.forward(x)))
+    assert before.keys() == unchanged.keys()
+    for name, weight in before.items():
+        np.testing.assert_array_equal(unchanged[name], weight, strict=True)
+    assert train(net, x) < 0.5
+    after = weights_of(model := exported([x], outputs := net(x)))
+    changed = {name for name in before if (before[name] != after[name]).any()}
+    assert changed == {"conv/w_quantized", "conv/b_quantized", "gamma", "beta", "dense/w", "dense/b"}
+    check_file(model, [x], outputs)
+
+
+@pytest.mark.parametrize(
+    ("codes", "scale"),
+    [
+        (np.int32([2**31 - 1, -(2**25) - 1]), np.float32(0.1)),
+        (np.array([-0.0, 3], ml_dtypes.float4_e2m1fn), np.float32([1, 0])),
+        (np.int8([127, -127]), np.float16(0.0123)),
+    ],
+)
+def test_codes_that_rounding_would_lose(codes, scale):
+    x = Tensor(data=np.ones(2, scale.dtype))
+    nodes = [make_node("DequantizeLinear", ["q", "s"], ["w"], axis=0), make_node("Mul", ["x", "w"], ["y"])]
+    net = sonnx.SONNXModel(model_of(nodes, {"x": x.data}, weights={"q": codes, "s": scale}, opset=23))
+    assert net.get_params().keys() == {"q"}
+    assert weights_of(exported([x], net.forward(x)))["q"].tobytes() == codes.tobytes()
+
+
+def branch(*nodes):
+    return helper.make_graph(
+        nodes, "branch", [], [helper.make_tensor_value_info(nodes[-1].output[0], 1, [2])]
+    )
+
+
+def test_an_if_trains_and_is_exported_whole():
+    node = make_node(
+        "If",
+        ["flag"],
+        ["y"],
+        then_branch=branch(make_node("Mul", ["scaled", "w"], ["a"])),
+        else_branch=branch(
+            make_node("Constant", [], ["c"], value_floats=[1.0, 2.0]), make_node("Sub", ["c", "w"], ["b"])
+        ),
+    )
+    x, yes, no = noise(2), Tensor(data=True), Tensor(data=False)
+    nodes = [make_node("Mul", ["x", "w"], ["scaled"]), node]
+    net = sonnx.SONNXModel(
+        model_of(nodes, {"x": x.data, "flag": yes.data}, weights={"w": np.float32([2, 3])})
+    )
+    check_file(exported([x, yes], net.forward(x, yes)), [x, no], net.forward(x, no))
+    net.train()
+    for flag, expected in (yes, 2 * x.data * [2, 3]), (no, [-1, -1]):
+        [(_, gradient)] = autograd.backward(tensor.sum(net.forward(x, flag)[0]))
+        np.testing.assert_allclose(gradient.data, expected, 1e-6)
+
+
+def test_a_loop_is_exported_as_one_node():
+    ports = [helper.make_tensor_value_info(*facts) for facts in [("i", 7, []), ("go", 9, []), ("h", 1, [2])]]
+    results = [ports[1], helper.make_tensor_value_info("next", 1, [2])]
+    body = helper.make_graph([make_node("Mul", ["h", "w"], ["next"])], "body", ports, results)
+    x, count = noise(2), Tensor(data=2)
+    node = make_node("Loop", ["count", "", "x"], ["y"], body=body)
+    net = sonnx.SONNXModel(
+        model_of([node], {"x": x.data, "count": count.data}, weights={"w": np.float32([2, 3])})
+    )
+    model = exported([x, count], net.forward(x, count))
+    np.testing.assert_allclose(
+        run_onnxruntime(model, {"x": x.data, "count": np.array(3)})[0], x.data * [8, 27], 1e-6
+    )

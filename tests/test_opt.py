@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+from sonnx_q import InputError, autograd, opt, tensor
+from tests.training import fresh_mode, noise, parameter  # noqa: F401
+
+
+def sgd(g, s, t):
+    s["m"] = 0.5 * s["m"] + 0.75 * g
+    return 0.1 * s["m"]
+
+
+def nesterov(g, s, t):
+    s["m"] = 0.5 * s["m"] + g
+    return 0.1 * (g + 0.5 * s["m"])
+
+
+def rms_prop(g, s, t):
+    s["v"] = 0.9 * s["v"] + 0.1 * g**2
+    return 0.1 * g / np.sqrt(s["v"] + 0.01)
+
+
+def ada_grad(g, s, t):
+    s["v"] += g**2
+    return 0.1 * g / np.sqrt(s["v"] + 0.01)
+
+
+def adam(g, s, t):
+    s["m"], s["v"] = 0.9 * s["m"] + 0.1 * g, 0.999 * s["v"] + 0.001 * g**2
+    return 0.1 * s["m"] / (1 - 0.9 ** (t + 1)) / (np.sqrt(s["v"] / (1 - 0.999 ** (t + 1))) + 0.01)
+
+
+RULES = [
+    (
+        lambda **o: opt.SGD(opt.ExponentialDecay(0.1, 2, 0.5, True), **o),
+        lambda g, s, t: 0.1 * 0.5 ** (t // 2) * g,
+    ),
+    (lambda **o: opt.SGD(0.1, 0.5, 0.25, **o), sgd),
+    (lambda **o: opt.SGD(0.1, 0.5, nesterov=True, **o), nesterov),
+    (lambda **o: opt.RMSProp(epsilon=0.01, **o), rms_prop),
+    (lambda **o: opt.AdaGrad(epsilon=0.01, **o), ada_grad),
+    (lambda **o: opt.Adam(epsilon=0.01, **o), adam),
+]
+
+
+@pytest.mark.parametrize(("make", "rule"), RULES)
+def test_updates_follow_the_formula_across_a_restart(make, rule):
+    autograd.training = True
+    w, optimizer = parameter(noise(200, 201)), make(weight_decay=0.125)
+    expected, state = w.data.astype(np.float64), {"m": 0, "v": 0}
+    for step in range(4):
+        optimizer(tensor.sum(w * w))
+        expected -= rule(2.125 * expected, state, step)
+        saved, optimizer = optimizer.get_states(), make(weight_decay=0.125)
+        optimizer.set_states(saved)
+    np.testing.assert_allclose(w.data, expected, atol=1e-6)
+
+
+def test_parameters_of_one_name_keep_their_own_state():
+    a, b, optimizer = parameter([0.0]), parameter([0.0]), opt.SGD(1, momentum=0.5)
+    for _ in range(2):
+        optimizer.apply("W", a, tensor.ones((1,)))
+        optimizer.apply("W", b, tensor.zeros((1,)))
+    assert (float(a), float(b)) == (-2.5, 0)
+
+
+def test_bad_settings():
+    with pytest.raises(InputError, match="lr is -1"):
+        opt.Adam(-1)
+    with pytest.raises(InputError, match="needs a momentum"):
+        opt.SGD(nesterov=True)
+    with pytest.raises(InputError, match=r"its gradient \(2,\)"):
+        opt.SGD().update(parameter([0.0]), tensor.ones((2,)))
