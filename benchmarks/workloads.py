@@ -1,0 +1,135 @@
+"""Real models and inputs for the benchmarks. Each model is fetched from its publisher once, and cached.
+
+Needs torch, onnxscript, transformers and scikit-learn. SONNX_Q_MODELS names the cache folder.
+"""
+
+import os
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import onnx
+
+from sonnx_q.formats.dtypes import Array
+
+Feed = dict[str, Array]
+FOLDER = Path(os.environ.get("SONNX_Q_MODELS", Path.home() / ".cache" / "sonnx_q" / "models"))
+MINILM, SMOLLM2 = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_IMAGENET_MEAN, _IMAGENET_DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+
+
+def crops(count: int, seed: int = 0) -> Array:
+    """[count, 3, 224, 224], cut in turn from the two sample photographs of scikit-learn."""
+    from sklearn.datasets import load_sample_images
+
+    random, batch = np.random.default_rng(seed), np.empty((count, 3, 224, 224), np.float32)
+    for index, photograph in enumerate((load_sample_images().images * count)[:count]):
+        row, column = random.integers(np.subtract(photograph.shape[:2], 224))
+        pixels = photograph[row:, column:][:224, :224] / 255
+        batch[index] = np.moveaxis((pixels - _IMAGENET_MEAN) / _IMAGENET_DEVIATION, -1, 0)
+    return batch
+
+
+def passages(repository: str, text: str, count: int, length: int) -> Array:
+    """The start of a text as [count, 1, length]. Each passage has the model's special tokens."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(repository)
+    ids = tokenizer(text, truncation=True, max_length=length, return_overflowing_tokens=True)["input_ids"]
+    return np.array(ids[:count], np.int64).reshape(count, 1, length)
+
+
+def encoder_feed(ids: Array) -> Feed:
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+
+
+def decoder_feed(ids: Array, cached: int = 0) -> Feed:
+    """SmolLM2's inputs, with noise for the keys and values of `cached` earlier tokens."""
+    noise = np.random.default_rng(0).standard_normal((60, 1, 3, cached, 64), np.float32)
+    names = [f"past_{part}_{layer}" for layer in range(30) for part in ("keys", "values")]
+    return {"input_ids": ids} | dict(zip(names, noise, strict=True))
+
+
+def _export(
+    net: Any, call: Callable[..., Any], feed: Feed, outputs: list[str], axes: list[Any], path: Path
+) -> None:
+    import torch
+
+    class Call(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = net
+
+        def forward(self, *inputs: Any) -> Any:
+            return call(*inputs)
+
+    examples = tuple(map(torch.from_numpy, feed.values()))
+    names = {"input_names": list(feed), "output_names": outputs}
+    options = {"dynamic_shapes": (tuple(axes),), "opset_version": 21, "verbose": False}
+    exported: Any = torch.onnx.export(Call().eval(), examples, **names, **options)  # type: ignore[arg-type]
+    onnx.save(exported.model_proto, path, "protobuf")
+
+
+def _classifier(repository: str, path: Path) -> None:
+    from transformers import AutoModelForImageClassification
+
+    net = AutoModelForImageClassification.from_pretrained(repository)
+    _export(net, lambda image: net(image).logits, {"image": crops(2)}, ["logits"], [{0: "batch"}], path)
+
+
+def _minilm(path: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+
+
+def _smollm2(path: Path) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM, DynamicCache
+
+    net = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32, attn_implementation="eager")
+
+    def step(ids: Any, *past: Any) -> list[Any]:
+        cache = DynamicCache()
+        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+            cache.update(keys, values, layer)
+        everywhere = torch.arange(past[0].shape[2] + ids.shape[1])
+        here = torch.arange(ids.shape[1]) + past[0].shape[2]
+        mask = torch.where(everywhere > here[:, None], torch.finfo(torch.float32).min, 0.0)
+        logits = net(ids, mask[None, None], here[None], cache).logits
+        return [logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))]
+
+    feed = decoder_feed(np.arange(4)[None], cached=8)
+    past = list(feed)[1:]
+    outputs = ["logits", *(f"present{name.removeprefix('past')}" for name in past)]
+    _export(net, step, feed, outputs, [{1: "tokens"}, *({2: "cached"} for _ in past)], path)
+
+
+_BUILDERS: dict[str, Callable[[Path], None]] = {
+    "resnet50_fp32": partial(_classifier, "microsoft/resnet-50"),
+    "vit_fp32": partial(_classifier, "google/vit-base-patch16-224"),
+    "minilm_fp32": _minilm,
+    "smollm2_fp32": _smollm2,
+}
+
+
+def path_of(name: str) -> Path:
+    if not (path := FOLDER / f"{name}.onnx").exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        _BUILDERS[name](unfinished := path.with_suffix(".unfinished"))
+        unfinished.replace(path)
+    return path
+
+
+def feeds_of(name: str) -> dict[str, Feed]:
+    """Typical inputs of a model, by a label."""
+    if name.startswith("minilm"):
+        return {f"seq{n}": encoder_feed(passages(MINILM, topics["import"], 1, n)[0]) for n in (16, 128)}
+    if name.startswith("smollm2"):
+        (ids,) = passages(SMOLLM2, topics["import"], 1, 128)
+        return {"prefill128": decoder_feed(ids), "decode": decoder_feed(ids[:, -1:], cached=128)}
+    return {f"batch{n}": {"image": crops(n)} for n in (1, 8)}
