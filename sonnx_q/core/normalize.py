@@ -67,6 +67,8 @@ def settle(node: ir.Node, opset: int | None = None) -> Sequence[ir.Value]:
         bodies.type_body_inputs(node, subgraph)
         _settle_graph(subgraph)
     bodies.infer_leniently(node, op)
+    if op.shape_rule is not None:
+        op.shape_rule(node)
     if subgraphs:
         bodies.type_outputs(node)
     return node.outputs

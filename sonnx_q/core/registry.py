@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+import onnx_ir as ir
 
 from sonnx_q.errors import InputError, InvalidModelError, SonnxError, UnsupportedError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, DType, is_float
@@ -74,6 +75,7 @@ class Operator:
         self.expands, self.widen, self.random = expands, widen, random
         self.gradient_rule: Callable[..., Gradients] | None = None
         self.type_rule: TypeRule | None = None
+        self.shape_rule: Callable[[ir.Node], None] | None = None
         self.upgrades: dict[int, Form] = {}
 
     def gradient(self, rule: Function) -> Function:
@@ -87,6 +89,11 @@ class Operator:
     def types(self, rule: Function) -> Function:
         """Register `rule(*input_dtypes, **attributes) -> output dtypes`, where ONNX has no schema to ask."""
         self.type_rule = rule
+        return rule
+
+    def shapes(self, rule: Function) -> Function:
+        """Register `rule(node)`, which corrects the shapes that ONNX's inference gave the node's outputs."""
+        self.shape_rule = rule
         return rule
 
     def upgrade(self, *, before: int) -> Callable[[Function], Function]:

@@ -22,7 +22,15 @@ def blaming(node: ir.Node, kind: type[SonnxError] = InputError) -> Iterator[None
         yield
     except SonnxError as error:
         raise type(error)(f"{describe(node)}: {error}") from error.__cause__
-    except (ValueError, LookupError, TypeError, ArithmeticError, AttributeError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        ArithmeticError,
+        AttributeError,
+        MemoryError,
+        ir.serde.SerdeError,
+    ) as error:
         raise kind(f"{describe(node)}: {error}") from error
 
 

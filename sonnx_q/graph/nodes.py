@@ -81,7 +81,7 @@ def dtype_of(value: ir.Value | None) -> DType | None:
 
 def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
     for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH and attribute.value is not None:
+        if isinstance(attribute.value, ir.Graph):
             yield attribute.value
 
 

@@ -96,6 +96,8 @@ def _import_domains(nodes: Sequence[ir.Node], opsets: dict[str, int], model: ir.
         opsets.setdefault("", opsets.pop(_ALIAS))
         log.info("read the domain %r as the default domain", _ALIAS)
     for node in nodes:
+        if bytes in (type(node.op_type), type(node.domain)):  # which is how protobuf hands over bad UTF-8
+            raise InvalidModelError(f"{describe(node)} has a damaged operator name")
         if not node.domain and node.op_type.startswith("TRT_"):
             node.domain = "trt"
             log.info("moved %s to the domain 'trt'", describe(node))

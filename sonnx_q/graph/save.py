@@ -11,7 +11,7 @@ from sonnx_q.graph.nodes import type_initializers
 from sonnx_q.graph.protos import restore_map_types
 from sonnx_q.graph.repair import repair, sort
 
-_LARGEST_SHAPE_OPERAND = 1024
+_LARGEST_SHAPE_OPERAND = 4096
 _OLDEST_IR_VERSION = 4  # before it, every initializer had to be an input
 _IR_VERSION_OF_FUNCTIONS = 8
 # The last element type code that each IR version knows.
@@ -58,21 +58,38 @@ def _lowest_ir_version(model: ir.Model, proto: onnx.ModelProto) -> int:
 
 
 def _outline(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """The model with its weights as inputs: inference copies what it is given, and stops at 2 GB."""
-    graph = proto.graph
-    small = [w for w in graph.initializer if math.prod(w.dims) <= _LARGEST_SHAPE_OPERAND]
-    known = {x.name for x in (*graph.input, *small)}
-    large = [
-        helper.make_tensor_value_info(w.name, w.data_type, w.dims)
-        for w in graph.initializer
-        if w.name not in known
-    ]
-    inputs = [*graph.input, *large]
-    return helper.make_model(
-        helper.make_graph(graph.node, graph.name, inputs, graph.output, small, value_info=graph.value_info),
-        opset_imports=proto.opset_import,
-        functions=proto.functions,
+    """The model without the values of its weights: inference copies what it is given, and stops at 2 GB."""
+    outline = onnx.ModelProto(
+        ir_version=onnx.IR_VERSION, opset_import=proto.opset_import, functions=proto.functions
     )
+    _outline_graph(proto.graph, outline.graph)
+    return outline
+
+
+def _outline_graph(graph: onnx.GraphProto, into: onnx.GraphProto) -> None:
+    into.MergeFrom(
+        onnx.GraphProto(name=graph.name, input=graph.input, output=graph.output, value_info=graph.value_info)
+    )
+    into.initializer.extend(map(_outline_tensor, graph.initializer))
+    for node in graph.node:
+        names = {
+            field: getattr(node, field)
+            for field in ("name", "domain", "op_type", "overload", "input", "output")
+        }
+        attributes = into.node.add(**names).attribute
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _outline_graph(attribute.g, attributes.add(name=attribute.name, type=attribute.type).g)
+            elif node.op_type == "Constant" and attribute.HasField("t"):
+                attributes.add(name=attribute.name, type=attribute.type, t=_outline_tensor(attribute.t))
+            else:
+                attributes.append(attribute)
+
+
+def _outline_tensor(tensor: onnx.TensorProto) -> onnx.TensorProto:
+    if math.prod(tensor.dims) <= _LARGEST_SHAPE_OPERAND:
+        return tensor
+    return onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
 
 
 def _forget_inner_types(graph: onnx.GraphProto) -> None:

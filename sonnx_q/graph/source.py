@@ -3,13 +3,14 @@
 import mmap
 import os
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from sonnx_q.errors import InputError, InvalidModelError, SonnxError
+from sonnx_q.graph.nodes import describe
 from sonnx_q.graph.protos import readable
 from sonnx_q.graph.repair import repair
 from sonnx_q.graph.weights import WeightFile, byte_count, detached
@@ -18,6 +19,16 @@ from sonnx_q.graph.wire import split_weights
 ModelOrPath: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
 
 _LFS_POINTER = b"version https://git-lfs"
+
+
+class _Except:
+    """Reads as a proto with some fields replaced. A copy would copy the weights."""
+
+    def __init__(self, proto: Any, **fields: Any) -> None:
+        vars(self).update(fields, _proto=proto)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._proto, name)
 
 
 class Source:
@@ -59,9 +70,11 @@ class Source:
         except (ValueError, DecodeError) as error:
             raise InvalidModelError(f"{path} is truncated, or is not an ONNX model: {error}") from error
 
-    def model(self) -> ir.Model:
+    def model(self, inner_types: bool = True) -> ir.Model:
+        """Reading the declared types of inner values is slow, and `normalize` needs none of them."""
+        bare: Any = _Except(self._proto, graph=_Except(self._proto.graph, value_info=()))
         try:
-            model = ir.serde.deserialize_model(self._proto)
+            model = ir.serde.deserialize_model(self._proto if inner_types else bare)
             self._keep_input_types(model.graph)
             self._attach_weights(model)
         except SonnxError:
@@ -94,8 +107,12 @@ class Source:
                     value.const_value = self._own(value.const_value)
             for node in graph:
                 for name, attribute in list(node.attributes.items()):
-                    if attribute.value is None:
+                    if attribute.is_ref() and model.functions:
                         continue
+                    if attribute.value is None:
+                        raise InvalidModelError(
+                            f"attribute {name!r} of {describe(node)} has no type or no value"
+                        )
                     if attribute.type == ir.AttributeType.GRAPH:
                         graphs.append(attribute.value)
                     elif attribute.type == ir.AttributeType.TENSOR:

@@ -8,7 +8,7 @@ from sonnx_q.core.registry import operator
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import check_shape, sizes_in
 from sonnx_q.ops.sampling import sample
-from sonnx_q.ops.windows import Sizes, windows_over
+from sonnx_q.ops.windows import Region, Sizes, windows_over
 
 
 @operator("Col2Im", widen=True)
@@ -27,7 +27,8 @@ def col2im(
     check_shape("the input", x, (len(x), leading[1] * math.prod(block), math.prod(windows.counts)))
     patches, y = x.reshape(*leading, *block, *windows.counts), np.zeros(leading + image, x.dtype)
     for tap, which, where in windows.taps():
-        y[where] += patches[(slice(None), slice(None), *tap, *which)]
+        index: Region = slice(None), slice(None), *tap, *which
+        y[where] += patches[index]
     return y
 
 

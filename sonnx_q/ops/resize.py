@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from sonnx_q.core.builder import Builder, Value
 from sonnx_q.core.infer import sizes_of
@@ -189,6 +190,20 @@ def resize(
     for taps in all_taps:
         np.moveaxis(y, taps.axis.index, 0)[taps.outside] = extrapolation_value
     return np.rint(y).clip(*limits(x.dtype)).astype(x.dtype) if rounds else y
+
+
+@resize.shapes
+def _(node: ir.Node) -> None:
+    """ONNX's inference scales in float64, where 10 * 0.7 is 6. In PyTorch and ONNX Runtime it is 7."""
+    x, _, scales, *_ = *node.inputs, None, None
+    before, after, known = sizes_of(x), node.outputs[0].shape, constant_of(scales)
+    if before is None or after is None or known is None or not known.size:
+        return
+    sizes = list(after)
+    for axis, scale in zip(node.attributes.get_ints("axes") or range(len(before)), known, strict=True):
+        if isinstance(size := before[axis], int):
+            sizes[axis] = math.floor(scale * size)
+    node.outputs[0].shape = ir.Shape(sizes)
 
 
 @resize.gradient

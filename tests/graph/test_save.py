@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from sonnx_q import InvalidModelError
-from sonnx_q.graph.save import to_proto
+from sonnx_q.graph.save import _outline, to_proto
 from sonnx_q.graph.source import Source
 from tests.support import model_of
 from tests.texts import parsed
@@ -35,6 +35,19 @@ def test_weights_of_a_file_end_up_in_the_proto(tmp_path):
     model = model_of([helper.make_node("Neg", ["w"], ["y"])], {}, weights={"w": weight})
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True)
     assert rewritten(tmp_path / "m.onnx").graph.initializer[0].raw_data == weight.tobytes()
+
+
+def test_inference_is_shown_no_weight_wherever_it_lies():
+    """It would fail on a model above 2 GB."""
+    model = parsed("""g(bool c) => (float[9999] y) <float[1] a = {0}> {
+        k = Constant<value = float[1] {0}>()
+        y = If(c) <then_branch = t() => (p) <float[1] b = {0}> { p = Add(a, b) },
+                   else_branch = e() => (q) { q = Neg(k) }>
+    }""")
+    constant, choice = model.graph.node
+    for tensor in (*model.graph.initializer, constant.attribute[0].t, *choice.attribute[0].g.initializer):
+        tensor.CopyFrom(onnx.numpy_helper.from_array(np.zeros(9999, np.float32), tensor.name))
+    assert _outline(rewritten(model)).ByteSize() < 1000
 
 
 def test_map_types_survive():

@@ -5,6 +5,8 @@ import pytest
 from onnx.helper import make_node
 
 import sonnx_q
+from sonnx_q.core.normalize import normalize
+from sonnx_q.graph.source import Source
 from tests.ops.cases import (
     Case,
     check_against_onnxruntime,
@@ -15,7 +17,7 @@ from tests.ops.cases import (
     normal,
     table,
 )
-from tests.support import model_of
+from tests.support import model_of, run_onnxruntime
 
 X = normal(1, 2, 5, 10)
 TRANSFORMATIONS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
@@ -73,10 +75,11 @@ def test_gradient(case):
 @pytest.mark.parametrize("scale", [0.1, 0.3, 0.7, 0.9, 1.3])
 def test_the_inferred_size_is_the_computed_one(scale):
 
-    nodes = [make_node("Resize", ["x", "", "s"], ["y"]), make_node("Shape", ["y"], ["shape"])]
-    model = model_of(nodes, {"x": X}, ["y", "shape"], {"s": floats(1, 1, 1, scale)})
-    y, shape = sonnx_q.run_model(model, [X])
-    assert y.shape == tuple(shape)
+    model = model_of(
+        [make_node("Resize", ["x", "", "s"], ["y"])], {"x": X}, weights={"s": floats(1, 1, 1, scale)}
+    )
+    [y], [expected] = sonnx_q.run_model(model, [X]), run_onnxruntime(model, {"x": X})
+    assert normalize(Source(model).model()).outputs[0].shape == y.shape == expected.shape
 
 
 def test_integers_are_rounded_and_saturate():
