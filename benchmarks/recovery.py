@@ -58,9 +58,8 @@ def main() -> None:
     )
     print(f"{'format':<8}{'float':>8}{'rounded':>10}{'trained':>10}{'won back':>10}")
     for name, rounded, trained in zip(FORMATS, narrow[0::2], narrow[1::2], strict=True):
-        print(
-            f"{name:<8}{wide:>8.3f}{rounded:>10.3f}{trained:>10.3f}{(trained - rounded) / (wide - rounded):>10.0%}"
-        )
+        share = (trained - rounded) / (wide - rounded)
+        print(f"{name:<8}{wide:>8.3f}{rounded:>10.3f}{trained:>10.3f}{share:>10.0%}")
 
 
 if __name__ == "__main__":

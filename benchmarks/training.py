@@ -148,8 +148,10 @@ def race(name: str, steps: tuple[Step, Step], count: int, clock: Callable[[], fl
     np.testing.assert_allclose(losses[0], losses[1], 1e-2, err_msg="the two do not train alike")
     ours, theirs = (statistics.median(times[2:]) for times in seconds)
     print(
-        f"{name:<12} sonnx_q {ours * 1e3:6.0f} ms   PyTorch {theirs * 1e3:6.0f} ms   ratio {ours / theirs:.2f}   "
-        f"loss {losses[0]:.4f} and {losses[1]:.4f}   peak memory {peaks[len(peaks) // 2]:.0f} MB, then {peaks[-1]:.0f} MB"
+        f"{name:<12} sonnx_q {ours * 1e3:6.0f} ms   PyTorch {theirs * 1e3:6.0f} ms"
+        f"   ratio {ours / theirs:.2f}   "
+        f"loss {losses[0]:.4f} and {losses[1]:.4f}"
+        f"   peak memory {peaks[len(peaks) // 2]:.0f} MB, then {peaks[-1]:.0f} MB"
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from sonnx_q.autograd import elementwise, losses, network, shapes
 from sonnx_q.core.tensor import Tensor
-from sonnx_q.errors import InputError
+from sonnx_q.errors import InputError, UnsupportedError
 
 
 class Operator:
@@ -20,6 +20,11 @@ class Operator:
         vars(self).update(zip(self.settings, values, strict=False), **named)
 
     def __call__(self, *xs: Tensor) -> tuple[Tensor, ...]:
+        if not hasattr(self, "function"):
+            raise UnsupportedError(
+                f"{type(self).__name__} has its own forward and backward, which cannot be exported; "
+                "write it with autograd's functions, and its gradient follows"
+            )
         given = {name: value for name, value in vars(self).items() if name in self.settings}
         result = type(self).function(*xs, **given)
         return result if isinstance(result, tuple) else (result,)

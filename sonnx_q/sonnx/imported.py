@@ -6,26 +6,33 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from sonnx_q.autograd import batchnorm_2d, dropout
 from sonnx_q.core.apply import apply
 from sonnx_q.core.eager import as_tensor, call
 from sonnx_q.core.normalize import normalize
 from sonnx_q.core.registry import find
 from sonnx_q.core.replay import blaming, replay_node
-from sonnx_q.core.tape import Label, no_record
+from sonnx_q.core.tape import Label, Mode, no_record, recording
 from sonnx_q.core.tensor import Tensor, constant
 from sonnx_q.errors import InputError
 from sonnx_q.graph.nodes import attributes_of, constant_of, reads_of
 from sonnx_q.graph.source import Source
 from sonnx_q.layer.quantizer import Quantizer
 from sonnx_q.ops.contrib.fake_quantize import fake_dequantize, master_of
+from sonnx_q.singa_wrap import BatchNormHandle
 from sonnx_q.sonnx.feeds import Port, by_name
 from sonnx_q.sonnx.weights import Weights
 
 
 class ImportedGraph:
-    """Holds a copy of every constant, by name, in `tensors`. Each run reads them from there."""
+    """Holds a copy of every constant, by name, in `tensors`. Each run reads them from there.
 
-    def __init__(self, source: Source) -> None:
+    With `follows_mode`, BatchNormalization and Dropout act as the framework's layers do in training.
+    """
+
+    def __init__(self, source: Source, follows_mode: bool = False) -> None:
+        self._follows_mode = follows_mode
+        self.frozen: set[str | None] = set()
         model = source.model()
         self.ports = {str(x.name): Port(x) for x in model.graph.inputs}
         self.input_names = [name for name, port in self.ports.items() if not port.has_default]
@@ -100,13 +107,21 @@ class ImportedGraph:
         for node, spent in reversed(steps):
             self._apply(node, scope)
             for position, y in enumerate(node.outputs):
-                if y.name and (link := scope[y].creator) is not None:
+                if y.name and y in scope and (link := scope[y].creator) is not None:
                     link.labels[position] = Label(y.name, self._declared.get(y.name))
             for value in spent:
                 del scope[value]
         return [scope[value] for value in wanted]
 
     def _apply(self, node: ir.Node, scope: dict[ir.Value, Tensor]) -> None:
+        if (
+            self._follows_mode
+            and Mode.training
+            and recording.get()
+            and (y := self._as_layer(node, scope)) is not None
+        ):
+            scope[node.outputs[0]] = y
+            return
         has_master = bool(node.inputs) and node.inputs[0] in self._codes
         if not has_master and node not in self.quantizers:
             replay_node(node, scope)
@@ -119,6 +134,35 @@ class ImportedGraph:
             else:
                 x, others[0] = self.quantizers[node](x, others[0], *_axes_of(node.op_type, attributes))
             [scope[node.outputs[0]]] = apply(op, [x, *others], attributes)
+
+    def _as_layer(self, node: ir.Node, scope: Mapping[ir.Value, Tensor]) -> Tensor | None:
+        """The training form of a node that was written for inference, if it has one that applies."""
+        if node.op_type not in ("BatchNormalization", "Dropout") or any(
+            y.uses() or y.is_graph_output() for y in node.outputs[1:]
+        ):
+            return None
+        x, *others = (scope[value] for value in node.inputs if value is not None)
+        if node.op_type == "Dropout":
+            ratio = 0.5 if not node.inputs[1:] or node.inputs[1] is None else float(others[0])
+            is_decided = bool(node.inputs[2:]) and node.inputs[2] is not None
+            return None if is_decided or not x.requires_grad else dropout(x, ratio=ratio)
+        scale, bias, mean, variance = others
+        attributes = find(node.op_type).form.defaults | attributes_of(node)
+        moves = all(
+            self.tensors.get(str(s.name)) is s and s.name not in self.frozen for s in (mean, variance)
+        )
+        if attributes["training_mode"] or not (moves and scale.requires_grad):
+            return None
+        with blaming(node):
+            return batchnorm_2d(
+                BatchNormHandle(1 - attributes["momentum"]),
+                x,
+                scale,
+                bias,
+                mean,
+                variance,
+                attributes["epsilon"],
+            )
 
 
 def _axes_of(op_type: str, attributes: Mapping[str, Any]) -> tuple[int, int, int]:

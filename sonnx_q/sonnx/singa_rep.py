@@ -79,7 +79,7 @@ class SingaRep(onnx.backend.base.BackendRep):
 
     @cached_property
     def _imported(self) -> ImportedGraph:
-        return ImportedGraph(self._source)
+        return ImportedGraph(self._source, follows_mode=True)
 
     @property
     def tensor_map(self) -> dict[str, Tensor]:

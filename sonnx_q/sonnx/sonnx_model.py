@@ -31,12 +31,13 @@ class SONNXModel(Model):
         return self.sg_ir.run(input, **options)
 
     def freeze(self, names: str | Collection[str]) -> Self:
-        """Stop training the weights that these names, dotted prefixes or wildcards match."""
+        """Fix the weights and running statistics that these names, prefixes or wildcards match."""
         weights = self.sg_ir.tensor_map
         patterns = checked_patterns(names, weights, "weight")
         for name, x in weights.items():
             if matches(name, patterns):
                 x.requires_grad = x.stores_grad = False
+                self.sg_ir._imported.frozen.add(name)
         return self
 
     def _tensors(self) -> dict[str, Tensor]:

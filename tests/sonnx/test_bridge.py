@@ -14,8 +14,8 @@ tensor, ag, layer, model, opt = (
 
 IMAGES, ROWS = (2, 4, 6, 6), (3, 4)
 UNARY = (
-    "relu sigmoid tanh softplus softsign identity abs exp sign negative reciprocal ceil floor round rounde erf "
-    "sin cos tan atan sinh cosh asinh elu selu hardsigmoid softmax flatten reduce_sum reduce_mean dropout"
+    "relu sigmoid tanh softplus softsign identity abs exp sign negative reciprocal ceil floor round rounde "
+    "erf sin cos tan atan sinh cosh asinh elu selu hardsigmoid softmax flatten reduce_sum reduce_mean dropout"
 )
 BINARY = "add sub mul div prelu less greater equal sum mean min max cossim ranking_loss"
 HOT = np.eye(4, dtype=np.float32)[[3, 0, 1]]

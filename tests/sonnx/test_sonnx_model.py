@@ -57,11 +57,34 @@ def test_fine_tuning_keeps_names_and_axes():
     assert (tuned.graph.input, tuned.graph.output) == (original.graph.input, original.graph.output)
     before, after = weights_of(original), weights_of(tuned)
     assert before.keys() == after.keys()
-    assert {name for name in before if (before[name] != after[name]).any()} == net.get_params().keys()
+    assert {name for name in before if (before[name] != after[name]).any()} == {
+        *net.get_params(),
+        "mean",
+        "var",
+    }
     for other in (noise(1, 2, 4, 4), noise(3, 2, 4, 4)):
         check_file(tuned, [other], net(other))
     with pytest.raises(InputError, match="'nothing' matches no weight"):
         net.freeze("nothing")
+
+
+@pytest.mark.parametrize("frozen", ["mean", "gamma"])
+def test_frozen_statistics_stay_in_use(frozen):
+    original = classifier()
+    net, x = sonnx.SONNXModel(original, freeze=frozen), noise(3, 2, 4, 4)
+    net.train()
+    check_file(original, [x], net.forward(x))
+
+
+def test_dropout_drops_in_training_and_not_in_the_file():
+    x = tensor.ones((100,))
+    net = sonnx.SONNXModel(
+        model_of([make_node("Dropout", ["x"], ["y", "mask"], ratio=0.2)], {"x": x.data}, opset=11)
+    )
+    net.train()
+    outputs = net.forward(x)
+    assert set(outputs[0].data.tolist()) == {0, 1.25}
+    check_file(exported([x], outputs), [x], [x])
 
 
 def test_a_new_head(tmp_path):
@@ -127,7 +150,16 @@ def test_a_file_that_onnx_runtime_quantized(tmp_path):
     assert train(net, x) < 0.5
     after = weights_of(model := exported([x], outputs := net(x)))
     changed = {name for name in before if (before[name] != after[name]).any()}
-    assert changed == {"conv/w_quantized", "conv/b_quantized", "gamma", "beta", "dense/w", "dense/b"}
+    assert changed == {
+        "conv/w_quantized",
+        "conv/b_quantized",
+        "gamma",
+        "beta",
+        "mean",
+        "var",
+        "dense/w",
+        "dense/b",
+    }
     check_file(model, [x], outputs)
 
 
