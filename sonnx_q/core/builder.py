@@ -61,6 +61,16 @@ class Builder:
         self._made.add(value)
         return value
 
+    def subgraph(self, input_count: int, build: Callable[..., Sequence[ir.Value]]) -> ir.Graph:
+        """A graph attribute, from `build(builder, *inputs)`. It is typed with the node that holds it."""
+        inputs = [ir.Value(name=self.name()) for _ in range(input_count)]
+        end = ir.Node("", self.replaced.op_type, [], num_outputs=0)
+        end.meta["origin"] = describe(self.replaced)
+        graph = ir.Graph(inputs, [], nodes=[end], name=self.name())
+        graph.outputs.extend(build(Builder(end, lambda node: node.outputs), *inputs))
+        graph.remove(end)
+        return graph
+
     def replace_with(self, results: Sequence[ir.Value | None]) -> list[ir.Value]:
         """Put `results` in the place of the replaced node's outputs, under their names."""
         placed = []

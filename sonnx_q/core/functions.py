@@ -10,17 +10,18 @@ from sonnx_q.core.builder import Builder
 from sonnx_q.core.registry import check_attributes
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.graph.repair import newest_opset
+from sonnx_q.graph.schemas import schema_of
 
 CALLS = "function"
 """The key in `node.meta` under which a call of a model's own function keeps it."""
 
 
 def schema_with_body(op_type: str, domain: str, opset: int | None = None) -> onnx.defs.OpSchema | None:
-    if not onnx.defs.has(op_type, domain):
-        return None
-    stamped = opset is not None and onnx.defs.has(op_type, opset, domain)
-    schema = onnx.defs.get_schema(op_type, opset if stamped and opset else newest_opset(domain), domain)
-    return schema if schema.has_function or schema.has_context_dependent_function else None  # type: ignore[attr-defined]
+    newest = newest_opset(domain)
+    schema = schema_of(op_type, min(max(opset or newest, 1), newest), domain) or schema_of(
+        op_type, newest, domain
+    )
+    return schema if schema and (schema.has_function or schema.has_context_dependent_function) else None  # type: ignore[attr-defined]
 
 
 def schema_body(node: ir.Node, schema: onnx.defs.OpSchema) -> ir.Function:

@@ -4,7 +4,6 @@ import graphlib
 from collections import Counter
 from functools import cache
 
-import onnx
 import onnx_ir as ir
 
 from sonnx_q.core.functions import CALLS, schema_with_body
@@ -12,6 +11,7 @@ from sonnx_q.core.registry import OPERATORS
 from sonnx_q.errors import InvalidModelError, UnsupportedError
 from sonnx_q.graph.nodes import describe, nodes_of
 from sonnx_q.graph.repair import newest_opset
+from sonnx_q.graph.schemas import schema_of
 
 OLDEST_OPSET = 7
 MOST_NESTED_CALLS = 64
@@ -42,10 +42,8 @@ def _objection(domain: str, op_type: str, opset: int) -> str | None:
     newest = newest_opset(domain)
     if not 1 <= opset <= newest:
         return f"opset {opset} of domain {domain or 'ai.onnx'!r} is not known; the newest is {newest}"
-    if not domain and opset < OLDEST_OPSET and onnx.defs.has(op_type, OLDEST_OPSET):
-        changed = onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version
-        if changed > opset:
-            return f"opset {opset} is too old; {op_type} is understood from opset {changed} on"
+    if not domain and (oldest := schema_of(op_type, OLDEST_OPSET)) and oldest.since_version > opset:
+        return f"opset {opset} is too old; {op_type} is understood from opset {oldest.since_version} on"
     return None
 
 

@@ -13,7 +13,8 @@ from sonnx_q.core.registry import operator
 from sonnx_q.core.replay import Subgraph
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import FLOAT32, Array
-from sonnx_q.graph.nodes import dtype_of, make_attributes
+from sonnx_q.graph.nodes import dtype_of
+from sonnx_q.ops.composing import ints
 
 
 @operator("If")
@@ -103,23 +104,20 @@ def _(
 ) -> tuple[Value, ...]:
     """Opset 8 scans each item of a batch, so it becomes a Scan along the batch around a Scan along time."""
     batched = [*inputs] if lengths is None else [*inputs, lengths]
-    items, nodes = [ir.Value(name=g.name()) for _ in batched], []
+    count, zero = len(inputs) - num_scan_inputs, ints(0)
 
-    def add(op_type: str, *operands: Value | None, count: int = 1, **attributes: Any) -> list[Value]:
-        outputs = [ir.Value(name=g.name()) for _ in range(count)]
-        nodes.append(ir.Node("", op_type, operands, make_attributes(attributes), outputs=outputs))
-        return outputs
+    def each(g: Builder, *items: Value) -> list[Value]:
+        sources = list(items[count : len(inputs)])
+        if lengths is not None:
+            length = g("Unsqueeze", items[-1], zero)
+            padding = g("Concat", zero, g("Sub", g("Shape", sources[0], end=1), length), axis=0)
+            sources = [g("Slice", x, zero, length) for x in sources]
+        options: dict[str, Any] = {"num_scan_inputs": num_scan_inputs, "scan_input_directions": directions}
+        results = list(g.many(output_count, "Scan", *items[:count], *sources, body=body, **options))
+        if lengths is not None:
+            results[count:] = [g("Pad", y, padding, None, zero) for y in results[count:]]
+        return results
 
-    count = len(inputs) - num_scan_inputs
-    sources = items[count : len(inputs)]
-    if lengths is not None:
-        zero = g.constant(np.array([0]))
-        [length], [longest] = add("Unsqueeze", items[-1], zero), add("Shape", sources[0], end=1)
-        [padding] = add("Concat", zero, *add("Sub", longest, length), axis=0)
-        sources = [add("Slice", x, zero, length)[0] for x in sources]
-    options = {"body": body, "num_scan_inputs": num_scan_inputs, "scan_input_directions": directions}
-    results = add("Scan", *items[:count], *sources, count=output_count, **options)
-    if lengths is not None:
-        results[count:] = [add("Pad", y, padding, None, zero)[0] for y in results[count:]]
-    each = ir.Graph(items, results, nodes=nodes, name="batch")
-    return g.many(output_count, "Scan", *batched, body=each, num_scan_inputs=len(batched))
+    return g.many(
+        output_count, "Scan", *batched, body=g.subgraph(len(batched), each), num_scan_inputs=len(batched)
+    )

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from sonnx_q.core.builder import Builder, Value
 from sonnx_q.core.registry import operator
@@ -47,6 +48,16 @@ def stft(
     if window is not None:
         frames = frames * window
     return _to_pairs(np.fft.fft(frames)[..., : size // 2 + 1 if onesided else size], x.dtype)
+
+
+@stft.types
+def _(x: DType | None, *others: DType | None, onesided: int) -> list[DType | None]:
+    return [x]  # the schema refuses a signal of rank 2
+
+
+@stft.shapes
+def _(node: ir.Node) -> None:
+    node.outputs[0].shape = ir.Shape([None, None, None, 2])
 
 
 @operator("MelWeightMatrix")

@@ -33,6 +33,11 @@ def test_matches_onnxruntime(case):
     check_against_onnxruntime(case)
 
 
+def test_stft_of_a_signal_without_its_last_axis_as_pytorch_exports_it():
+    x, rest = normal(2, 30), (np.int64(3), positive(8))
+    np.testing.assert_array_equal(Case("STFT", x, *rest).run(), Case("STFT", x[..., None], *rest).run())
+
+
 def test_what_would_be_misread_is_refused():
     check_refused(Case("RegexFullMatch", WORDS, pattern="[[:alpha:]]+"), "POSIX class")
     check_refused(Case("StringNormalizer", WORDS, locale="tr_TR", case_change_action="UPPER"), "tr_TR")

@@ -16,7 +16,17 @@ def ms(op_type, *inputs, **attributes):
     return Case(op_type, *inputs, domain="com.microsoft", **attributes)
 
 
+def quantized_lstm(direction, scales, *more):
+    count = 1 + (direction == "bidirectional")
+    weights = codes(np.uint8, count, 8, 16), codes(np.uint8, count, 4, 16)
+    steps = positive(count, *scales) * STEP, np.full((count, *scales), 120, np.uint8)
+    inputs = normal(5, 1, 8), *weights, *more, *[None] * (5 - len(more)), *steps, *steps
+    return ms("DynamicQuantizeLSTM", *inputs, outputs=3, hidden_size=4, direction=direction)
+
+
 @table(
+    quantized_lstm("forward", ()),
+    quantized_lstm("bidirectional", (16,), normal(2, 32), np.int32([5]), normal(2, 1, 4), positive(2, 1, 4)),
     ms("Gelu", X),
     ms("BiasGelu", X, SHIFT),
     ms("FastGelu", X, SHIFT),
