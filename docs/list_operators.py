@@ -38,7 +38,7 @@ def page() -> str:
         defined = f"definition | {'yes' if op.gradient_rule else 'no'}"
         domains[domain][name] = "composition | of its parts" if op.expands else defined
     lines = [INTRODUCTION]
-    for domain in sorted(domains.keys() - {"sonnx_q"}):  # that one is private
+    for domain in sorted(name for name in domains if not name.startswith("sonnx_q")):  # those are private
         lines += [f"## {domain or 'ai.onnx'}\n", "| Operator | Kind | Gradient |", "|---|---|---|"]
         lines += [*(f"| {name} | {cells} |" for name, cells in sorted(domains[domain].items())), ""]
     return "\n".join(lines)

@@ -37,6 +37,8 @@ def make_attributes(attributes: Mapping[str, Any]) -> list[ir.Attr]:
     for name, value in attributes.items():
         if isinstance(value, np.ndarray):
             made.append(ir.AttrTensor(name, tensor_of(value)))
+        elif isinstance(value, ir.TypeAndShape):
+            made.append(ir.AttrTypeProto(name, value))
         elif isinstance(value, tuple | list) and not value:
             made.append(ir.AttrInt64s(name, []))
         elif value is not None:
