@@ -8,7 +8,7 @@ from sonnx_q import autograd
 from sonnx_q.core.tensor import Tensor
 from sonnx_q.errors import InputError
 from sonnx_q.layer.base import Layer, parameter
-from sonnx_q.layer.quantizer import Product
+from sonnx_q.layer.quantizer import MATMUL, Product, gemm_axes
 
 
 class Linear(Product):
@@ -29,8 +29,8 @@ class Linear(Product):
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.W.shape[0]:
             raise InputError(f"{self.name or 'Linear'} takes {self.W.shape[0]} features; got shape {x.shape}")
-        y = autograd.matmul(*self.operands(x, -1, 0, 1))
-        return y if self.b is None else y + self.b
+        x, w, b = self.operands(x, MATMUL)
+        return x @ w if b is None else x @ w + b
 
 
 class Gemm(Product):
@@ -57,8 +57,8 @@ class Gemm(Product):
         self.b = parameter(x, *(self.bias_shape or (1, self.nb_kernels))) if self.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        x, w = self.operands(x, 1 - self.transA, self.transB, 1 - self.transB)
-        return autograd.gemm(x, w, self.b, self.alpha, self.beta, self.transA, self.transB)
+        operands = self.operands(x, gemm_axes(self.transA, self.transB))
+        return autograd.gemm(*operands, self.alpha, self.beta, self.transA, self.transB)
 
 
 class Embedding(Layer):

@@ -1,11 +1,12 @@
 """Fake quantization: round a product's operands as the exported file will, and train straight through."""
 
 from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from sonnx_q import autograd
-from sonnx_q.core.eager import as_tensor, call, call_many
+from sonnx_q.core.eager import as_tensor, call
 from sonnx_q.core.tape import Mode
 from sonnx_q.core.tensor import Tensor
 from sonnx_q.errors import InputError
@@ -17,6 +18,24 @@ from sonnx_q.ops.contrib.fake_quantize import DOMAIN
 _WEIGHT_OF_A_BATCH = 0.05
 _SMALLEST_E4M3 = 2.0**-9
 _SMALLEST_NORMAL = np.finfo(np.float32).tiny
+
+
+Operands: TypeAlias = tuple[Tensor, Tensor, Tensor | None]
+
+
+class Axes(NamedTuple):
+    """How a product lays out its activation and its weight."""
+
+    summed_in_x: int
+    summed_in_w: int
+    outputs_in_w: int
+
+
+MATMUL, CONV, CONV_TRANSPOSE = Axes(-1, -2, -1), Axes(1, 1, 0), Axes(1, 0, 1)
+
+
+def gemm_axes(transA: int, transB: int) -> Axes:
+    return Axes(int(not transA), int(bool(transB)), int(not transB))
 
 
 class Quantizer(Layer):
@@ -37,23 +56,22 @@ class Quantizer(Layer):
             if not self.has_blocks:
                 self.zero_point = Tensor(dtype=self.row.element, requires_grad=False)
 
-    def forward(
-        self, x: Tensor, w: Tensor, x_axis: int, input_axis: int, output_axis: int
-    ) -> tuple[Tensor, Tensor]:
-        """The product sums over `x_axis` of `x` and `input_axis` of `w`."""
-        axes = {"input_axis": input_axis % w.ndim(), "output_axis": output_axis % w.ndim()}
-        w = call_many(1, "FakeQuantize", w, domain=DOMAIN, format=self.weights, **axes)[0]
+    def forward(self, x: Tensor, w: Tensor, b: Tensor | None, axes: Axes) -> Operands:
+        layout = {"input_axis": axes.summed_in_w % w.ndim(), "output_axis": axes.outputs_in_w % w.ndim()}
+        narrow = call("FakeQuantize", w, domain=DOMAIN, format=self.weights, **layout)
         if self.row is None:
-            return x, w
+            return x, narrow, b
         wide = as_tensor(x, FLOAT32)
         if Mode.training or not (Mode.tracing or self.range.data.any()):
             self._observe(wide)
         if self.has_blocks:
-            rounded = self._rounded_in_blocks(wide, x_axis % x.ndim())
+            rounded = self._rounded_in_blocks(wide, axes.summed_in_x % x.ndim())
         else:
             codes = call("QuantizeLinear", wide, self.scale, self.zero_point)
             rounded = call("DequantizeLinear", codes, self.scale, self.zero_point)
-        return as_tensor(rounded, x.data.dtype), w
+        if b is not None and self.weights == self.row.name == "int8":
+            b = call("FakeQuantizeBias", b, w, self.scale, domain=DOMAIN, output_axis=layout["output_axis"])
+        return as_tensor(rounded, x.data.dtype), narrow, b
 
     def _observe(self, x: Tensor) -> None:
         assert self.row is not None
@@ -102,16 +120,15 @@ def _block_peaks(x: Tensor, axis: int, size: int) -> Tensor:
 
 
 class Product(Layer):
-    """A layer that multiplies its input by a weight `W`, and so can be quantized."""
+    """A layer that multiplies its input by a weight `W` and adds `b`, and so can be quantized."""
 
     W: Tensor
+    b: Tensor | None
     quantizer: Quantizer | None = None
 
-    def operands(self, x: Tensor, x_axis: int, input_axis: int, output_axis: int) -> tuple[Tensor, Tensor]:
-        """`x` and `W`, rounded if `fake_quantize` has asked for that."""
-        if self.quantizer is None:
-            return x, self.W
-        return self.quantizer(x, self.W, x_axis, input_axis, output_axis)
+    def operands(self, x: Tensor, axes: Axes) -> Operands:
+        """`x`, `W` and `b`, rounded if `fake_quantize` has asked for that."""
+        return (x, self.W, self.b) if self.quantizer is None else self.quantizer(x, self.W, self.b, axes)
 
     def _quantization_sites(self) -> list[tuple[list[str | None], Callable[[str, str | None], None]]]:
         return [([self.name], lambda *formats: setattr(self, "quantizer", Quantizer(*formats)))]

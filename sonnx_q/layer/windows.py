@@ -12,7 +12,7 @@ from sonnx_q.core.eager import alike, call
 from sonnx_q.core.tensor import Tensor
 from sonnx_q.errors import InputError
 from sonnx_q.layer.base import Layer, parameter
-from sonnx_q.layer.quantizer import Product
+from sonnx_q.layer.quantizer import CONV, CONV_TRANSPOSE, Product
 
 Sizes: TypeAlias = int | Sequence[int]
 
@@ -105,7 +105,7 @@ class Conv2d(Product):
         return self.nb_kernels, self.in_channels // self.group
 
     def _convolve(self, x: Tensor) -> Tensor:
-        return call("Conv", *alike(*self.operands(x, 1, 1, 0), self.b), **self._window)
+        return call("Conv", *alike(*self.operands(x, CONV)), **self._window)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self._convolve(x)
@@ -123,7 +123,7 @@ class ConvTranspose2d(Conv2d):
         return self.in_channels, self.nb_kernels // self.group
 
     def _convolve(self, x: Tensor) -> Tensor:
-        return call("ConvTranspose", *alike(*self.operands(x, 1, 0, 1), self.b), **self._window)
+        return call("ConvTranspose", *alike(*self.operands(x, CONV_TRANSPOSE)), **self._window)
 
 
 class _Depthwise(Conv2d):

@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from sonnx_q.core.tape import Link, Output
 from sonnx_q.core.tensor import Tensor
-from sonnx_q.errors import InputError
+from sonnx_q.errors import InputError, InvalidModelError
+from sonnx_q.graph.repair import newest_opset
 from sonnx_q.graph.save import to_proto
 from sonnx_q.sonnx import bridge
 from sonnx_q.sonnx.export.graph import DynamicAxes, model_from_tape
@@ -41,7 +42,14 @@ def to_onnx(
     for x in starts + ends:
         if not isinstance(x, Tensor):
             raise InputError(f"to_onnx expects the Tensors of a forward pass, not {type(x).__name__}")
-    return to_proto(model_from_tape(starts, ends, model_name, axes, opset))
+    model = model_from_tape(starts, ends, model_name, axes, opset)
+    while True:
+        try:
+            return to_proto(model)
+        except InvalidModelError:  # an operator may have gained ranks, which no schema lists
+            if opset is not None or model.opset_imports[""] == newest_opset(""):
+                raise
+            model.opset_imports[""] += 1
 
 
 def _listed(tensors: Any) -> list[Any]:

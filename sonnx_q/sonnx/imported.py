@@ -1,5 +1,6 @@
 """An ONNX graph that runs on the tape, so that it can be trained and exported again."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from sonnx_q.core.tensor import Tensor, constant
 from sonnx_q.errors import InputError
 from sonnx_q.graph.nodes import attributes_of, constant_of, reads_of
 from sonnx_q.graph.source import Source
-from sonnx_q.layer.quantizer import Quantizer
+from sonnx_q.layer.quantizer import CONV, CONV_TRANSPOSE, MATMUL, Axes, Quantizer, gemm_axes
 from sonnx_q.ops.contrib.fake_quantize import fake_dequantize, master_of
 from sonnx_q.singa_wrap import BatchNormHandle
 from sonnx_q.sonnx.feeds import Port, by_name
@@ -48,6 +49,14 @@ class ImportedGraph:
         self.quantizers: dict[ir.Node, Quantizer] = {}
         self._codes: dict[ir.Value | None, Tensor] = {}
         self._has_parameters = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ImportedGraph":
+        """The graph is shared: it never changes, and is too deep to copy by recursion."""
+        twin = copy.copy(self)
+        twin.tensors, twin.frozen = copy.deepcopy(self.tensors, memo), set(self.frozen)
+        twin.quantizers = {node: copy.deepcopy(x, memo) for node, x in self.quantizers.items()}
+        twin._codes = dict(self._codes)
+        return twin
 
     def make_parameters(self) -> None:
         """Every float weight becomes a parameter, and every stored narrow one a float master of its codes."""
@@ -132,7 +141,10 @@ class ImportedGraph:
             if has_master:
                 op, others = fake_dequantize, [self._codes[node.inputs[0]], *others]
             else:
-                x, others[0] = self.quantizers[node](x, others[0], *_axes_of(node.op_type, attributes))
+                has_bias = bool(node.inputs[2:]) and self.weights.is_float(node.inputs[2])
+                axes = _axes_of(node.op_type, attributes)
+                x, w, b = self.quantizers[node](x, others[0], others[1] if has_bias else None, axes)
+                others = [w, b] if has_bias else [w, *others[1:]]
             [scope[node.outputs[0]]] = apply(op, [x, *others], attributes)
 
     def _as_layer(self, node: ir.Node, scope: Mapping[ir.Value, Tensor]) -> Tensor | None:
@@ -165,9 +177,7 @@ class ImportedGraph:
             )
 
 
-def _axes_of(op_type: str, attributes: Mapping[str, Any]) -> tuple[int, int, int]:
-    """The axis of the activation that is summed over, that of the weight, and the weight's output axis."""
+def _axes_of(op_type: str, attributes: Mapping[str, Any]) -> Axes:
     if op_type == "Gemm":
-        transposed = int(bool(attributes.get("transB")))
-        return int(not attributes.get("transA")), transposed, 1 - transposed
-    return {"MatMul": (-1, -2, -1), "Conv": (1, 1, 0), "ConvTranspose": (1, 0, 1)}[op_type]
+        return gemm_axes(attributes.get("transA", 0), attributes.get("transB", 0))
+    return {"MatMul": MATMUL, "Conv": CONV, "ConvTranspose": CONV_TRANSPOSE}[op_type]

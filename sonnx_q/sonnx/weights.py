@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
+from sonnx_q.core.infer import sizes_of
 from sonnx_q.formats.dtypes import is_float
 from sonnx_q.graph.nodes import dtype_of, reads_of
 
@@ -69,12 +70,15 @@ class Weights:
         )
         return self._is_stored_data(codes) and alike and not codes.is_graph_output()
 
+    def is_float(self, value: ir.Value | None) -> bool:
+        """Whether a value is computed from stored floats alone, and so may yet be quantized."""
+        dtype = dtype_of(value)
+        return value in self.fixed and value not in self._rounded and dtype is not None and is_float(dtype)
+
     def is_float_product(self, node: ir.Node) -> bool:
-        """Whether a node multiplies an activation by a weight that is not quantized yet."""
+        """Whether a node multiplies an activation by a matrix or filters that are not quantized yet."""
         if node.op_type not in PRODUCTS:
             return False
         x, w = node.inputs[:2]
-        assert w is not None
-        dtype, is_vector = dtype_of(w), w.shape is not None and len(w.shape) < 2
-        is_wide = dtype is not None and is_float(dtype) and w not in self._rounded
-        return x not in self.fixed and w in self.fixed and is_wide and not is_vector
+        sizes = sizes_of(w)
+        return x not in self.fixed and self.is_float(w) and (sizes is None or len(sizes) > 1)

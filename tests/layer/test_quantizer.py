@@ -78,6 +78,16 @@ def test_activations_by_hand(name, values, rounded):
     np.testing.assert_allclose(dense.fake_quantize("int8", name)(x).data, [rounded], 1e-6)
 
 
+def test_an_int8_bias_lies_on_the_grid_of_the_sums_unless_it_is_too_large():
+    dense, x = autograd.Linear(1, 2).fake_quantize("int8", "int8"), Tensor(data=[[63.5]])
+    dense.set_params(W=[[127.0, 254.0]], b=[1.2, -7.4])
+    assert dense(x).data.tolist() == [[63.5 * 127 + 1, 63.5 * 254 - 7]]
+    np.testing.assert_array_equal(weights_of(exported([x], [dense(x)]))["b"], np.int32([2, -7]), strict=True)
+    dense.set_params(W=[[127.0, 1e-9]])
+    np.testing.assert_array_equal(weights_of(exported([x], [dense(x)]))["b"], dense.b.data, strict=True)
+    assert dense(x).data[0, 1] == pytest.approx(-7.4)
+
+
 def test_ranges_come_from_real_data_and_rest_in_evaluation():
     net, x = Net().fake_quantize("int8", "int8"), noise(2, 2, 4, 4)
     net.compile([x * 100], is_train=False)

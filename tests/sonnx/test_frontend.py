@@ -53,6 +53,8 @@ def test_the_opset_is_the_lowest_that_holds_the_graph():
     assert exported([x], [y]).opset_import[0].version == 23
     with pytest.raises(InputError, match=r"opset 22 is too low: this RMSNormalization .* needs opset 23"):
         exported([x], [y], opset=22)
+    row = noise(4)
+    assert exported([row], [autograd.gemm(row, x, transB=1)]).opset_import[0].version > 21
     assert not exported([x], [autograd.leakyrelu(x)]).graph.node[0].attribute
 
 

@@ -1,3 +1,5 @@
+import copy
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -85,6 +87,13 @@ def test_dropout_drops_in_training_and_not_in_the_file():
     outputs = net.forward(x)
     assert set(outputs[0].data.tolist()) == {0, 1.25}
     check_file(exported([x], outputs), [x], [x])
+
+
+def test_a_copy_trains_on_its_own():
+    net, x = sonnx.SONNXModel(classifier()).fake_quantize("int8", "int8"), noise(3, 2, 4, 4)
+    [before] = net.forward(x)
+    assert train(copy.deepcopy(net), x) < 0.7
+    np.testing.assert_array_equal(net.forward(x)[0].data, before.data)
 
 
 def test_a_new_head(tmp_path):

@@ -7,9 +7,10 @@ import numpy as np
 from sonnx_q.core.registry import Gradients, find, operator
 from sonnx_q.formats.dtypes import FLOAT32, Array
 from sonnx_q.formats.linear import dequantize, quantize
-from sonnx_q.formats.table import Encoded, number_format
+from sonnx_q.formats.table import Encoded, number_format, peaks_of
 
 DOMAIN = "sonnx_q.training"
+_LARGEST_BIAS_CODE = 2**30  # which leaves room for the sum that it is added to
 
 
 def encode_weight(w: Array, *, format: str, input_axis: int, output_axis: int) -> Encoded:
@@ -27,6 +28,22 @@ def fake_quantize(w: Array, *, format: str, input_axis: int, output_axis: int) -
     """`w` as its nearest codes give it back, with scales from its present values."""
     encoded = encode_weight(w, format=format, input_axis=input_axis, output_axis=output_axis)
     return encoded.decode().reshape(w.shape).astype(w.dtype, copy=False)
+
+
+def encode_bias(b: Array, w: Array, x_scale: Array, *, output_axis: int) -> Encoded | None:
+    """As int32, on the grid of the sums of int8 products. None if that cannot hold it."""
+    row = number_format("int8")
+    scale = x_scale * row.scales_for(peaks_of(w.astype(FLOAT32, copy=False), output_axis, 0), row.top)[0]
+    if b.shape[-1:] != scale.shape or not (np.abs(b) < scale * _LARGEST_BIAS_CODE).all():
+        return None
+    return Encoded(quantize(b, scale, None, np.dtype(np.int32), axis=-1), scale, None, b.ndim - 1, 0)
+
+
+@operator("FakeQuantizeBias", domain=DOMAIN)
+def fake_quantize_bias(b: Array, w: Array, x_scale: Array, *, output_axis: int) -> Array:
+    """Integer kernels need this rounding. Left undone, a runtime would do it, and training would not know."""
+    encoded = encode_bias(b, w, x_scale, output_axis=output_axis)
+    return b if encoded is None else encoded.decode().astype(b.dtype, copy=False)
 
 
 def master_of(stored: Array, scale: Array, zero_point: Array | None, axis: int, block_size: int) -> Array:
@@ -64,6 +81,7 @@ def fake_dequantize(master: Array, stored: Array, *parameters: Array, **attribut
 
 
 @fake_quantize.gradient
+@fake_quantize_bias.gradient
 @fake_dequantize.gradient
 def _(dy: Array, *_: Any, **__: Any) -> Gradients:
     return [dy]

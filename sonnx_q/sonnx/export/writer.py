@@ -14,10 +14,11 @@ from sonnx_q.core.registry import Operator, find
 from sonnx_q.core.replay import Subgraph
 from sonnx_q.core.tape import Link, Origin, Output
 from sonnx_q.formats.dtypes import FLOAT32, Array, onnx_type
+from sonnx_q.formats.table import Encoded
 from sonnx_q.graph.nodes import attributes_of, constant_of, constant_value, make_attributes
 from sonnx_q.graph.repair import newest_opset
 from sonnx_q.graph.schemas import parameter_at, schema_of
-from sonnx_q.ops.contrib.fake_quantize import current_codes, encode_weight
+from sonnx_q.ops.contrib.fake_quantize import current_codes, encode_bias, encode_weight
 from sonnx_q.sonnx.export.trace import Trace, sources_of
 
 _LARGEST_SHARED_CONSTANT = 64
@@ -180,7 +181,11 @@ class Writer:
             operands = [self.trace.present_value(x) for x in link.sources]
             weight = _name_behind(link) or name
             if link.op.name == "FakeQuantize":
-                self._shared[key] = self._dequantized(operands[0], weight, link.attributes)
+                encoded = encode_weight(operands[0], **link.attributes)
+                self._shared[key] = self._dequantized(encoded, operands[0], weight)
+            elif link.op.name == "FakeQuantizeBias":
+                encoded_bias = encode_bias(*operands, **link.attributes)
+                self._shared[key] = self._dequantized(encoded_bias, operands[0], weight)
             elif link.op.name == "FakeDequantize":
                 codes = self.constant(current_codes(*operands, **link.attributes), weight)
                 parameters = self._operands(link, name, skipped=2)
@@ -189,8 +194,9 @@ class Writer:
                 self._shared[key] = self.constant(link.op.compute(operands, link.attributes)[0], weight)
         return self._shared[key]
 
-    def _dequantized(self, weight: Array, name: str, attributes: Mapping[str, Any]) -> ir.Value:
-        encoded = encode_weight(weight, **attributes)
+    def _dequantized(self, encoded: Encoded | None, weight: Array, name: str) -> ir.Value:
+        if encoded is None:
+            return self.constant(weight, name)
         scale = self.constant(encoded.scale, f"{name}_scale")
         if encoded.tensor_scale is not None:
             scale = self.node(
