@@ -1,6 +1,18 @@
 """A two-way bridge between a SINGA-style training framework and ONNX, made for quantized models."""
 
-from sonnx_q import autocast, autograd, device, layer, model, opt, quantization, singa_wrap, sonnx, tensor
+from sonnx_q import (
+    autocast,
+    autograd,
+    device,
+    layer,
+    model,
+    opt,
+    pack,
+    quantization,
+    singa_wrap,
+    sonnx,
+    tensor,
+)
 from sonnx_q.errors import InputError, InvalidModelError, SonnxError, UnsupportedError
 from sonnx_q.quantization.ptq.api import quantize
 from sonnx_q.report.comparison import compare
@@ -19,6 +31,7 @@ __all__ = [
     "layer",
     "model",
     "opt",
+    "pack",
     "prepare",
     "quantization",
     "quantize",

@@ -2,8 +2,28 @@
 
 import numpy as np
 
+from sonnx_q._machine import run_step
 from sonnx_q.errors import InputError
-from sonnx_q.formats.dtypes import E8M0, FLOAT32, HALVES, Array, DType, is_float, is_integer, limits
+from sonnx_q.formats.dtypes import (
+    E2M1,
+    E4M3,
+    E8M0,
+    FLOAT32,
+    HALVES,
+    INT4,
+    INT8,
+    UINT4,
+    UINT8,
+    Array,
+    DType,
+    is_float,
+    is_integer,
+    limits,
+)
+
+SMALLEST_NATIVE = 1 << 15
+"""From this many elements on, a call into the kernels pays for itself."""
+_NATIVE_CODES = {INT8, UINT8, INT4, UINT4, E4M3, E2M1}
 
 
 def spread(parameter: Array, shape: tuple[int, ...], axis: int, block_size: int) -> Array:
@@ -38,6 +58,23 @@ def _rounded(x: Array, precision: DType) -> Array:
     return x.astype(precision, copy=False)
 
 
+def _quantize_natively(
+    x: Array, scale: Array, zero_point: Array | None, dtype: DType, axis: int, block_size: int
+) -> Array:
+    """In one pass, and without a scale for each element where the blocks are whole."""
+    parameters = [scale] if zero_point is None else [scale, zero_point]
+    whole = block_size > 0 and -x.ndim <= axis < x.ndim and x.shape[axis] % block_size == 0
+    split = axis % x.ndim
+    blocks = (*x.shape[:split], x.shape[split] // max(block_size, 1), *x.shape[split + 1 :])
+    if whole and all(p.shape == blocks for p in parameters):
+        data = x.reshape(*blocks[: split + 1], block_size, *blocks[split + 1 :])
+        operands = [data, *(np.expand_dims(p, split + 1) for p in parameters)]
+    else:
+        operands = [x, *(spread(p, x.shape, axis, block_size) for p in parameters)]
+    program = "div 0 1" if zero_point is None else "div 0 1; round 3; add 4 2"
+    return run_step("map", *operands, inputs=len(operands), program=program, type=dtype.name).reshape(x.shape)
+
+
 def quantize(
     x: Array,
     scale: Array,
@@ -50,19 +87,24 @@ def quantize(
     precision: DType | None = None,
 ) -> Array:
     """saturate(round(x / scale) + zero_point). NaN becomes an integer type's lowest value."""
+    if zero_point is not None and not zero_point.astype(FLOAT32).any():
+        zero_point = None  # adding 0 would lose the sign of a float zero
     if precision is None:
         precision = FLOAT32 if scale.dtype == E8M0 else scale.dtype
     if not is_float(precision):
         precision = np.dtype(np.float64)
+    plain = is_integer(dtype) or (saturate and zero_point is None)
+    in_float32 = precision == scale.dtype == FLOAT32 and x.dtype in (FLOAT32, *HALVES)
+    if x.size >= SMALLEST_NATIVE and x.ndim < 8 and dtype in _NATIVE_CODES and plain and in_float32:
+        return _quantize_natively(x, scale, zero_point, dtype, axis, block_size)
     low, high = limits(dtype)
     with np.errstate(all="ignore"):
         divisor = spread(_rounded(scale, precision), x.shape, axis, block_size)
         y = _rounded(np.asarray(_rounded(x, precision) / divisor), precision)
         if is_integer(dtype):
             np.rint(y, out=y)
-        # Adding a float zero point of 0 would lose the sign of a zero.
-        if zero_point is not None and (offset := zero_point.astype(y.dtype)).any():
-            y += spread(offset, x.shape, axis, block_size)
+        if zero_point is not None:
+            y += spread(zero_point.astype(y.dtype), x.shape, axis, block_size)
         if is_integer(dtype):
             np.fmin(np.fmax(y, low, out=y), high, out=y)
         elif saturate:

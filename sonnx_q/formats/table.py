@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sonnx_q._machine import run_step
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import E2M1, E4M3, E8M0, FLOAT32, INT4, Array, DType, limits
-from sonnx_q.formats.linear import dequantize, quantize
+from sonnx_q.formats.linear import SMALLEST_NATIVE, dequantize, quantize
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ def _float_scales(peaks: Array, top: np.float32) -> tuple[Array, None]:
 def _two_level_scales(peaks: Array, top: np.float32) -> tuple[Array, Array]:
     """E4M3 block scales under one float32 scale that maps the largest of them to 448."""
     tensor_scale = _or_one(peaks.max(initial=0) / (top * np.float32(448)))
-    return np.clip(_or_one(peaks / (top * tensor_scale)), 2**-9, 448).astype(E4M3), tensor_scale
+    ratios = np.maximum(_or_one(peaks / (top * tensor_scale)), np.float32(2**-9))
+    return quantize(ratios, np.ones((), FLOAT32), None, E4M3), tensor_scale
 
 
 def _power_of_two_scales(peaks: Array, top: np.float32) -> tuple[Array, None]:
@@ -51,14 +53,24 @@ def _power_of_two_scales(peaks: Array, top: np.float32) -> tuple[Array, None]:
 
 def peaks_of(x: Array, axis: int | None, block_size: int) -> Array:
     """The largest magnitude of the tensor, of each index along `axis`, or of each block along it."""
-    magnitudes = np.abs(x)
     if axis is None:
-        return np.asarray(magnitudes.max(initial=0))
+        return _peak(x, None)
     if not -x.ndim <= axis < x.ndim:
         raise InputError(f"axis {axis} is out of range for shape {x.shape}")
-    if block_size:
-        return np.maximum.reduceat(magnitudes, np.arange(0, x.shape[axis], block_size), axis)
-    return magnitudes.max(tuple(i for i in range(x.ndim) if i != axis % x.ndim), initial=0)
+    axis %= x.ndim
+    if not block_size:
+        return _peak(x, tuple(i for i in range(x.ndim) if i != axis))
+    if x.shape[axis] % block_size:
+        return np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[axis], block_size), axis)
+    blocks = x.reshape(*x.shape[:axis], x.shape[axis] // block_size, block_size, *x.shape[axis + 1 :])
+    # NumPy is slow along short contiguous runs.
+    if x.size >= SMALLEST_NATIVE and x.dtype == FLOAT32 and x.strides[axis] == x.itemsize and x.ndim < 8:
+        return run_step("reduce", blocks, kind="peak", axes=[axis + 1], keepdims=0)
+    return _peak(blocks, axis + 1)
+
+
+def _peak(x: Array, axes: int | tuple[int, ...] | None) -> Array:
+    return np.asarray(np.maximum(np.abs(x.max(axes, initial=0)), np.abs(x.min(axes, initial=0))))
 
 
 @dataclass(frozen=True)

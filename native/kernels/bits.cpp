@@ -1,0 +1,153 @@
+// Bit packing. Loops over whole words are left to the compiler, which vectorises them for each target.
+#include "kernels/kernels.hpp"
+#include "simd/convert.hpp"
+
+namespace sonnx::SONNX_TARGET {
+namespace {
+
+// The sign bits of 16 elements, of which `count` exist.
+template <Type T> SONNX_INLINE uint16_t sixteen_signs(const char* from, int count) {
+  uint32_t bits = 0;
+  unroll<16 / kLanes>(SONNX_EACH(v) {
+    const int first = v * kLanes;
+    if (first >= count) return;
+    bits |= sign_mask(load_some_as<T>(from + int64_t{first} * size_of(T), count - first) >= 0) << first;
+  });
+  return static_cast<uint16_t>(bits);
+}
+
+void pack_signs(const char* from, Type type, int64_t count, uint8_t* to) {
+  with_type<Type::f32, Type::f16, Type::bf16, Type::i8>(type, [=](auto known) {
+    constexpr Type kType = decltype(known)::value;
+    int64_t i = 0;
+    for (; i + 2 <= count; i += 2) store(to + i, sixteen_signs<kType>(from + 8 * i * size_of(kType), 16));
+    if (i < count) to[i] = static_cast<uint8_t>(sixteen_signs<kType>(from + 8 * i * size_of(kType), 8));
+  });
+}
+
+void unpack_signs(const uint8_t* from, int64_t count, float scale, float* to) {
+  const I32 lane_bit = splat(1) << lane_numbers();
+  for (int64_t i = 0; i < count; i += 2) {
+    const int32_t bits = i + 1 < count ? load<uint16_t>(from + i) : from[i];
+    unroll<16 / kLanes>(SONNX_EACH(v) {
+      const int64_t at = 8 * i + v * kLanes;
+      if (at >= 8 * count) return;
+      store_some(to + at, (splat(bits >> (v * kLanes)) & lane_bit) != 0 ? splat(scale) : splat(-scale), 8 * count - at);
+    });
+  }
+}
+
+void pack_codes(const uint8_t* __restrict from, int bits, int64_t count, uint8_t* __restrict to) {
+  if (bits == 4) {
+    for (int64_t i = 0; i < count; ++i) {
+      const auto two = static_cast<uint16_t>(load<uint16_t>(from + 2 * i) & 0x0F0F);
+      to[i] = static_cast<uint8_t>(two | two >> 4);
+    }
+  } else {
+    for (int64_t i = 0; i < count; ++i) {
+      const uint32_t four = load<uint32_t>(from + 4 * i) & 0x03030303U, pairs = four | four >> 6;
+      to[i] = static_cast<uint8_t>(pairs | pairs >> 12);
+    }
+  }
+}
+
+void unpack_codes(const uint8_t* __restrict from, int bits, int64_t count, uint8_t* __restrict to) {
+  if (bits == 4) {
+    for (int64_t i = 0; i < count; ++i) store(to + 2 * i, static_cast<uint16_t>((from[i] | from[i] << 4) & 0x0F0F));
+  } else {
+    for (int64_t i = 0; i < count; ++i) {
+      const uint32_t byte = from[i], pairs = byte | byte << 12;
+      store(to + 4 * i, (pairs | pairs << 6) & 0x03030303U);
+    }
+  }
+}
+
+void pack_pairs(const int32_t* __restrict high, const int32_t* __restrict low, int64_t count, uint8_t* __restrict to) {
+  const auto pair = [](uint32_t a, uint32_t b) { return static_cast<uint8_t>(a << 4 | (b & 15)); };
+  if (low) {
+    for (int64_t i = 0; i < count; ++i) to[i] = pair(high[i], low[i]);
+  } else {
+    for (int64_t i = 0; i < count; ++i) to[i] = pair(high[2 * i], high[2 * i + 1]);
+  }
+}
+
+template <class Out, class Value>
+void unpack_pairs_as(const uint8_t* __restrict from, int64_t count, Value value, Out* __restrict high,
+                     Out* __restrict low) {
+  if (low) {
+    for (int64_t i = 0; i < count; ++i) {
+      high[i] = value(from[i] >> 4);
+      low[i] = value(from[i] & 15);
+    }
+  } else {
+    for (int64_t i = 0; i < count; ++i) {
+      high[2 * i] = value(from[i] >> 4);
+      high[2 * i + 1] = value(from[i] & 15);
+    }
+  }
+}
+
+void unpack_pairs(const uint8_t* from, int64_t count, bool is_signed, const float* scale, void* high, void* low) {
+  const auto whole = [flip = is_signed ? 8 : 0](int32_t nibble) { return (nibble ^ flip) - flip; };
+  if (!scale) return unpack_pairs_as(from, count, whole, static_cast<int32_t*>(high), static_cast<int32_t*>(low));
+  const auto scaled = [whole, factor = *scale](int32_t nibble) { return static_cast<float>(whole(nibble)) * factor; };
+  unpack_pairs_as(from, count, scaled, static_cast<float*>(high), static_cast<float*>(low));
+}
+
+// Sixteen codes to a 64-bit word, the first in its top four bits.
+void pack_range(const float* from, int64_t count, float lowest, float range, uint8_t* to) {
+  for (int64_t i = 0; i < count; i += 8, from += 16) {
+    uint8_t codes[16];
+    unroll<16 / kLanes>(SONNX_EACH(v) {
+      store_8(codes + v * kLanes, saturated(floor((load(from + v * kLanes) - lowest) * 15 / range), 0, 15));
+    });
+    const auto squeezed = [&](int first) {
+      uint64_t x = __builtin_bswap64(load<uint64_t>(codes + first));
+      x = (x | x >> 4) & 0x00FF00FF00FF00FFULL;
+      x = (x | x >> 8) & 0x0000FFFF0000FFFFULL;
+      return (x | x >> 16) & 0xFFFFFFFFULL;
+    };
+    store(to + i, squeezed(0) << 32 | squeezed(8));
+  }
+}
+
+void transpose_bytes(const uint8_t* from, int64_t rows, int64_t columns, int64_t from_stride, uint8_t* to,
+                     int64_t to_stride) {
+  using Sixteen = uint8_t __attribute__((vector_size(16)));
+  const int64_t whole_rows = rows / 16 * 16, whole_columns = columns / 16 * 16;
+  for (int64_t c = 0; c < whole_columns; c += 16) {
+    for (int64_t r = 0; r < whole_rows; r += 16) {
+      Sixteen square[16], zipped[16];
+      unroll<16>(SONNX_EACH(i) { square[i] = load<Sixteen>(from + (r + i) * from_stride + c); });
+      for (int round = 0; round < 4; ++round) {
+        unroll<8>(SONNX_EACH(i) {
+          zipped[2 * i] =
+              __builtin_shufflevector(square[i], square[i + 8], 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+          zipped[2 * i + 1] = __builtin_shufflevector(square[i], square[i + 8], 8, 24, 9, 25, 10, 26, 11, 27, 12, 28,
+                                                      13, 29, 14, 30, 15, 31);
+        });
+        unroll<16>(SONNX_EACH(i) { square[i] = zipped[i]; });
+      }
+      unroll<16>(SONNX_EACH(i) { store(to + (c + i) * to_stride + r, square[i]); });
+    }
+  }
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t c = r < whole_rows ? whole_columns : 0; c < columns; ++c)
+      to[c * to_stride + r] = from[r * from_stride + c];
+  }
+}
+
+}  // namespace
+
+void add_bits(Kernels& kernels) {
+  kernels.pack_signs = pack_signs;
+  kernels.unpack_signs = unpack_signs;
+  kernels.pack_codes = pack_codes;
+  kernels.unpack_codes = unpack_codes;
+  kernels.pack_pairs = pack_pairs;
+  kernels.unpack_pairs = unpack_pairs;
+  kernels.pack_range = pack_range;
+  kernels.transpose_bytes = transpose_bytes;
+}
+
+}  // namespace sonnx::SONNX_TARGET

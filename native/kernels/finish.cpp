@@ -1,0 +1,117 @@
+// From a tile of sums to stored results: scale, bias, residual, activation and quantization in one pass.
+// Nothing here is fused into an FMA, so that integer results are the same on every target.
+#include "kernels/kernels.hpp"
+#include "simd/convert.hpp"
+#include "simd/math.hpp"
+
+namespace sonnx::SONNX_TARGET {
+namespace {
+
+using Row = F32[kVectors];
+
+template <class Stage> SONNX_INLINE void change(Row& row, Stage stage) {
+  unroll<kVectors>(SONNX_EACH(v) { row[v] = stage(row[v], v * kLanes); });
+}
+#define SONNX_STAGE(x, c) [&](F32 x, [[maybe_unused]] int c) __attribute__((always_inline))
+
+SONNX_INLINE void activate(const Finish& f, Row& row) {
+  switch (f.activation) {
+    case Op::clip: return change(row, SONNX_STAGE(x, c) { return clamp(x, splat(f.low), splat(f.high)); });
+    case Op::gelu: return change(row, SONNX_STAGE(x, c) { return gelu(x); });
+    case Op::gelu_tanh: return change(row, SONNX_STAGE(x, c) { return gelu_tanh(x); });
+    case Op::silu: return change(row, SONNX_STAGE(x, c) { return silu(x); });
+    case Op::hard_swish: return change(row, SONNX_STAGE(x, c) { return hard_swish(x); });
+    default: return;
+  }
+}
+
+// Arrays by column are padded to a whole panel; the operand and the output are not.
+template <bool Whole, bool Rounds> void finish_rows(const Finish& given, const Sums& sums) {
+  const Finish f = given;  // a copy, which stores to the output cannot alias
+  const int64_t column = sums.first_column;
+  const int columns = Whole ? kPanel : sums.columns;
+  U32 offset[kVectors] = {};
+  if (f.offset) {
+    unroll<kVectors>(SONNX_EACH(v) {
+      const int64_t c = column + v * kLanes;
+      offset[v] = load<U32>(f.offset + c);
+      if (f.column_total) offset[v] -= static_cast<uint32_t>(f.input_zero) * load<U32>(f.column_total + c);
+    });
+  }
+  for (int r = 0; r < sums.rows; ++r) {
+    const int64_t at = (sums.first_row + r) * f.stride + column;
+    Row row, operand = {};
+    const auto round = [&]() __attribute__((always_inline)) {
+      if constexpr (Rounds) change(row, SONNX_STAGE(x, c) { return round_to(f.rounded, x); });
+    };
+    unroll<kVectors>(SONNX_EACH(v) {
+      const bool used = v * kLanes < columns;
+      row[v] = used ? load(static_cast<const float*>(sums.values) + int64_t{r} * kPanel + v * kLanes) : F32{};
+    });
+    if (f.offset) {
+      change(row, SONNX_STAGE(x, c) { return as<F32>(as<U32>(x) + offset[c / kLanes]); });
+      if (f.weight_zero) {
+        const auto total = static_cast<uint32_t>(sums.row_total[r]);
+        change(row, SONNX_STAGE(x, c) { return as<F32>(as<U32>(x) - total * load<U32>(f.weight_zero + column + c)); });
+      }
+      if (f.output_type == Type::i32) {
+        unroll<kVectors>(SONNX_EACH(v) {
+          if (v * kLanes < columns)
+            store_some(reinterpret_cast<float*>(f.output) + at + v * kLanes, row[v], columns - v * kLanes);
+        });
+        continue;
+      }
+      change(row, SONNX_STAGE(x, c) { return to_float(as<I32>(x)); });
+    }
+    if (f.scale) change(row, SONNX_STAGE(x, c) { return x * load(f.scale + column + c); });
+    if (f.round_before_bias) round();
+    if (f.bias) change(row, SONNX_STAGE(x, c) { return x + load(f.bias + column + c); });
+    round();
+    if (f.inner_scale != 0) {
+      change(
+          row,
+          SONNX_STAGE(x, c) { return round_even(clamp(x, splat(f.inner_low), splat(f.inner_high))) * f.inner_scale; });
+    }
+    if (f.operand) {
+      with_activation_type(
+          f.operand_type, SONNX_EACH(type) {
+            constexpr Type kType = decltype(type)::value;
+            change(
+                operand, SONNX_STAGE(x, c) {
+                  return c < columns ? load_some_as<kType>(f.operand + (at + c) * size_of(kType), columns - c) : x;
+                });
+          });
+      if (f.operand_scale != 0) change(operand, SONNX_STAGE(x, c) { return (x - f.operand_zero) * f.operand_scale; });
+      if (!f.operand_multiplies) {
+        change(row, SONNX_STAGE(x, c) { return x + operand[c / kLanes]; });
+        round();
+      }
+    }
+    activate(f, row);
+    if (f.operand_multiplies) {
+      round();
+      change(row, SONNX_STAGE(x, c) { return x * operand[c / kLanes]; });
+    }
+    if (f.divisor != 0) change(row, SONNX_STAGE(x, c) { return x / f.divisor; });
+    if (f.output_zero != 0) change(row, SONNX_STAGE(x, c) { return round_even(x) + f.output_zero; });
+    with_activation_type(
+        f.output_type, SONNX_EACH(type) {
+          constexpr Type kType = decltype(type)::value;
+          unroll<kVectors>(SONNX_EACH(v) {
+            const int c = v * kLanes;
+            if (c < columns) store_some_as<kType>(f.output + (at + c) * size_of(kType), row[v], columns - c);
+          });
+        });
+  }
+}
+
+void finish(const Finish& f, const Sums& sums) {
+  if (sums.columns != kPanel) return finish_rows<false, true>(f, sums);
+  return f.rounded == Type::f32 ? finish_rows<true, false>(f, sums) : finish_rows<true, true>(f, sums);
+}
+
+}  // namespace
+
+void add_finish(Kernels& kernels) { kernels.finish = finish; }
+
+}  // namespace sonnx::SONNX_TARGET

@@ -1,0 +1,195 @@
+// What each instruction set provides. A kernel runs on one thread, allocates nothing and checks nothing.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/types.hpp"
+
+namespace sonnx {
+
+enum class Op : uint8_t {
+  // one operand
+  copy,
+  neg,
+  abs,
+  sqrt,
+  reciprocal,
+  exp,
+  log,
+  sin,
+  cos,
+  erf,
+  tanh,
+  sigmoid,
+  floor,
+  round,
+  round_f16,
+  round_bf16,
+  gelu,
+  gelu_tanh,
+  silu,
+  hard_swish,
+  // two
+  add,
+  sub,
+  mul,
+  div,
+  pow,
+  max,
+  min,
+  less,
+  less_equal,
+  equal,
+  // three
+  clip,
+  select,
+};
+
+enum class Reduction : uint8_t { sum, max, min, peak };
+
+// A stretch of a row that is contiguous. Its length counts words: one float, or four 8-bit integers.
+struct Piece {
+  int64_t offset;  // bytes from the row's start
+  int64_t words;
+};
+
+// sums[r][c] (+)= the dot product of row r, piece after piece, with column c of `weights`.
+struct Tile {
+  const char* const* rows;
+  int row_count;
+  const Piece* pieces;
+  int piece_count;
+  const char* weights;    // a word for each column, for each word of the rows
+  int64_t weight_stride;  // bytes
+  int columns;            // at most a panel; whole vectors are read and written
+  void* sums;
+  int64_t sum_stride;  // words
+  bool accumulate;
+  const char* upcoming;  // memory to fetch meanwhile, as much as `weights` holds; may be null
+};
+
+// How the weights of a panel are stored narrow. Each block of `block` rows holds a scale for each column,
+// then an int8 zero point for each column if there are any, then its codes. Codes of 8 or 16 bits go row by
+// row. Nibbles go eight rows to a 32-bit word: byte j holds row j in its low half and row j + 4 above it.
+struct Encoding {
+  Type codes;    // e2m1, i4, u4, i8, e4m3, f16 or bf16
+  Type scales;   // f32, or e4m3 under a factor for each column; opaque for none
+  Type rounded;  // what a decoded weight is rounded to
+  bool zero_points;
+  int block;  // a multiple of 8
+  int64_t block_bytes;
+};
+
+struct NarrowPanel {
+  const Encoding* encoding;
+  const char* blocks;
+  int64_t block_count;
+  const float* factors;
+};
+
+// Rows rounded to int8 in blocks.
+struct RoundedRows {
+  int8_t* codes;
+  float* scales;
+  int32_t* totals;  // of each block's codes
+};
+
+// What turns sums into results, in this order. Null and zero members are skipped.
+struct Finish {
+  // Integer sums only: sum + offset[c] - input_zero * column_total[c] - weight_zero[c] * row_total[r].
+  const int32_t *offset, *column_total, *weight_zero;
+  int32_t input_zero;
+  const float *scale, *bias;
+  Type rounded;  // what the result of each stage is rounded to
+  bool round_before_bias;
+  // A quantization that is undone at once: clamp(round(x), inner_low, inner_high) * inner_scale.
+  float inner_low, inner_high, inner_scale;
+  // (operand - operand_zero) * operand_scale is added before the activation, or multiplies after it.
+  const char* operand;
+  Type operand_type;
+  float operand_zero, operand_scale;
+  bool operand_multiplies;
+  Op activation;
+  float low, high;  // for clip
+  // An 8-bit output is round(x / divisor) + output_zero.
+  float divisor, output_zero;
+  char* output;
+  Type output_type;
+  int64_t stride;  // elements from row to row, of the operand and the output
+};
+
+struct Sums {
+  const void* values;  // a panel for each row
+  const int32_t* row_total;
+  int64_t first_row, first_column;
+  int rows, columns;
+};
+
+struct Scores {
+  float scale;
+  const float* mask;  // added; may be null
+  Type rounded;       // what the product, the scaled and masked scores and the result are rounded to
+};
+
+struct Kernels {
+  const char* name;
+  int lanes, panel;
+  int dot_offset;  // what `multiply_integers` takes from every unsigned row entry
+
+  void (*multiply_floats)(const Tile&);
+  void (*multiply_integers)(const Tile&);
+  // Copies a [depth, columns] matrix with any strides into rows of `stride` floats, padded with zeros.
+  void (*pack_columns)(const float* from, int64_t depth, int columns, int64_t depth_stride, int64_t column_stride,
+                       float* to, int64_t stride);
+  void (*finish)(const Finish&, const Sums&);
+
+  void (*decode)(const NarrowPanel&, float* weights);
+  void (*multiply_narrow)(const NarrowPanel&, const float* row, float* sums);
+  void (*round_row)(const float* row, int64_t blocks, int block, const RoundedRows&);
+  void (*multiply_rounded)(const NarrowPanel&, const RoundedRows&, int rows, float* sums);
+
+  // Strides count elements. `widen` reads `rows` runs of `count` and writes them end to end.
+  void (*widen)(const char* from, Type, int64_t rows, int64_t row_stride, int64_t count, int64_t stride, float* to);
+  void (*narrow)(const float* from, int64_t count, Type, char* to);
+  void (*map)(Op, const float* a, const float* b, const float* c, int64_t count, float* to);
+
+  void (*reduce_rows)(Reduction, const float* from, int64_t rows, int64_t count, float* to);
+  void (*softmax)(const float* from, int64_t count, const Scores&, float* to);
+  void (*normalize)(const float* from, int64_t count, bool center, float epsilon, const float* gain, const float* bias,
+                    float* to);
+  void (*rotate)(const float* from, const float* cos, const float* sin, int64_t half, Type rounded, float* to);
+
+  // Over the channels that lie at each of `taps`.
+  void (*pool_max)(const char* const* taps, int64_t tap_count, Type, int64_t channels, char* to);
+  void (*pool_mean)(const char* const* taps, int64_t tap_count, Type, int64_t channels, float divisor, char* to);
+  // A tile in which column c reads only channel c of each piece. Weights are floats; uint8 rows give int32 sums.
+  void (*depthwise)(const Tile&, Type type, float input_zero);
+
+  // Counts are of packed bytes.
+  void (*pack_signs)(const char* from, Type, int64_t count, uint8_t* to);
+  void (*unpack_signs)(const uint8_t* from, int64_t count, float scale, float* to);
+  void (*pack_codes)(const uint8_t* from, int bits, int64_t count, uint8_t* to);
+  void (*unpack_codes)(const uint8_t* from, int bits, int64_t count, uint8_t* to);
+  void (*pack_pairs)(const int32_t* high, const int32_t* low, int64_t count, uint8_t* to);  // null low: adjacent
+  // Without `low`, both halves go side by side to `high`. A `scale` makes floats.
+  void (*unpack_pairs)(const uint8_t* from, int64_t count, bool is_signed, const float* scale, void* high, void* low);
+  void (*pack_range)(const float* from, int64_t count, float lowest, float range, uint8_t* to);
+  void (*transpose_bytes)(const uint8_t* from, int64_t rows, int64_t columns, int64_t from_stride, uint8_t* to,
+                          int64_t to_stride);
+};
+
+#ifdef SONNX_TARGET
+namespace SONNX_TARGET {
+void add_products(Kernels&);
+void add_finish(Kernels&);
+void add_narrow_products(Kernels&);
+void add_elementwise(Kernels&);
+void add_rows(Kernels&);
+void add_windows(Kernels&);
+void add_bits(Kernels&);
+Kernels table();
+}  // namespace SONNX_TARGET
+#endif
+
+}  // namespace sonnx

@@ -1,0 +1,117 @@
+// Operations along one contiguous row.
+#include "kernels/kernels.hpp"
+#include "simd/convert.hpp"
+#include "simd/math.hpp"
+
+namespace sonnx::SONNX_TARGET {
+namespace {
+
+constexpr float kInfinity = __builtin_inff();
+
+// Calls `body(index, count)` for each vector; only the last count is not a constant.
+template <class Body> SONNX_INLINE void by_vector(int64_t count, Body body) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(i, kLanes);
+  if (i < count) body(i, static_cast<int>(count - i));
+}
+#define SONNX_VECTOR(i, n) [&](int64_t i, int n) __attribute__((always_inline))
+
+// Four chains hide the latency of `combine`, and keep a long sum accurate.
+template <class Term, class Combine> SONNX_INLINE F32 fold(const float* x, int64_t count, float none, Term term,
+                                                           Combine combine) {
+  F32 chains[4] = {splat(none), splat(none), splat(none), splat(none)};
+  int64_t first = 0;
+  for (; first + int64_t{4} * kLanes <= count; first += int64_t{4} * kLanes) {
+    unroll<4>(SONNX_EACH(j) { chains[j] = combine(chains[j], term(load(x + first + j * kLanes))); });
+  }
+  by_vector(
+      count - first, SONNX_VECTOR(i, n) {
+        chains[0] = combine(chains[0], lane_numbers() < n ? term(load_some(x + first + i, n)) : splat(none));
+      });
+  return across(combine(combine(chains[0], chains[1]), combine(chains[2], chains[3])), combine);
+}
+
+template <class Term> SONNX_INLINE F32 sum_of(const float* x, int64_t count, Term term) {
+  constexpr int64_t kStretch = 8192;
+  F32 total{};
+  for (int64_t i = 0; i < count; i += kStretch) {
+    total += fold(x + i, least(kStretch, count - i), 0, term, [](F32 a, F32 b) { return a + b; });
+  }
+  return total;
+}
+
+F32 reduce(Reduction kind, const float* x, int64_t count) {
+  const auto same = [](F32 v) { return v; };
+  const auto larger = [](F32 a, F32 b) { return maximum(a, b); };
+  switch (kind) {
+    case Reduction::max: return fold(x, count, -kInfinity, same, larger);
+    case Reduction::min: return fold(x, count, kInfinity, same, [](F32 a, F32 b) { return minimum(a, b); });
+    case Reduction::peak: return fold(x, count, 0, [](F32 v) { return abs(v); }, larger);
+    default: return sum_of(x, count, same);
+  }
+}
+
+void reduce_rows(Reduction kind, const float* from, int64_t rows, int64_t count, float* to) {
+  for (int64_t r = 0; r < rows; ++r) to[r] = reduce(kind, from + r * count, count)[0];
+}
+
+template <Type Rounded> void softmax_as(const float* from, int64_t count, float scale, const float* mask, float* to) {
+  F32 peak = splat(-kInfinity), total{};
+  by_vector(
+      count, SONNX_VECTOR(i, n) {
+        F32 x = round_to(Rounded, round_to(Rounded, load_some(from + i, n)) * scale);
+        if (mask) x = round_to(Rounded, x + load_some(mask + i, n));
+        store_some(to + i, x, n);
+        peak = at_least(peak, lane_numbers() < n ? x : peak);
+      });
+  peak = across(peak, [](F32 a, F32 b) { return at_least(a, b); });
+  by_vector(
+      count, SONNX_VECTOR(i, n) {
+        const F32 weight = exp_nonpositive(load_some(to + i, n) - peak);
+        store_some(to + i, weight, n);
+        total += lane_numbers() < n ? weight : F32{};
+      });
+  const F32 share = 1 / sum_across(total);
+  by_vector(count, SONNX_VECTOR(i, n) { store_some(to + i, round_to(Rounded, load_some(to + i, n) * share), n); });
+}
+
+void softmax(const float* from, int64_t count, const Scores& scores, float* to) {
+  with_type<Type::f32, Type::f16, Type::bf16>(scores.rounded, [&](auto rounded) {
+    softmax_as<decltype(rounded)::value>(from, count, scores.scale, scores.mask, to);
+  });
+}
+
+void normalize(const float* from, int64_t count, bool center, float epsilon, const float* gain, const float* bias,
+               float* to) {
+  const auto size = static_cast<float>(count);
+  const F32 mean = center ? reduce(Reduction::sum, from, count) / size : F32{};
+  const F32 inverse = 1 / sqrt(sum_of(from, count, [&](F32 x) { return (x - mean) * (x - mean); }) / size + epsilon);
+  by_vector(
+      count, SONNX_VECTOR(i, n) {
+        F32 x = (load_some(from + i, n) - mean) * inverse;
+        if (gain) x *= load_some(gain + i, n);
+        if (bias) x += load_some(bias + i, n);
+        store_some(to + i, x, n);
+      });
+}
+
+void rotate(const float* from, const float* cos, const float* sin, int64_t half, Type rounded, float* to) {
+  by_vector(
+      half, SONNX_VECTOR(i, n) {
+        const F32 first = load_some(from + i, n), second = load_some(from + half + i, n);
+        const auto times = [&](F32 x, const float* factor) { return round_to(rounded, x * load_some(factor + i, n)); };
+        store_some(to + i, times(first, cos) - times(second, sin), n);
+        store_some(to + half + i, times(second, cos + half) + times(first, sin + half), n);
+      });
+}
+
+}  // namespace
+
+void add_rows(Kernels& kernels) {
+  kernels.reduce_rows = reduce_rows;
+  kernels.softmax = softmax;
+  kernels.normalize = normalize;
+  kernels.rotate = rotate;
+}
+
+}  // namespace sonnx::SONNX_TARGET

@@ -1,0 +1,25 @@
+#include "kernels/kernels.hpp"
+#include "simd/vector.hpp"
+
+#define SONNX_QUOTE(name) #name
+#define SONNX_NAME(name) SONNX_QUOTE(name)
+
+namespace sonnx::SONNX_TARGET {
+
+Kernels table() {
+  Kernels kernels{};
+  kernels.name = SONNX_NAME(SONNX_TARGET);
+  kernels.lanes = kLanes;
+  kernels.panel = kPanel;
+  kernels.dot_offset = kDotOffset;
+  add_products(kernels);
+  add_finish(kernels);
+  add_narrow_products(kernels);
+  add_elementwise(kernels);
+  add_rows(kernels);
+  add_windows(kernels);
+  add_bits(kernels);
+  return kernels;
+}
+
+}  // namespace sonnx::SONNX_TARGET

@@ -1,0 +1,87 @@
+// Pools and depthwise convolution, vectorised across channels.
+#include "kernels/kernels.hpp"
+#include "simd/convert.hpp"
+
+namespace sonnx::SONNX_TARGET {
+namespace {
+
+template <Type T, class Combine, class Last>
+SONNX_INLINE void pool(const char* const* taps, int64_t tap_count, int64_t first, int64_t channels, float none,
+                       Combine combine, Last last, char* to) {
+  for (int64_t c = first; c < channels; c += kLanes) {
+    F32 result = splat(none);
+    for (int64_t t = 0; t < tap_count; ++t)
+      result = combine(result, load_some_as<T>(taps[t] + c * size_of(T), channels - c));
+    store_some_as<T>(to + c * size_of(T), last(result), channels - c);
+  }
+}
+
+// Whole vectors of bytes, compared as they are. Returns how many channels that covered.
+int64_t max_of_bytes(const char* const* taps, int64_t tap_count, bool is_signed, int64_t channels, char* to) {
+  using Bytes = uint8_t __attribute__((vector_size(sizeof(F32))));
+  const uint8_t flip = is_signed ? 0x80 : 0;
+  int64_t c = 0;
+  for (; c + int64_t{sizeof(Bytes)} <= channels; c += sizeof(Bytes)) {
+    Bytes peak{};
+    for (int64_t t = 0; t < tap_count; ++t) {
+      const Bytes x = load<Bytes>(taps[t] + c) ^ flip;
+      peak = x > peak ? x : peak;
+    }
+    store(to + c, peak ^ flip);
+  }
+  return c;
+}
+
+void pool_max(const char* const* taps, int64_t tap_count, Type type, int64_t channels, char* to) {
+  const int64_t done = size_of(type) == 1 ? max_of_bytes(taps, tap_count, type == Type::i8, channels, to) : 0;
+  with_activation_type(type, [&](auto known) {
+    pool<decltype(known)::value>(
+        taps, tap_count, done, channels, -__builtin_inff(), [](F32 a, F32 b) { return maximum(a, b); },
+        [](F32 x) { return x; }, to);
+  });
+}
+
+void pool_mean(const char* const* taps, int64_t tap_count, Type type, int64_t channels, float divisor, char* to) {
+  with_type<Type::f32, Type::f16, Type::bf16>(type, [&](auto known) {
+    pool<decltype(known)::value>(
+        taps, tap_count, 0, channels, 0, [](F32 a, F32 b) { return a + b; }, [divisor](F32 x) { return x / divisor; },
+        to);
+  });
+}
+
+template <Type T, int Vectors> void depthwise_as(const Tile& tile, float input_zero) {
+  for (int r = 0; r < tile.row_count; ++r) {
+    F32 sums[Vectors] = {};
+    const char* weights = tile.weights;
+    for (int p = 0; p < tile.piece_count; ++p, weights += tile.weight_stride) {
+      const char* at = tile.rows[r] + tile.pieces[p].offset;
+      unroll<Vectors>(SONNX_EACH(v) {
+        const F32 x =
+            load_some_as<T>(at + v * kLanes * size_of(T), v + 1 < Vectors ? kLanes : tile.columns - v * kLanes);
+        sums[v] = fma(T == Type::f32 ? x : x - input_zero, load(weights + v * sizeof(F32)), sums[v]);
+      });
+    }
+    unroll<Vectors>(SONNX_EACH(v) {
+      store(static_cast<float*>(tile.sums) + r * tile.sum_stride + v * kLanes,
+            T == Type::f32 ? sums[v] : as<F32>(to_int(sums[v])));
+    });
+  }
+}
+
+void depthwise(const Tile& tile, Type type, float input_zero) {
+  with_type<Type::f32, Type::u8>(type, [&](auto known) {
+    with_constant<kVectors>((tile.columns + kLanes - 1) / kLanes, [&](auto vectors) {
+      depthwise_as<decltype(known)::value, decltype(vectors)::value>(tile, input_zero);
+    });
+  });
+}
+
+}  // namespace
+
+void add_windows(Kernels& kernels) {
+  kernels.pool_max = pool_max;
+  kernels.pool_mean = pool_mean;
+  kernels.depthwise = depthwise;
+}
+
+}  // namespace sonnx::SONNX_TARGET

@@ -1,0 +1,130 @@
+#include "runtime/memory.hpp"
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <new>
+
+namespace sonnx {
+namespace {
+
+constexpr int64_t kLine = 64, kHugePage = 2 << 20;
+constexpr uint64_t kRunsKept = 8;
+
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+}
+
+// Four classes to each doubling.
+int64_t bytes_of(int size_class) { return int64_t{4 + size_class % 4} << (size_class / 4 + 6); }
+
+int class_of(int64_t bytes) {
+  if (bytes <= bytes_of(0)) return 0;
+  const int shift = 61 - __builtin_clzll(bytes - 1);
+  return (shift - 6) * 4 + static_cast<int>((bytes - 1) >> shift) - 3;
+}
+
+char* from_heap(int64_t bytes) {
+  const bool huge = bytes >= kHugePage;
+  void* data = nullptr;
+  if (posix_memalign(&data, huge ? kHugePage : kLine, bytes) != 0) throw std::bad_alloc();
+  if (huge) prefer_huge_pages(data, bytes);
+  return static_cast<char*>(data);
+}
+
+class TryLock {
+ public:
+  explicit TryLock(std::atomic_flag& flag) : flag_(flag), held_(!flag.test_and_set(std::memory_order_acquire)) {}
+  TryLock(const TryLock&) = delete;
+  TryLock& operator=(const TryLock&) = delete;
+  ~TryLock() {
+    if (held_) flag_.clear(std::memory_order_release);
+  }
+  explicit operator bool() const { return held_; }
+
+ private:
+  std::atomic_flag& flag_;
+  bool held_;
+};
+
+}  // namespace
+
+struct Arena::Block final : Storage {
+  std::weak_ptr<Arena> home;
+  char* data = nullptr;
+  int size_class = 0;
+
+  ~Block() override {
+    if (const auto arena = home.lock()) {
+      if (const TryLock lock{arena->busy_}) {
+        auto& spares = arena->spares_[size_class];
+        try {
+          spares.push_back({data, arena->runs_});
+          return;
+        } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the block is freed instead
+        }
+      }
+    }
+    std::free(data);
+  }
+};
+
+Arena::~Arena() {
+  for (const auto& spares : spares_) {
+    for (const Spare& spare : spares) std::free(spare.data);
+  }
+}
+
+std::shared_ptr<Storage> Arena::take(int64_t bytes, char*& data) {
+  auto block = std::make_shared<Block>();
+  const int fitting = block->size_class = class_of(bytes + kLine);
+  if (const TryLock lock{busy_}) {
+    for (int size_class = fitting; size_class < fitting + 4 && !block->data; ++size_class) {
+      if (spares_[size_class].empty()) continue;
+      block->data = spares_[size_class].back().data;
+      block->size_class = size_class;
+      spares_[size_class].pop_back();
+    }
+  }
+  if (!block->data) block->data = from_heap(bytes_of(fitting));
+  block->home = weak_from_this();
+  block->own_bytes = bytes_of(block->size_class);
+  data = block->data;
+  return block;
+}
+
+void Arena::end_run() {
+  const TryLock lock{busy_};
+  if (!lock) return;
+  ++runs_;
+  for (auto& spares : spares_) {
+    auto recent = spares.begin();
+    for (; recent != spares.end() && recent->last_run + kRunsKept < runs_; ++recent) std::free(recent->data);
+    spares.erase(spares.begin(), recent);
+  }
+}
+
+char* WeightStore::take(int64_t bytes) {
+  bytes = round_up(bytes, kLine);
+  total_ += bytes;
+  if (end_ - next_ < bytes + kLine) {
+    // Pages that are never touched cost nothing, but a small model should not pay for a huge one.
+    const bool huge = total_ >= kHugePage / 2;
+    const int64_t size = huge ? round_up(bytes, kHugePage) + 16 * kHugePage : std::max(2 * total_, int64_t{1} << 14);
+    void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data == MAP_FAILED) throw std::bad_alloc();
+    mappings_.emplace_back(data, [size](void* start) { munmap(start, size); });
+    next_ = static_cast<char*>(data);
+    end_ = next_ + size;
+    if (huge) {
+      next_ += -reinterpret_cast<uintptr_t>(data) % kHugePage;
+      prefer_huge_pages(next_, end_ - next_);
+    }
+  }
+  next_ += bytes;
+  return next_ - bytes;
+}
+
+}  // namespace sonnx

@@ -1,0 +1,123 @@
+#include "runtime/plan.hpp"
+
+#include <chrono>
+
+namespace sonnx {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+constexpr std::chrono::milliseconds kPollInterval{100};
+constexpr int kMostPorts = 1 << 20;
+
+// Handing over a small view would keep its whole block alive.
+bool can_hand_over(const Tensor& result) {
+  const auto bytes = static_cast<size_t>(result.count() * size_of(result.type));
+  const size_t held = result.storage->own_bytes;
+  return result.storage.use_count() == 1 && held > 0 && held <= 3 * bytes + 1024 && result.is_dense();
+}
+
+template <class Body> void within_memory(size_t step, const Body& body) {
+  try {
+    body();
+  } catch (const std::bad_alloc&) {
+    throw TooLarge(step);
+  }
+}
+
+}  // namespace
+
+Plan::Plan(const Kernels& kernels, int threads, int input_count)
+    : kernels_(kernels),
+      threads_(std::min(threads, Team::kMostThreads)),
+      input_count_(input_count),
+      value_count_(input_count) {
+  require(threads > 0, "a positive number of threads");
+  require(input_count >= 0 && input_count < kMostPorts, "a number of inputs");
+}
+
+void Plan::check_open(const std::vector<int>& values, int lowest) const {
+  require(!sealed_, "a plan that is not sealed yet");
+  for (const int value : values) require(value >= lowest && value < value_count_, "a value that exists");
+}
+
+int Plan::add_constant(Tensor value) {
+  check_open({}, 0);
+  constants_.emplace_back(value_count_, std::move(value));
+  return value_count_++;
+}
+
+int Plan::add_step(Step step, Step fallback, std::vector<int> inputs, int output_count) {
+  check_open(inputs, -1);
+  require(step || fallback, "a step or a fallback");
+  require(output_count > 0 && output_count < kMostPorts, "a number of outputs");
+  Entry& entry = entries_.emplace_back(Entry{std::move(step), std::move(fallback), std::move(inputs), {}, {}});
+  for (int i = 0; i < output_count; ++i) entry.outputs.push_back(value_count_++);
+  return entry.outputs[0];
+}
+
+void Plan::seal(std::vector<int> outputs) {
+  check_open(outputs, 0);
+  outputs_ = std::move(outputs);
+  std::vector<bool> needed_later(value_count_);
+  for (const int value : outputs_) needed_later[value] = true;
+  for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
+    for (const auto* values : {&entry->outputs, &entry->inputs}) {
+      for (const int value : *values) {
+        if (value < 0 || needed_later[value]) continue;
+        needed_later[value] = true;
+        entry->dead.push_back(value);
+      }
+    }
+  }
+  sealed_ = true;
+}
+
+void Plan::run_entry(const Entry& entry, Context& context, std::vector<Tensor>& slots, StepRecord* record) {
+  Values values(slots, entry.inputs, entry.outputs);
+  if (!entry.step) return entry.fallback(context, values);
+  try {
+    entry.step(context, values);
+    require(slots[entry.outputs.back()].storage != nullptr, "fewer outputs");
+  } catch (const Declined& reason) {
+    if (!entry.fallback) throw;
+    if (record) record->declined = reason.what();
+    entry.fallback(context, values);
+  }
+}
+
+std::vector<Tensor> Plan::run(const std::vector<Tensor>& inputs, const std::function<void()>& poll,
+                              std::vector<StepRecord>* records) const {
+  require(sealed_, "a sealed plan");
+  require(static_cast<int>(inputs.size()) == input_count_, "one value for each input");
+  Context call = context();
+  std::vector<Tensor> slots(value_count_);
+  std::copy(inputs.begin(), inputs.end(), slots.begin());
+  for (const auto& [value, constant] : constants_) slots[value] = constant;
+
+  Clock::time_point last = Clock::now(), polled = last;
+  for (const Entry& entry : entries_) {
+    StepRecord* record = records ? &records->emplace_back() : nullptr;
+    within_memory(&entry - entries_.data(), [&] { run_entry(entry, call, slots, record); });
+    for (const int value : entry.dead) slots[value].storage.reset();
+    const Clock::time_point now = Clock::now();
+    if (record) record->seconds = std::chrono::duration<double>(now - last).count();
+    last = now;
+    if (now - polled < kPollInterval) continue;
+    poll();
+    polled = now;
+  }
+
+  std::vector<Tensor> results;
+  results.reserve(outputs_.size());
+  for (const int value : outputs_) results.push_back(slots[value]);
+  slots.clear();
+  for (Tensor& result : results) {
+    if (result.type != Type::opaque && !can_hand_over(result)) {
+      within_memory(entries_.size(), [&] { result = call.copied(result); });
+    }
+  }
+  arena_->end_run();
+  return results;
+}
+
+}  // namespace sonnx

@@ -1,0 +1,67 @@
+#include "runtime/step.hpp"
+
+#include <array>
+
+namespace sonnx {
+namespace {
+
+std::map<std::string, StepMaker>& makers() {
+  static std::map<std::string, StepMaker> known;
+  return known;
+}
+
+}  // namespace
+
+const Tensor& Settings::tensor(const std::string& name) const {
+  const auto found = tensors.find(name);
+  if (found == tensors.end() || found->second.type == Type::opaque) throw Declined("expected numbers for " + name);
+  return found->second;
+}
+
+int64_t Settings::integer(const std::string& name, int64_t otherwise) const {
+  if (!has(name)) return otherwise;
+  require(tensor(name).count() == 1, "one integer");
+  return tensor(name).integer(0);
+}
+
+float Settings::number(const std::string& name, float otherwise) const {
+  if (!has(name)) return otherwise;
+  const Tensor& given = tensor(name);
+  require(given.count() == 1, "one number");
+  if (given.type == Type::f64) return static_cast<float>(*given.as<double>());
+  return given.type == Type::i64 ? static_cast<float>(given.integer(0)) : *context.floats(given).as<float>();
+}
+
+std::string Settings::text(const std::string& name, const std::string& otherwise) const {
+  const auto found = texts.find(name);
+  return found == texts.end() ? otherwise : found->second;
+}
+
+StepKind::StepKind(const char* name, StepMaker maker) noexcept { makers()[name] = maker; }
+
+Step make_step(const std::string& kind, const Settings& settings) {
+  const auto found = makers().find(kind);
+  if (found == makers().end()) throw Declined("there is no step of kind " + kind);
+  return found->second(settings);
+}
+
+std::vector<std::string> step_kinds() {
+  std::vector<std::string> kinds;
+  for (const auto& maker : makers()) kinds.push_back(maker.first);
+  return kinds;
+}
+
+Op op_named(const std::string& name) {
+  // In the order of `Op`.
+  static constexpr std::array kNames{
+      "copy", "neg",       "abs",  "sqrt",       "reciprocal", "exp",   "log",           "sin",
+      "cos",  "erf",       "tanh", "sigmoid",    "floor",      "round", "round_float16", "round_bfloat16",
+      "gelu", "gelu_tanh", "silu", "hard_swish", "add",        "sub",   "mul",           "div",
+      "pow",  "max",       "min",  "less",       "less_equal", "equal", "clip",          "select"};
+  static_assert(kNames.size() == static_cast<size_t>(Op::select) + 1);
+  const auto* found = std::find(kNames.begin(), kNames.end(), name);
+  if (found == kNames.end()) throw Declined("there is no operation named " + name);
+  return static_cast<Op>(found - kNames.begin());
+}
+
+}  // namespace sonnx

@@ -1,0 +1,44 @@
+// The threads that one call may use. Workers are shared by the process, spin briefly between jobs and then
+// sleep. A call that finds them taken works alone, and a forked child starts its own.
+#pragma once
+
+#include <cstdint>
+
+namespace sonnx {
+
+class Pool;
+
+class Team {
+ public:
+  static constexpr int kMostThreads = 256;
+
+  explicit Team(int threads) : wanted_(threads) {}
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+  ~Team();
+
+  // An upper bound on the `thread` that a task is given.
+  int size() const { return wanted_; }
+
+  // Calls `task(index, thread)` for every index below `count`. Each thread starts on a contiguous share, so
+  // that it tends to meet the data it wrote in the step before. Tasks must not throw.
+  template <class Task> void run(int64_t count, const Task& task) {
+    if (count > 1 && gather()) {
+      return share(count, &task,
+                   [](const void* f, int64_t i, int thread) { (*static_cast<const Task*>(f))(i, thread); });
+    }
+    for (int64_t i = 0; i < count; ++i) task(i, 0);
+  }
+
+  using Call = void (*)(const void*, int64_t, int);
+
+ private:
+  bool gather();
+  void share(int64_t count, const void* task, Call call);
+
+  int wanted_;
+  int present_ = 0;  // 0 until there is work to share
+  Pool* pool_ = nullptr;
+};
+
+}  // namespace sonnx

@@ -1,0 +1,67 @@
+// AVX-512 F, BW, DQ, VL and VNNI.
+#pragma once
+
+// GCC 12 warns about the deliberately undefined vectors inside its own intrinsics.
+#if !defined(__clang__) && __GNUC__ < 13
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#endif
+#include <immintrin.h>
+
+namespace sonnx::SONNX_TARGET {
+
+// 24 sums, 4 weights and a broadcast fill 29 of the 32 registers.
+constexpr int kVectors = 4, kFloatRows = 6, kIntegerRows = 6, kDotOffset = 0;
+
+SONNX_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+SONNX_INLINE F32 sqrt(F32 x) { return _mm512_sqrt_ps(x); }
+SONNX_INLINE F32 round_even(F32 x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+SONNX_INLINE F32 floor(F32 x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
+SONNX_INLINE F32 at_least(F32 x, F32 low) { return _mm512_max_ps(low, x); }
+SONNX_INLINE F32 at_most(F32 x, F32 high) { return _mm512_min_ps(high, x); }
+
+SONNX_INLINE I32 load_u8(const void* p) { return as<I32>(_mm512_cvtepu8_epi32(load<__m128i>(p))); }
+SONNX_INLINE I32 load_i8(const void* p) { return as<I32>(_mm512_cvtepi8_epi32(load<__m128i>(p))); }
+SONNX_INLINE I32 load_u16(const void* p) { return as<I32>(_mm512_cvtepu16_epi32(load<__m256i>(p))); }
+SONNX_INLINE F32 load_f16(const void* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
+SONNX_INLINE F32 load_e4m3(const void* p) {
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(p)), 7);
+  return _mm512_cvtph_ps(_mm256_and_si256(shifted, _mm256_set1_epi16(~0x4000)));
+}
+SONNX_INLINE void store_8(void* p, I32 v) { store(p, _mm512_cvtepi32_epi8(as<__m512i>(v))); }
+SONNX_INLINE void store_16(void* p, I32 v) { store(p, _mm512_cvtepi32_epi16(as<__m512i>(v))); }
+SONNX_INLINE void store_f16(void* p, F32 v) { store(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+SONNX_INLINE uint32_t sign_mask(I32 v) { return _mm512_movepi32_mask(as<__m512i>(v)); }
+
+SONNX_INLINE F32 load_short(const void* from, int bytes) {
+  return as<F32>(_mm512_maskz_loadu_epi8(_bzhi_u64(~0ULL, bytes), from));
+}
+SONNX_INLINE void copy_short(void* to, const void* from, int bytes) {
+  _mm512_mask_storeu_epi8(to, _bzhi_u64(~0ULL, bytes), as<__m512i>(load_short(from, bytes)));
+}
+
+// With the intrinsic, GCC copies each sum to another register and back on every step.
+SONNX_INLINE I32 dot4(I32 sum, I32 a, I32 b) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+SONNX_INLINE I32 dot4_small(I32 sum, I32 a, I32 b) { return dot4(sum, a, b); }
+
+SONNX_INLINE I32 lookup(I32 table, U32 bytes) {
+  return as<I32>(_mm512_shuffle_epi8(as<__m512i>(table), as<__m512i>(bytes)));
+}
+
+class Nibbles {
+ public:
+  explicit Nibbles(const float* values) : values_(load(values)) {}
+
+  // The permutation reads only the low four bits of each lane.
+  SONNX_INLINE void decode(U32 word, F32 (&out)[8]) const {
+    unroll<8>(SONNX_EACH(k) { out[k] = _mm512_permutexvar_ps(as<__m512i>(word >> (k % 4 * 8 + k / 4 * 4)), values_); });
+  }
+
+ private:
+  F32 values_;
+};
+
+}  // namespace sonnx::SONNX_TARGET

@@ -1,0 +1,81 @@
+// Transcendental functions on vectors, each within a few units in the last place of float32.
+// The polynomials are least-squares fits on the ranges given.
+#pragma once
+
+#include "simd/vector.hpp"
+
+namespace sonnx::SONNX_TARGET {
+
+template <class... Rest> SONNX_INLINE F32 polynomial(F32 x, float constant, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return splat(constant);
+  } else {
+    return fma(polynomial(x, rest...), x, splat(constant));
+  }
+}
+
+// 2^x for |x| <= 1/2.
+SONNX_INLINE F32 exp2_small(F32 x) {
+  return polynomial(x, 1.0F, 0.693147206F, 0.240226485F, 0.0555032901F, 0.00961837328F, 0.00133998578F,
+                    0.000153707155F);
+}
+
+// 2^n for whole n from -126 to 127. Adding 2^23 moves n into the low bits.
+SONNX_INLINE F32 power_of_two(F32 n) { return as<F32>(as<U32>(n + (0x1p23F + 127)) << 23); }
+
+// e^x as fraction * 2^n. ln 2 is split so that its first part times n is exact.
+SONNX_INLINE F32 exp_fraction(F32 x, F32& n) {
+  n = round_even(x * 1.44269504F);
+  return exp2_small(fma(n, splat(2.12194440e-4F), fma(n, splat(-0.693359375F), x)) * 1.44269504F);
+}
+
+SONNX_INLINE F32 exp(F32 x) {
+  F32 n;
+  const F32 fraction = exp_fraction(clamp(x, splat(-110.0F), splat(90.0F)), n), half = floor(n * 0.5F);
+  return fraction * power_of_two(half) * power_of_two(n - half);
+}
+
+// e^x for x <= 0, with results below 1e-37 flushed to zero: subnormal operands are slow.
+SONNX_INLINE F32 exp_nonpositive(F32 x) {
+  F32 n;
+  const F32 fraction = exp_fraction(at_least(x, splat(-86.0F)), n);
+  return x < -86.0F ? F32{} : fraction * power_of_two(n);
+}
+
+SONNX_INLINE F32 sigmoid(F32 x) {
+  const F32 small = exp_nonpositive(-abs(x));
+  return (x < 0 ? small : splat(1.0F)) / (small + 1);
+}
+
+SONNX_INLINE F32 with_sign_of(F32 size, F32 x) { return as<F32>(as<U32>(size) | sign_bit(x)); }
+
+SONNX_INLINE F32 tanh(F32 x) {
+  const F32 near = x * polynomial(x * x, 1.0F, -0.333330718F, 0.133248266F, -0.0529890652F, 0.0171409169F);
+  const F32 small = exp_nonpositive(-2 * abs(x));
+  return abs(x) < 0.5F ? near : with_sign_of((1 - small) / (1 + small), x);
+}
+
+// erfc for x >= 0, from a fit of its logarithm up to 4.1, where it is 7e-9.
+SONNX_INLINE F32 erfc_nonnegative(F32 x) {
+  const F32 t = at_most(x, splat(4.1F));
+  const F32 power = t * polynomial(t, -1.62790869F, -0.918416293F, -0.148470506F, 0.0281833545F, -0.0006005349F,
+                                   -0.00170330526F, 0.000582927041F, -8.92704791e-05F, 5.47006849e-06F);
+  const F32 n = round_even(power);
+  return x > 4.1F ? F32{} : exp2_small(power - n) * power_of_two(n);
+}
+
+SONNX_INLINE F32 erf(F32 x) {
+  const F32 near = x * polynomial(x * x, 1.12837917F, -0.376126092F, 0.112828345F, -0.0267579236F, 0.00471945787F);
+  return abs(x) < 0.5F ? near : with_sign_of(1 - erfc_nonnegative(abs(x)), x);
+}
+
+SONNX_INLINE F32 gelu(F32 x) {
+  const F32 tail = 0.5F * erfc_nonnegative(abs(x) * 0.707106781F);
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+SONNX_INLINE F32 gelu_tanh(F32 x) { return x * sigmoid(x * fma(x * x, splat(0.0713548163F), splat(1.59576912F))); }
+SONNX_INLINE F32 silu(F32 x) { return x * sigmoid(x); }
+SONNX_INLINE F32 hard_swish(F32 x) { return x * clamp(x * (1.0F / 6) + 0.5F, F32{}, splat(1.0F)); }
+
+}  // namespace sonnx::SONNX_TARGET

@@ -1,0 +1,137 @@
+// Steps that move elements without changing them.
+#include <cstring>
+
+#include "runtime/step.hpp"
+
+namespace sonnx {
+namespace {
+
+// Joins dense tensors in one parallel pass, which is how a decoder's cache grows.
+void join_dense(Context& context, const std::vector<Tensor>& parts, int axis, const Tensor& y) {
+  const int64_t inner = y.shape.part(axis + 1, y.rank()).product() * size_of(y.type), row = y.shape[axis] * inner;
+  context.ranges(y.count() * size_of(y.type) / 64 + 1, 16, [&](int64_t first_line, int64_t last_line, int) {
+    const int64_t first = first_line * 64, last = std::min(last_line * 64, y.count() * size_of(y.type));
+    for (int64_t outer = first / row, at = outer * row; at < last; ++outer) {
+      for (const Tensor& part : parts) {
+        const int64_t bytes = part.shape[axis] * inner, from = std::max(at, first), to = std::min(at + bytes, last);
+        if (from < to) std::memcpy(y.data + from, part.data + outer * bytes + (from - at), to - from);
+        at += bytes;
+      }
+    }
+  });
+}
+
+Step concat(const Settings& settings) {
+  return [given = settings.integer("axis")](Context& context, Values& v) {
+    const int axis = v[0].axis(given);
+    Dims shape = v[0].shape;
+    shape[axis] = 0;
+    int largest = 0;
+    for (int i = 0; i < v.size(); ++i) {
+      require(v[i].type == v[0].type && v[i].rank() == v[0].rank(), "inputs of one type and rank");
+      shape[axis] = times(shape[axis] + v[i].shape[axis], 1);
+      Dims others = v[i].shape;
+      others[axis] = shape[axis];
+      require(others == shape, "inputs that differ only along the axis");
+      if (v[i].count() > v[largest].count()) largest = i;
+    }
+    // Channels stay last if they were; otherwise the result is dense, as it may well be an output.
+    const Dims order = v[largest].memory_order();
+    const bool keep_order = axis == 1 && order[-1] == 1;
+    const Tensor y = keep_order ? context.allocate(v[0].type, shape, order) : context.allocate(v[0].type, shape);
+    std::vector<Tensor> dense;
+    for (int i = 0; i < v.size() && v[i].is_dense(); ++i) dense.push_back(v[i]);
+    if (static_cast<int>(dense.size()) == v.size() && y.is_dense() && y.count() > 0) {
+      join_dense(context, dense, axis, y);
+    } else {
+      for (int64_t i = 0, first = 0; i < v.size(); ++i) {
+        const Tensor& part = v[static_cast<int>(i)];
+        context.copy(part, y.sliced(axis, first, part.shape[axis]));
+        first += part.shape[axis];
+      }
+    }
+    v.set(y);
+  };
+}
+
+// Entries `places` along one axis, in a dense tensor of `shape`.
+Tensor take(Context& context, const Tensor& from, int axis, const std::vector<int64_t>& places, const Dims& shape) {
+  const Tensor x = context.dense(from);
+  Tensor y = context.allocate(x.type, shape);
+  const int64_t inner = x.shape.part(axis + 1, x.rank()).product(), bytes = inner * size_of(x.type);
+  const auto count = static_cast<int64_t>(places.size());
+  if (y.count() == 0) return y;
+  context.ranges(y.count() / inner, inner + 8, [&](int64_t first, int64_t last, int) {
+    int64_t outer = first / count, place = first % count;
+    for (int64_t i = first; i < last; ++i) {
+      const char* source = x.data + (outer * x.shape[axis] + places[place]) * bytes;
+      bytes == 4 ? std::memcpy(y.data + i * 4, source, 4) : std::memcpy(y.data + i * bytes, source, bytes);
+      if (++place < count) continue;
+      place = 0;
+      ++outer;
+    }
+  });
+  return y;
+}
+
+Step gather(const Settings& settings) {
+  return [given = settings.integer("axis")](Context& context, Values& v) {
+    const Tensor &x = v[0], indices = context.dense(v[1]);
+    const int axis = x.axis(given);
+    const int64_t size = x.shape[axis];
+    std::vector<int64_t> places(indices.count());
+    for (size_t i = 0; i < places.size(); ++i) {
+      const int64_t index = indices.integer(static_cast<int64_t>(i));
+      require(index >= -size && index < size, "indices within the axis");
+      places[i] = index < 0 ? index + size : index;
+    }
+    const Dims shape = x.shape.part(0, axis) + indices.shape + x.shape.part(axis + 1, x.rank());
+    v.set(places.size() == 1 ? context.reshaped(x.sliced(axis, places[0], 1), shape)
+                             : take(context, x, axis, places, shape));
+  };
+}
+
+// Lays out a scale or zero point (input 0) so that it broadcasts against the data (input 1).
+Step spread(const Settings& settings) {
+  const int64_t given = settings.integer("axis", 1), block = settings.integer("block_size");
+  require(block >= 0 && block < kTooLarge, "a block size that is not negative");
+  return [=](Context& context, Values& v) {
+    const Tensor &scale = v[0], &x = v[1];
+    if (scale.count() == 1 && (scale.rank() <= 1 || !block)) return v.set(context.reshaped(scale, {}));
+    const int axis = x.axis(given);
+    if (!block) {
+      require(scale.shape == Dims{x.shape[axis]}, "a scale for each index of the axis");
+      return v.set(context.reshaped(scale, scale.shape + Dims::filled(x.rank() - axis - 1, 1)));
+    }
+    Dims blocks = x.shape;
+    blocks[axis] = divide_up(blocks[axis], block);
+    require(scale.shape == blocks, "a scale for each block");
+    std::vector<int64_t> places(x.shape[axis]);
+    for (int64_t i = 0; i < x.shape[axis]; ++i) places[i] = i / block;
+    v.set(take(context, scale, axis, places, x.shape));
+  };
+}
+
+// With a constant, and only outwards.
+Step pad(const Settings&) {
+  return [](Context& context, Values& v) {
+    const Tensor &x = v[0], pads = context.dense(v[1]);
+    require(pads.shape == Dims{int64_t{2} * x.rank()} && v[2].count() == 1, "two pads for each axis, and one value");
+    Dims shape = x.shape;
+    for (int i = 0; i < 2 * x.rank(); ++i) {
+      require(pads.integer(i) >= 0 && pads.integer(i) < kTooLarge, "pads that are not negative");
+      shape[i % x.rank()] += pads.integer(i);
+    }
+    const Tensor y = context.allocate(x.type, shape, x.memory_order());
+    context.copy(context.reshaped(v[2], {}).broadcast(shape), y);
+    Tensor inside = y;
+    for (int i = 0; i < x.rank(); ++i) inside = inside.sliced(i, pads.integer(i), x.shape[i]);
+    context.copy(x, inside);
+    v.set(y);
+  };
+}
+
+const StepKind kinds[] = {{"concat", concat}, {"gather", gather}, {"spread", spread}, {"pad", pad}};
+
+}  // namespace
+}  // namespace sonnx

@@ -1,0 +1,42 @@
+// A matrix product with constant weights.
+#include <cstring>
+
+#include "steps/product.hpp"
+
+namespace sonnx {
+namespace {
+
+// Rows that are contiguous, and padded with zeros to `padded` elements.
+Tensor whole_rows(Context& context, const Tensor& x, int64_t padded) {
+  if (x.shape[-1] == padded && (x.strides[-1] == 1 || padded == 1)) return x;
+  Dims shape = x.shape;
+  shape[-1] = padded;
+  Tensor rows = context.allocate(x.type, shape);
+  if (x.shape[-1] != padded) std::memset(rows.data, 0, rows.count() * size_of(x.type));
+  context.copy(x, rows.sliced(x.rank() - 1, 0, x.shape[-1]));
+  return rows;
+}
+
+Step linear(const Settings& settings) {
+  const Product product(settings);
+  const Weights& packed = product.weights();
+  require(packed.groups == 1 && packed.segments == 1 && packed.kind != Weights::Kind::depthwise, "one matrix");
+  return [product, gemm = settings.integer("matrix") != 0, transposed = settings.integer("transposed") != 0](
+             Context& context, Values& v) {
+    const Weights& w = product.weights();
+    require(gemm ? v[0].rank() == 2 : v[0].rank() > 0, "a matrix");
+    const Tensor given = transposed ? v[0].permuted({1, 0}) : v[0];
+    require(given.shape[-1] == w.length, "rows as long as the weights' columns");
+    const Tensor operand = product.as_operand(context, given);
+    const Tensor x = whole_rows(context, operand, w.words * 4 / size_of(operand.type));
+    const int leading = x.rank() - 1;
+    Rows rows{x.data, x.type, x.shape.part(0, leading), x.strides.part(0, leading), {0}, 0};
+    for (int64_t& stride : rows.strides) stride *= size_of(x.type);
+    v.set(product(context, v, rows, rows.shape + Dims{w.columns}, Dims::counting(x.rank())));
+  };
+}
+
+const StepKind kind{"linear", linear};
+
+}  // namespace
+}  // namespace sonnx

@@ -1,0 +1,213 @@
+// Cuts a product into tasks for the threads, and each task into chunks for the caches.
+#include <numeric>
+
+#include "steps/product.hpp"
+
+namespace sonnx {
+namespace {
+
+using Kind = Weights::Kind;
+
+// Rows between two calls of `finish`, whose sums are then still in the first-level cache.
+constexpr int kBand = 24;
+constexpr int kMostRows = 12 * kBand, kUsualRows = 4 * kBand;
+// Of packed weights at a time: they should outlast a pass over the rows in the second-level cache.
+constexpr int64_t kChunkBytes = 64 << 10;
+constexpr int64_t kDecodedBytes = 32 << 10;
+// Up to here, decoding in registers for each row beats decoding once into memory.
+constexpr int kFewRows = 2;
+// In words times rows times panels, below which a task is not worth sending to another core.
+constexpr int64_t kSmallestTask = 512;
+
+struct Chunk {
+  int first_piece, piece_count;
+  int64_t first_word, words;
+};
+
+class Multiplication {
+ public:
+  Multiplication(Context& context, const Weights& weights, const Rows& rows, int32_t zero, const Finish& finish)
+      : context_(context),
+        kernels_(context.kernels),
+        w_(weights),
+        rows_(rows),
+        finish_(finish),
+        zero_(zero),
+        row_count_(rows.shape.product()),
+        panel_count_(weights.groups * weights.panels) {}
+
+  void run(bool round_rows) {
+    if (round_rows) round_all_rows();
+    const bool direct = round_rows || (w_.kind == Kind::narrow && row_count_ <= kFewRows);
+    if (!direct) cut_chunks();
+
+    // A thread keeps to its own rows if they are the larger operand, and otherwise to its own panels.
+    const int64_t threads = context_.team.size(), depth = w_.segments * w_.words;
+    const bool by_rows = row_count_ >= w_.all_columns() || panel_count_ < threads;
+    const int64_t worth = std::max<int64_t>(1, row_count_ * depth / kSmallestTask * panel_count_);
+    int64_t blocks = divide_up(row_count_, by_rows ? kUsualRows : kMostRows);
+    if (by_rows && worth > 1) blocks = round_up(blocks, threads);
+    const int64_t height = round_up(divide_up(row_count_, blocks), 6);
+    blocks = divide_up(row_count_, height);
+    const int64_t slices = std::min(panel_count_, divide_up(std::min(worth, 16 * threads), blocks));
+
+    const int64_t decoded = w_.kind == Kind::narrow && !direct ? chunks_[0].words * w_.width : 0;
+    const Scratch scratch = context_.scratch(height * kernels_.panel + decoded);
+    context_.team.run(blocks * slices, [&](int64_t task, int thread) {
+      const int64_t first = (by_rows ? task / slices : task % blocks) * height,
+                    slice = by_rows ? task % slices : task / blocks;
+      Block block;
+      block.first = first;
+      block.count = static_cast<int>(std::min(height, row_count_ - first));
+      block.sums = scratch.of(thread);
+      block.decoded = block.sums + height * kernels_.panel;
+      const int64_t begin = panel_count_ * slice / slices, end = panel_count_ * (slice + 1) / slices;
+      for (int64_t p = begin; p < end; ++p) {
+        if (p == begin || p % w_.panels == 0) locate(block, p / w_.panels);
+        direct ? multiply_direct(block, p) : multiply_chunks(block, p);
+      }
+    });
+  }
+
+ private:
+  struct Block {
+    int64_t first;
+    int count;
+    float *sums, *decoded;
+    const char* starts[kMostRows];
+    int32_t totals[kMostRows];
+  };
+
+  void cut_chunks() {
+    const int64_t depth = w_.segments * w_.words, word_bytes = 4 * w_.width;
+    int64_t most = divide_up(depth, divide_up(depth * word_bytes, kChunkBytes));
+    if (w_.kind == Kind::narrow) most = std::max<int64_t>(kDecodedBytes / word_bytes, w_.encoding.block);
+    if (w_.kind == Kind::depthwise) most = depth;
+    int64_t done = 0;
+    for (const int64_t offset : rows_.segments) {
+      for (int64_t at = 0; at < w_.words;) {
+        if (done % most == 0) chunks_.push_back({static_cast<int>(pieces_.size()), 0, done, 0});
+        const int64_t words = std::min(w_.words - at, most - done % most);
+        pieces_.push_back({offset + 4 * at, words});
+        ++chunks_.back().piece_count;
+        chunks_.back().words += words;
+        at += words;
+        done += words;
+      }
+    }
+  }
+
+  void round_all_rows() {
+    const int64_t blocks = w_.words / w_.encoding.block;
+    rounded_memory_ = context_.allocate(Type::u8, {row_count_, w_.words + 8 * blocks});
+    rounded_.scales = rounded_memory_.as<float>();
+    rounded_.totals = rounded_memory_.as<int32_t>() + row_count_ * blocks;
+    rounded_.codes = rounded_memory_.as<int8_t>() + row_count_ * blocks * 8;
+    context_.each(row_count_, 4 * w_.words, [&](int64_t r, int) {
+      const char* row = nullptr;
+      rows_.locate(r, 1, 0, &row);
+      kernels_.round_row(reinterpret_cast<const float*>(row), blocks, w_.encoding.block, rounded_from(r));
+    });
+  }
+
+  RoundedRows rounded_from(int64_t row) const {
+    const int64_t block = row * (w_.words / w_.encoding.block);
+    return {rounded_.codes + row * w_.words, rounded_.scales + block, rounded_.totals + block};
+  }
+
+  void locate(Block& block, int64_t group) const {
+    rows_.locate(block.first, block.count, group, block.starts);
+    for (int r = 0; r < block.count && w_.weight_zero; ++r) {
+      auto total = static_cast<uint32_t>(-zero_ * w_.segments * w_.length);
+      for (const int64_t offset : rows_.segments) {
+        const auto* bytes = reinterpret_cast<const uint8_t*>(block.starts[r] + offset);
+        total = std::accumulate(bytes, bytes + w_.length, total);
+      }
+      block.totals[r] = static_cast<int32_t>(total);
+    }
+  }
+
+  int columns_of(int64_t panel) const {
+    return static_cast<int>(std::min(w_.width, w_.columns - panel % w_.panels * w_.width));
+  }
+
+  NarrowPanel narrow(int64_t panel, int64_t first_word, int64_t words) const {
+    const Encoding& e = w_.encoding;
+    const float* factors = w_.factors ? w_.factors + panel * w_.width : nullptr;
+    return {&e, w_.panel(panel) + first_word / e.block * e.block_bytes, words / e.block, factors};
+  }
+
+  void finish(const Block& block, int64_t panel, int first, int count, const float* sums) const {
+    const int64_t column = panel / w_.panels * w_.columns + panel % w_.panels * w_.width;
+    kernels_.finish(finish_, {sums, block.totals + first, block.first + first, column, count, columns_of(panel)});
+  }
+
+  void multiply_direct(const Block& block, int64_t panel) const {
+    const NarrowPanel weights = narrow(panel, 0, w_.words);
+    for (int first = 0; first < block.count; first += kBand) {
+      const int count = std::min(kBand, block.count - first);
+      if (rounded_.codes) kernels_.multiply_rounded(weights, rounded_from(block.first + first), count, block.sums);
+      for (int r = 0; r < count && !rounded_.codes; ++r) {
+        kernels_.multiply_narrow(weights, reinterpret_cast<const float*>(block.starts[first + r]),
+                                 block.sums + r * w_.width);
+      }
+      finish(block, panel, first, count, block.sums);
+    }
+  }
+
+  void multiply_chunks(const Block& block, int64_t panel) const {
+    const int64_t word_bytes = 4 * w_.width, stride = kernels_.panel;
+    for (const Chunk& chunk : chunks_) {
+      const char* weights = reinterpret_cast<const char*>(block.decoded);
+      if (w_.kind == Kind::narrow) {
+        kernels_.decode(narrow(panel, chunk.first_word, chunk.words), block.decoded);
+      } else {
+        weights = w_.panel(panel) + chunk.first_word * word_bytes;
+      }
+      for (int first = 0, count = 0; first < block.count; first += count) {
+        count = block.count - first < kBand + 6 ? block.count - first : kBand;
+        float* sums = block.sums + (chunks_.size() > 1 ? first * stride : 0);
+        // What follows in the store is the next chunk, panel or layer.
+        const char* upcoming = first == 0 && w_.kind != Kind::narrow ? weights + chunk.words * word_bytes : nullptr;
+        const Tile tile{block.starts + first, count,   &pieces_[chunk.first_piece],
+                        chunk.piece_count,    weights, word_bytes,
+                        columns_of(panel),    sums,    stride,
+                        chunk.first_word > 0, upcoming};
+        if (w_.kind == Kind::depthwise) {
+          multiply_depthwise(tile, panel);
+        } else {
+          (w_.kind == Kind::integers ? kernels_.multiply_integers : kernels_.multiply_floats)(tile);
+        }
+        if (&chunk == &chunks_.back()) finish(block, panel, first, count, sums);
+      }
+    }
+  }
+
+  void multiply_depthwise(Tile tile, int64_t panel) const {
+    const char* starts[kBand + 6];
+    for (int r = 0; r < tile.row_count; ++r) starts[r] = tile.rows[r] + panel * w_.width * size_of(rows_.type);
+    tile.rows = starts;
+    kernels_.depthwise(tile, rows_.type, static_cast<float>(zero_));
+  }
+
+  Context& context_;
+  const Kernels& kernels_;
+  const Weights& w_;
+  const Rows& rows_;
+  const Finish& finish_;
+  int32_t zero_;
+  int64_t row_count_, panel_count_;
+  std::vector<Piece> pieces_;
+  std::vector<Chunk> chunks_;
+  Tensor rounded_memory_;
+  RoundedRows rounded_{};
+};
+
+}  // namespace
+
+void multiply(Context& context, const Weights& weights, const Rows& rows, int32_t zero, bool round_rows,
+              const Finish& finish) {
+  Multiplication(context, weights, rows, zero, finish).run(round_rows);
+}
+
+}  // namespace sonnx

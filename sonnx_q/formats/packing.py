@@ -1,0 +1,31 @@
+"""ONNX's storage of 4-bit and 2-bit types: row-major, with the first element in a byte's lowest bits."""
+
+import math
+
+import numpy as np
+
+from sonnx_q._machine import run_step
+from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import Array, DType, onnx_type
+
+
+def is_packed(dtype: DType) -> bool:
+    return dtype.kind not in "OUS" and onnx_type(dtype).bitwidth in (2, 4)
+
+
+def _bits(dtype: DType) -> int:
+    if not is_packed(dtype):
+        raise InputError(f"{dtype} is not a 4-bit or 2-bit type, such as ml_dtypes.int4")
+    return onnx_type(dtype).bitwidth
+
+
+def pack_codes(codes: Array) -> Array:
+    """Flat uint8, with zeros in the bits of the last byte that are left over."""
+    return run_step("pack_codes", codes.reshape(-1).view(np.uint8), bits=_bits(codes.dtype))
+
+
+def unpack_codes(packed: Array, dtype: DType, shape: tuple[int, ...]) -> Array:
+    bits, count = _bits(dtype), math.prod(shape)
+    if min(shape, default=0) < 0 or packed.size != -(-count * bits // 8):
+        raise InputError(f"{packed.size} bytes do not hold {dtype} of shape {shape}")
+    return run_step("unpack_codes", packed.reshape(-1), bits=bits)[:count].view(dtype).reshape(shape)

@@ -1,0 +1,189 @@
+"""No argument to a binding may crash the process: each call gives a result or an exception."""
+
+import contextlib
+import random
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from sonnx_q import _native
+from tests.ops.cases import codes, ints, normal
+
+DTYPES = [np.float32, np.float16, np.int64, np.int32, np.int8, np.uint8, bool, np.float64, ml_dtypes.int4]
+NUMBERS = [-(2**63), -9, -2, -1, 0, 1, 2, 3, 4, 8, 16, 64, 2**47, 2**63 - 1]
+IMAGE, WINDOW = (
+    normal(1, 4, 5, 5),
+    {"kernel": (2, 2), "strides": (1, 2), "before": (1, 0), "after": (0, 1), "dilations": (1, 1)},
+)
+NARROW = {
+    "kind": "narrow",
+    "weights": codes(np.int8, 1, 1, 32, 3).astype(ml_dtypes.int4),
+    "block": 16,
+    "scales": normal(2, 3),
+}
+INTEGERS = {
+    "kind": "integers",
+    "weights": codes(np.int8, 1, 2, 8, 3),
+    "offset": np.int32(0),
+    "weight_zero": np.int32(1),
+}
+
+# A call that works, for every kind of step: (kind, settings, inputs).
+SEEDS = [
+    ("attention", {"scale": 0.5}, [IMAGE, IMAGE, IMAGE, normal(5)]),
+    (
+        "attention",
+        {"grouped": 1},
+        [IMAGE, IMAGE[:, :2], IMAGE[:, :2], None, *[ints(1, 2, 2, 5, 5), ints(1, 4, -1, 5)] * 2],
+    ),
+    ("byte_range", {}, [IMAGE]),
+    ("concat", {"axis": 1}, [IMAGE, IMAGE]),
+    (
+        "convolution",
+        WINDOW | {"kind": "floats", "weights": normal(2, 4, 2, 3), "bias": normal(6)},
+        [IMAGE, normal(1)],
+    ),
+    ("convolution", WINDOW | {"kind": "depthwise", "weights": normal(1, 4, 1, 4)}, [IMAGE]),
+    (
+        "convolution",
+        WINDOW | INTEGERS | {"output_type": "uint8"},
+        [codes(np.int8, 1, 4, 5, 5), None, np.array(3, np.int8), normal(3)],
+    ),
+    ("expand", {}, [normal(3, 1), ints(2, 1, 4)]),
+    ("flatten", {"axis": 2}, [IMAGE]),
+    ("gather", {"axis": 2}, [IMAGE, ints(0, -1)]),
+    ("identity", {}, [IMAGE]),
+    ("integers", {"op": "div", "type": "int32"}, [ints(4, 5), ints(2)]),
+    ("linear", NARROW | {"round_rows": 1, "zero_points": codes(np.int8, 2, 3)}, [normal(3, 32), normal(3)]),
+    ("linear", NARROW | {"matrix": 1, "transposed": 1, "activation": "gelu"}, [normal(32, 4)]),
+    ("map", {"inputs": 2, "program": "add 0 1; select 2 1 0", "type": "uint8"}, [IMAGE, normal(5)]),
+    ("matmul", {}, [IMAGE, normal(5, 2)]),
+    ("normalize", {"axis": 2, "center": 1}, [IMAGE, normal(5), normal(5, 5)]),
+    ("pack_codes", {"bits": 2}, [codes(np.uint8, 7)]),
+    ("pack_pairs", {"transposed": 1}, [codes(np.int32, 2, 4, 3)]),
+    ("pack_range", {}, [IMAGE]),
+    ("pack_signs", {}, [normal(3, 8)]),
+    ("pad", {}, [normal(2, 3), ints(1, 0, 0, 2), normal()]),
+    ("pool", WINDOW | {"average": 1, "count_padding": 1, "ceil": 1}, [IMAGE]),
+    ("range", {}, [ints(1), ints(9), ints(2)]),
+    ("reduce", {"kind": "mean", "axes": (0, 2), "keepdims": 0}, [IMAGE]),
+    ("reshape", {"allowzero": 0}, [IMAGE, ints(0, -1, 5)]),
+    ("rotate", {"half": 2}, [normal(3, 4), normal(4), normal(3, 4)]),
+    ("shape", {"start": 1, "end": -1}, [IMAGE]),
+    ("slice", {}, [IMAGE, ints(4), ints(0), ints(2), ints(-2)]),
+    ("softmax", {"axis": 1}, [IMAGE]),
+    ("split", {"axis": 1}, [IMAGE, ints(4)]),
+    ("spread", {"axis": 1, "block_size": 2}, [normal(3, 2), normal(3, 3)]),
+    ("squeeze", {}, [IMAGE, ints(0)]),
+    ("transpose", {"perm": (1, 0, 3, 2)}, [IMAGE]),
+    (
+        "transposed_convolution",
+        WINDOW
+        | {"kind": "floats", "weights": normal(2, 1, 2, 12), "extra": (0, 1), "output_bias": normal(6)},
+        [IMAGE],
+    ),
+    ("unpack_codes", {"bits": 4}, [codes(np.uint8, 7)]),
+    ("unpack_pairs", {"transposed": 1, "scale": 2.0}, [codes(np.int8, 2, 4, 3)]),
+    ("unpack_signs", {}, [codes(np.uint8, 2, 3), normal(2)]),
+    ("unsqueeze", {}, [IMAGE, ints(0, -1)]),
+]
+SETTINGS = sorted({name for _, settings, _ in SEEDS for name in settings})
+WORDS = sorted(
+    {x for _, settings, _ in SEEDS for x in settings.values() if isinstance(x, str)}
+    | {"", "int64", "add 9 9"}
+)
+
+
+def run(target, kind, settings, inputs, outputs=1):
+    plan = _native.Plan(target, 2, len(inputs))
+    numbers = [-1 if x is None else i for i, x in enumerate(inputs)]
+    first = plan.add_step(kind, settings, numbers, outputs, None)
+    plan.seal(range(first, first + outputs))
+    return plan.run(inputs)
+
+
+def spoiled(chance, value):
+    array = np.asarray(0 if value is None or isinstance(value, str) else value)
+    match chance.randrange(7):
+        case 0:
+            return chance.choice(
+                [None, object(), [[1], 2], chance.choice(WORDS), np.array(["a"]), np.ones([1] * 9)]
+            )
+        case 1:
+            return np.array(chance.choice(NUMBERS))
+        case 2:
+            return array.astype(np.float64).astype(chance.choice(DTYPES))
+        case 3 if array.ndim:
+            shape = list(array.shape)
+            shape[chance.randrange(array.ndim)] = chance.choice([0, 1, 2, 3, 17, 70])
+            return np.resize(array, shape)
+        case 4 if array.dtype == np.int64 and array.size:
+            array = array.copy()
+            array.flat[chance.randrange(array.size)] = chance.choice(NUMBERS)
+            return array
+        case 5:
+            return chance.choice(
+                [
+                    array.T,
+                    np.flip(array),
+                    array[None],
+                    array.reshape(-1),
+                    np.broadcast_to(array, (2, *array.shape)),
+                ]
+            )
+    return np.ones([chance.randrange(4) for _ in range(chance.randrange(5))], chance.choice(DTYPES))
+
+
+def test_every_kind_of_step_has_a_seed():
+    assert {kind for kind, _, _ in SEEDS} == set(_native.step_kinds())
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("target", _native.targets())
+@pytest.mark.parametrize(("kind", "settings", "inputs"), SEEDS, ids=[seed[0] for seed in SEEDS])
+def test_spoiled_arguments(target, kind, settings, inputs):
+    [before] = run(target, kind, settings, inputs)
+    chance = random.Random(kind + target)
+    for _ in range(300):
+        changed, operands = dict(settings), [*inputs]
+        for _ in range(chance.randint(1, 2)):
+            if chance.random() < 0.5:
+                name = chance.choice([*settings, chance.choice(SETTINGS)])
+                changed[name] = spoiled(chance, settings.get(name))
+            else:
+                i = chance.randrange(len(inputs))
+                operands[i] = spoiled(chance, inputs[i])
+        with contextlib.suppress(ValueError, MemoryError):
+            run(target, kind, changed, operands, chance.choice([1, 1, 1, 2, 3]))
+    np.testing.assert_array_equal(run(target, kind, settings, inputs)[0], before)
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda plan: plan.run([IMAGE]),
+        lambda plan: plan.seal([1]),
+        lambda plan: plan.seal([-1]),
+        lambda plan: plan.add_step("nothing", {}, [0], 1, None),
+        lambda plan: plan.add_step(None, {}, [0], 1, None),
+        lambda plan: plan.add_step("identity", {}, [5], 1, None),
+        lambda plan: plan.add_step("identity", {}, [0], 0, None),
+        lambda plan: (plan.seal([0]), plan.run([])),
+        lambda plan: (plan.seal([0]), plan.add_constant(IMAGE)),
+        lambda plan: (plan.seal([plan.add_step(None, {}, [0], 2, lambda xs: xs)]), plan.run([IMAGE])),
+        lambda plan: _native.Plan("mmx", 1, 1),
+        lambda plan: _native.Plan("scalar", 0, 1),
+        lambda plan: _native.Plan("scalar", 1, -1),
+    ],
+)
+def test_a_misused_plan_declines(misuse):
+    with pytest.raises(_native.Declined):
+        misuse(_native.Plan("scalar", 1, 1))
+
+
+def test_misaligned_and_byte_swapped_arrays():
+    x = np.frombuffer(b"\0" + IMAGE.tobytes(), np.float32, offset=1)
+    np.testing.assert_array_equal(run("scalar", "map", {"inputs": 1}, [x])[0], IMAGE.reshape(-1))
+    with pytest.raises(_native.Declined):
+        run("scalar", "map", {"inputs": 1}, [IMAGE.astype(">f4")])
