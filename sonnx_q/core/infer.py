@@ -5,6 +5,7 @@ tensors are followed entry by entry, so that a shape which the graph computes st
 """
 
 import itertools
+from collections.abc import Container
 from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
@@ -20,6 +21,7 @@ from sonnx_q.graph.nodes import attributes_of, constant_of, dtype_of, subgraphs_
 Size: TypeAlias = int | str
 _MOST_FOLLOWED = 64
 _MOVES_ENTRIES = {"Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
+_EVERY_AXIS = range(64)
 _serial = itertools.count()
 
 
@@ -65,6 +67,27 @@ def infer(node: ir.Node, op: Operator) -> None:
         _infer_from_schema(node)
         if not node.domain:
             _follow_entries(node, op)
+            _doubt_rounded_sizes(node)
+
+
+def _doubt_rounded_sizes(node: ir.Node) -> None:
+    """Where a size comes from rounding, ONNX's inference and the operator's text may disagree."""
+    axes: Container[int] = ()
+    if node.op_type == "Resize" and len(node.inputs) > 2:
+        scales = constant_of(node.inputs[2])
+        whole = scales is not None and scales.size and not (scales % 1).any()
+        to_sizes = (
+            node.inputs[3:] and node.attributes.get_string("keep_aspect_ratio_policy", "stretch") == "stretch"
+        )
+        axes = () if whole or to_sizes else _EVERY_AXIS
+    elif node.op_type == "Range" and node.outputs[0].dtype not in (ir.DataType.INT64, ir.DataType.INT32):
+        axes = _EVERY_AXIS
+    elif node.op_type.endswith("Pool") or node.op_type == "ConvTranspose":
+        same = node.attributes.get_string("auto_pad", "").startswith("SAME")
+        axes = _EVERY_AXIS[2:] if same or attributes_of(node).get("ceil_mode") else ()
+    for y in node.outputs if axes else ():
+        if (sizes := sizes_of(y)) is not None:
+            y.shape = ir.Shape([_symbol() if axis in axes else n for axis, n in enumerate(sizes)])
 
 
 def _infer_from_bodies(node: ir.Node, bodies: list[ir.Graph]) -> None:

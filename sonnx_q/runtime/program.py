@@ -1,22 +1,111 @@
 """A compiled graph."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.core.replay import constant, replay
-from sonnx_q.core.tape import no_record
+from sonnx_q._machine import Declined, TooLarge, new_plan
+from sonnx_q.errors import InputError, InvalidModelError
+from sonnx_q.graph.nodes import describe, dtype_of
+from sonnx_q.runtime.profile import Profile, StepProfile
+from sonnx_q.runtime.rewrites import rewrite
+from sonnx_q.runtime.rules.types import MOST_AXES, MOVABLE
+from sonnx_q.runtime.select import select
+from sonnx_q.runtime.step import Operand, Step
+from sonnx_q.runtime.view import View, rank_of
 
 
 class Program:
     """Takes over a normalized graph, and maps checked inputs to outputs that belong to the caller."""
 
     def __init__(self, graph: ir.Graph, threads: int | None, precision: str) -> None:
-        self._graph = graph
+        self._plan = new_plan(len(graph.inputs), threads)
+        self._view = rewrite(graph)
+        self._numbers = {value: number for number, value in enumerate(graph.inputs)}
+        self._steps: list[tuple[Sequence[Operand], Sequence[ir.Value], str, str]] = []
+        for step in select(self._view, list(graph.outputs), precision == "fast"):
+            self._add(step)
+        self._plan.seal([self._number(value) for value in graph.outputs])
+        # The plan hands these through as the objects they are, which may be an input or a constant.
+        self._maybe_shared = [i for i, y in enumerate(graph.outputs) if not _is_native(y)]
+
+    def _number(self, operand: Operand) -> int:
+        if not isinstance(operand, ir.Value):
+            return -1 if operand is None else self._plan.add_constant(np.array(operand, order="C"))
+        if operand not in self._numbers:
+            if not self._view.is_constant(operand):
+                raise InvalidModelError(f"value {operand.name!r} is not defined")
+            self._numbers[operand] = self._plan.add_constant(_owned(self._view.array(operand)))
+        return self._numbers[operand]
+
+    def _add(self, step: Step) -> None:
+        inputs, count = [self._number(x) for x in step.inputs], len(step.outputs)
+        fallback = step.fallback or _replayer(self._view, step.inputs, step.outputs)
+        kernel, note = f"{step.kind} {step.detail}".strip() if step.kind else "python", step.note
+        try:
+            first = self._plan.add_step(step.kind, step.settings | step.weights(), inputs, count, fallback)
+        except Declined as reason:
+            first, kernel, note = (
+                self._plan.add_step(None, {}, inputs, count, fallback),
+                "python",
+                str(reason),
+            )
+        except MemoryError as error:
+            raise InputError(f"{self._nodes(step.inputs, step.outputs)[-1]}: out of memory") from error
+        self._numbers.update({value: first + i for i, value in enumerate(step.outputs)})
+        self._steps.append((step.inputs, step.outputs, kernel, note))
+
+    def _nodes(self, inputs: Sequence[Operand], outputs: Sequence[ir.Value]) -> tuple[str, ...]:
+        nodes = self._view.between({x for x in inputs if isinstance(x, ir.Value)}, outputs, folded=False)
+        return tuple(dict.fromkeys(map(describe, nodes))) or (str(outputs[0].name),)
+
+    def _call(self, method: Callable[[Sequence[Any]], list[Any]], inputs: Sequence[Any]) -> list[Any]:
+        try:
+            return method(inputs)
+        except TooLarge as error:
+            step = error.args[0]
+            where = self._nodes(*self._steps[step][:2])[-1] if step < len(self._steps) else "an output"
+            raise InputError(f"{where}: the result is too large to allocate") from None
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        with no_record():
-            outputs = replay(self._graph, dict(zip(self._graph.inputs, map(constant, inputs), strict=True)))
-        return [y.data.copy() if isinstance(y.data, np.ndarray) else y.data for y in outputs]
+        outputs = self._call(self._plan.run, inputs)
+        for i in self._maybe_shared:
+            outputs[i] = copy.deepcopy(outputs[i])
+        return outputs
+
+    def profile(self, inputs: Sequence[Any]) -> Profile:
+        records = zip(self._steps, self._call(self._plan.profile, inputs), strict=True)
+        return Profile(
+            StepProfile(
+                self._nodes(reads, results), "python" if declined else kernel, seconds, declined or note
+            )
+            for (reads, results, kernel, note), (seconds, declined) in records
+        )
+
+
+def _is_native(value: ir.Value) -> bool:
+    rank = rank_of(value)
+    return dtype_of(value) in MOVABLE and rank is not None and rank <= MOST_AXES
+
+
+def _owned(data: Any) -> Any:
+    """A copy that outlives the model's file."""
+    return np.array(data, order="C") if isinstance(data, np.ndarray) else copy.deepcopy(data)
+
+
+def _replayer(
+    view: View, inputs: Sequence[Operand], outputs: Sequence[ir.Value]
+) -> Callable[[list[Any]], list[Any]]:
+    nodes: list[ir.Node] | None = None
+
+    def replay(arrays: list[Any]) -> list[Any]:
+        nonlocal nodes
+        given = {x: array for x, array in zip(inputs, arrays, strict=True) if isinstance(x, ir.Value)}
+        if nodes is None:
+            nodes = view.between(given, outputs, folded=True)
+        return view.replay(nodes, given, outputs)
+
+    return replay

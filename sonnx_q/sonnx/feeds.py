@@ -60,7 +60,10 @@ class Port:
 
     def _retyped(self, array: Array, dtype: DType, literal: bool) -> Array:
         if dtype.kind == "O":
-            texts = [x.decode() if isinstance(x, bytes) else x for x in array.reshape(-1).tolist()]
+            try:
+                texts = [x.decode() if isinstance(x, bytes) else x for x in array.reshape(-1).tolist()]
+            except UnicodeDecodeError as error:
+                raise InputError(f"input {self.name!r} holds bytes that are not UTF-8") from error
             if all(isinstance(x, str) for x in texts):
                 return np.array(texts, object).reshape(array.shape)
         elif array.dtype == dtype:

@@ -10,13 +10,13 @@ import onnx_ir as ir
 
 import sonnx_q.ops  # noqa: F401 (registers the operators)
 from sonnx_q.core.normalize import normalize
-from sonnx_q.core.replay import constant, replay
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.core.tensor import Tensor, constant
 from sonnx_q.errors import InputError
-from sonnx_q.graph.nodes import constant_of
 from sonnx_q.graph.source import ModelOrPath, Source
+from sonnx_q.runtime.profile import Profile
 from sonnx_q.runtime.program import Program
 from sonnx_q.sonnx.feeds import Port, by_name
+from sonnx_q.sonnx.imported import ImportedGraph
 
 _MOST_PROGRAMS = 8
 
@@ -49,11 +49,12 @@ class Rep(onnx.backend.base.BackendRep):
             raise InputError(f"threads is {threads!r}; expected a positive integer or None")
         self._source = model if isinstance(model, Source) else Source(model)
         self._threads, self._precision = threads, precision
-        loaded = self._source.model()
+        loaded = self._source.model(inner_types=False)
         self._ports = {str(value.name): Port(value) for value in loaded.graph.inputs}
         self.input_names = tuple(name for name, port in self._ports.items() if not port.has_default)
         self.output_names = tuple(str(value.name) for value in loaded.graph.outputs)
         self._main = Program(normalize(loaded), threads, precision)
+        self._on_tape: ImportedGraph | None = None
         self._others: dict[tuple[tuple[str, ...], tuple[str, ...]], Program] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -73,10 +74,16 @@ class Rep(onnx.backend.base.BackendRep):
         )
         tensors = [x for x in feed.values() if isinstance(x, Tensor)]
         if any(x.requires_grad for x in tensors):
-            return Outputs(self._replay(feed, wanted), wanted)
+            self._on_tape = self._on_tape or ImportedGraph(self._source)
+            return Outputs(self._on_tape.run(feed, wanted), wanted)
         program, arrays = self._bind(feed, wanted)
         results = program.run(arrays)
         return Outputs([constant(y) for y in results] if tensors else results, wanted)
+
+    def profile(self, inputs: Any) -> Profile:
+        """Run once, and give each step's nodes, kernel and time, and why a node missed its fast kernel."""
+        program, arrays = self._bind(by_name(inputs, self._ports, self.input_names), self.output_names)
+        return program.profile(arrays)
 
     def _bind(self, feed: Mapping[str, Any], wanted: tuple[str, ...]) -> tuple[Program, list[Any]]:
         fed = (
@@ -94,19 +101,9 @@ class Rep(onnx.backend.base.BackendRep):
         return program, arrays
 
     def _graph(self, fed: Sequence[str], wanted: Sequence[str]) -> ir.Graph:
-        graph = normalize(self._source.model(), fed)
+        graph = normalize(self._source.model(inner_types=False), fed)
         values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
         if unknown := [name for name in wanted if name not in values]:
             raise InputError(f"{os.path.basename(self._source.label)} has no value named {unknown[0]!r}")
         graph.outputs[:] = [values[name] for name in wanted]
         return graph
-
-    def _replay(self, feed: Mapping[str, Any], wanted: Sequence[str]) -> list[Tensor]:
-        graph = self._graph(list(feed), wanted)
-        # Copies, because the tape outlives this call and the file may not.
-        scope = {value: constant(np.array(constant_of(value))) for value in graph.initializers.values()}
-        for value in graph.inputs:
-            given = feed[str(value.name)]
-            data = self._ports[str(value.name)].accept(given.data if isinstance(given, Tensor) else given)
-            scope[value] = given if isinstance(given, Tensor) and data is given.data else constant(data)
-        return replay(graph, scope)

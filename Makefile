@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find native -name '*.[ch]pp')
+
+.PHONY: build demo test lint lint-native test-arm benchmark clean
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# The stamp .venv/with-NAME stands for the package's dependencies and those of its extra NAME.
+.PRECIOUS: .venv/with-%
+.venv/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python tools/requirements.py $* > $@.txt
+	$(BIN)/pip install --quiet --requirement $@.txt
+	touch $@
+
+.venv/built: setup.py $(NATIVE) .venv/with-build
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
+	touch $@
+
+build: .venv/built
+
+demo: build .venv/with-demo
+	$(BIN)/python -m models.digits
+
+test: build .venv/with-test
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2
+
+benchmark: build .venv/with-benchmark
+	$(BIN)/python -m benchmarks.inference
+
+lint: .venv/with-test .venv/with-lint
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/python tools/native.py tidy
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: .venv/with-build
+	$(BIN)/python tools/native.py arm
+
+clean:
+	rm -rf build sonnx_q/*.so .venv/built

@@ -1,0 +1,34 @@
+"""One entry of a plan, before it is built."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import onnx_ir as ir
+
+from sonnx_q.formats.dtypes import Array
+
+Operand: TypeAlias = ir.Value | Array | None
+Settings: TypeAlias = dict[str, Any]
+
+
+@dataclass
+class Step:
+    """It stands for every node between its inputs and its outputs.
+
+    Whenever the native step declines what it is given, those nodes are replayed in Python, which gives the
+    right result for an unusual input and the right error for a wrong one.
+    """
+
+    kind: str | None
+    """As the native side knows it; None for a step that always runs in Python."""
+    inputs: Sequence[Operand]
+    outputs: Sequence[ir.Value]
+    settings: Settings = field(default_factory=dict)
+    weights: Callable[[], Settings] = dict
+    """More settings, read only while the step is built, so that one weight at a time is in memory."""
+    fallback: Callable[[list[Any]], Sequence[Any]] | None = None
+    """For a step whose outputs do not follow from its inputs by the graph's own nodes."""
+    detail: str = ""
+    note: str = ""
+    """Why a quantized node missed its fast kernel."""
