@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from sonnx_q import InputError, autograd, layer, model, opt, tensor
-from tests.training import fresh_mode, noise  # noqa: F401
+from tests.training import fresh_mode as fresh_mode
+from tests.training import noise
 
 
 class Net(model.Model):

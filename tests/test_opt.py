@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from sonnx_q import InputError, autograd, opt, tensor
-from tests.training import fresh_mode, noise, parameter  # noqa: F401
+from tests.training import fresh_mode as fresh_mode
+from tests.training import noise, parameter
 
 
 def sgd(g, s, t):

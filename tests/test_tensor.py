@@ -7,7 +7,8 @@ import pytest
 
 from sonnx_q import InputError, UnsupportedError, autograd, device, tensor
 from sonnx_q.tensor import Tensor
-from tests.training import check_file, exported, fresh_mode, noise, parameter  # noqa: F401
+from tests.training import check_file, exported, noise, parameter
+from tests.training import fresh_mode as fresh_mode
 
 A = np.array([[1.5, -2, 3], [4, 0.5, -6]], np.float32)
 OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "lt", "le", "gt", "ge", "eq", "ne"]

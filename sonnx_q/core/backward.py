@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from sonnx_q.core.apply import leads_to_a_parameter, tuple_length
-from sonnx_q.core.replay import replay
+from sonnx_q.core.replay import Subgraph
 from sonnx_q.core.tape import Link, Origin, Output, differentiating
 from sonnx_q.core.tensor import Tensor, array_from, constant
+from sonnx_q.core.unroll import UNROLLED
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array
 
@@ -67,7 +68,7 @@ def _accumulate(totals: dict[Any, Array], key: Any, gradient: Array) -> None:
 
 def _step_back(link: Link, received: dict[int, Array]) -> Iterator[tuple[Origin, Array]]:
     op = link.op
-    if op.gradient_rule is None and op.name != "If":
+    if op.gradient_rule is None and op.name not in UNROLLED:
         where = f" (it makes {link.labels[0].name!r})" if 0 in link.labels else ""
         raise UnsupportedError(f"{op.name} has no gradient{where}; freeze the parameters before it")
     if link.saved is None:
@@ -75,11 +76,11 @@ def _step_back(link: Link, received: dict[int, Array]) -> Iterator[tuple[Origin,
             f"the values of {link.name} were not kept: set autograd.training = True before the forward pass, "
             "and call backward once for each pass"
         )
-    inputs, outputs = ([_widened(x) for x in values] for values in link.saved)
-    link.saved = None
+    saved, link.saved = link.saved, None
     if op.gradient_rule is None:
-        yield from _through_branch(link, bool(inputs[0].item()), received)
+        yield from _through_subgraphs(link, saved[0], received)
         return
+    inputs, outputs = ([_widened(x) for x in values] for values in saved)
     dys = tuple(received.get(index) for index in range(len(outputs)))
     dy, y = (dys[0], outputs[0]) if tuple_length(op) is None else (dys, tuple(outputs))
     given = op.gradient_rule(dy, y, *inputs, **{**op.form.defaults, **link.attributes})
@@ -88,17 +89,23 @@ def _step_back(link: Link, received: dict[int, Array]) -> Iterator[tuple[Origin,
             yield origin, _widened(np.asarray(gradient() if callable(gradient) else gradient))
 
 
-def _through_branch(link: Link, taken: bool, received: dict[int, Array]) -> Iterator[tuple[Origin, Array]]:
-    """An If is one link, so the branch that it took is run again, this time on the record."""
-    branch = link.attributes["then_branch" if taken else "else_branch"]
-    wanted = dict(zip(link.captured, link.wanted[len(link.sources) :], strict=True))
-    leaves = {value: constant(x.data) for value, x in branch.captured.items()}
-    for value, leaf in leaves.items():
-        leaf.requires_grad = leaf.stores_grad = wanted[value]
+def _through_subgraphs(
+    link: Link, inputs: list[Any], received: dict[int, Array]
+) -> Iterator[tuple[Origin, Array]]:
+    bodies = {key: x for key, x in link.attributes.items() if isinstance(x, Subgraph)}
+    outer = {value: x.data for body in bodies.values() for value, x in body.captured.items()}
+    leaves = [constant(x) for x in (*inputs, *(outer[value] for value in link.captured))]
+    for leaf, wanted in zip(leaves, link.wanted, strict=True):
+        leaf.requires_grad = leaf.stores_grad = wanted and isinstance(leaf.data, np.ndarray)
+    captured = dict(zip(link.captured, leaves[len(inputs) :], strict=True))
+    operands = [None if x is None else leaf for x, leaf in zip(inputs, leaves, strict=False)]
+    attributes = {**link.attributes, **{key: Subgraph(body.graph, captured) for key, body in bodies.items()}}
     with differentiating():
-        results = replay(branch.graph, dict(leaves))
-    found = _propagate((results[position], gradient) for position, gradient in received.items())
-    return ((link.captured[value], found[leaf]) for value, leaf in leaves.items() if leaf in found)
+        results = UNROLLED[link.op.name](*operands, **attributes)
+    found = _propagate((y, received[position]) for position, y in enumerate(results) if position in received)
+    for origin, leaf in zip([*link.sources, *link.captured.values()], leaves, strict=True):
+        if origin is not None and leaf in found:
+            yield origin, found[leaf]
 
 
 def _widened(x: Any) -> Any:

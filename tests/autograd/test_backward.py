@@ -6,7 +6,8 @@ import pytest
 from sonnx_q import InputError, UnsupportedError, autograd, opt, tensor
 from sonnx_q.core.eager import call
 from sonnx_q.tensor import Tensor
-from tests.training import fresh_mode, parameter  # noqa: F401
+from tests.training import fresh_mode as fresh_mode
+from tests.training import parameter
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ import pytest
 from sonnx_q import InputError, autograd, singa_wrap, tensor
 from sonnx_q import autograd as ag
 from sonnx_q.tensor import Tensor
-from tests.training import check_file, check_gradients, exported, fresh_mode, noise, parameter  # noqa: F401
+from tests.training import check_file, check_gradients, exported, noise, parameter
+from tests.training import fresh_mode as fresh_mode
 
 X = np.random.default_rng(1).uniform(0.1, 0.9, (2, 3, 4)).astype(np.float32)
 M = X[0] - np.float32(0.5)

@@ -5,7 +5,8 @@ from onnx import helper
 from sonnx_q import InputError, autograd, layer, tensor
 from sonnx_q.tensor import Tensor
 from tests.support import model_of, run_onnxruntime
-from tests.training import check_file, check_gradients, exported, fresh_mode, noise, parameter  # noqa: F401
+from tests.training import check_file, check_gradients, exported, noise, parameter
+from tests.training import fresh_mode as fresh_mode
 
 IMAGES, TOKENS = (2, 4, 6, 7), (2, 3, 8)
 LAYERS = {

@@ -6,7 +6,8 @@ import sonnx_q
 from sonnx_q import InputError, autograd, layer, model, opt, tensor
 from sonnx_q.tensor import Tensor
 from tests.support import run_onnxruntime
-from tests.training import check_file, exported, fresh_mode, noise, weights_of  # noqa: F401
+from tests.training import check_file, exported, noise, weights_of
+from tests.training import fresh_mode as fresh_mode
 
 ELEMENTS = {
     "int8": np.int8,

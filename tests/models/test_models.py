@@ -8,7 +8,8 @@ from models import digits, llama, resnet
 from sonnx_q import InputError, UnsupportedError
 from sonnx_q.tensor import Tensor
 from tests.support import run_onnxruntime
-from tests.training import check_file, exported, fresh_mode, noise  # noqa: F401
+from tests.training import check_file, exported, noise
+from tests.training import fresh_mode as fresh_mode
 
 LLAMA = {
     "hidden_size": 32,

@@ -6,7 +6,8 @@ import pytest
 import sonnx_q
 from sonnx_q import UnsupportedError, sonnx
 from tests.support import run_onnxruntime
-from tests.training import exported, fresh_mode, sizes_of, weights_of  # noqa: F401
+from tests.training import exported, sizes_of, weights_of
+from tests.training import fresh_mode as fresh_mode
 
 tensor, ag, layer, model, opt = (
     pytest.importorskip(f"singa.{name}") for name in ("tensor", "autograd", "layer", "model", "opt")

@@ -6,7 +6,8 @@ from onnx import helper
 from sonnx_q import InputError, autograd, layer, sonnx, tensor
 from sonnx_q.tensor import Tensor
 from tests.support import run_onnxruntime
-from tests.training import check_file, exported, fresh_mode, noise, parameter, sizes_of, weights_of  # noqa: F401
+from tests.training import check_file, exported, noise, parameter, sizes_of, weights_of
+from tests.training import fresh_mode as fresh_mode
 
 
 def test_inputs_are_matched_by_identity_and_outputs_may_be_anything():

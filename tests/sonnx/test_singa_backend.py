@@ -5,7 +5,6 @@ from onnx import helper
 from sonnx_q import InputError, UnsupportedError, autograd, device, opt, sonnx, tensor
 from sonnx_q.tensor import Tensor
 from tests.support import model_of
-from tests.training import fresh_mode  # noqa: F401
 
 X = np.float32([[1, -2]])
 NODES = [

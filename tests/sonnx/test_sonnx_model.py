@@ -12,7 +12,16 @@ import sonnx_q
 from sonnx_q import InputError, autograd, layer, opt, sonnx, tensor
 from sonnx_q.tensor import Tensor
 from tests.support import model_of, run_onnxruntime
-from tests.training import check_file, exported, fresh_mode, noise, sizes_of, weights_of  # noqa: F401
+from tests.training import (
+    check_file,
+    check_gradients,
+    exported,
+    noise,
+    parameter,
+    sizes_of,
+    weights_of,
+)
+from tests.training import fresh_mode as fresh_mode
 
 TRAINED = {"conv/w", "conv/b", "gamma", "beta", "dense/w", "dense/b"}
 
@@ -214,6 +223,54 @@ def test_an_if_trains_and_is_exported_whole():
     for flag, expected in (yes, 2 * x.data * [2, 3]), (no, [-1, -1]):
         [(_, gradient)] = autograd.backward(tensor.sum(net.forward(x, flag)[0]))
         np.testing.assert_allclose(gradient.data, expected, 1e-6)
+
+
+def body_of(nodes, inputs, outputs):
+    types = {"i": 7, "go": 9}
+    ports = [
+        [helper.make_tensor_value_info(n, types.get(n, 11), None) for n in names]
+        for names in (inputs, outputs)
+    ]
+    return helper.make_graph(nodes, "body", *ports)
+
+
+CELL = [
+    make_node("MatMul", ["h", "w"], ["p"]),
+    make_node("Add", ["p", "step"], ["s"]),
+    make_node("Tanh", ["s"], ["next"]),
+]
+RECURRENCES = {
+    "Loop": make_node(
+        "Loop",
+        ["count", "", "start"],
+        ["last", "all"],
+        body=body_of(
+            [make_node("Gather", ["x", "i"], ["step"]), *CELL], ["i", "go", "h"], ["go", "next", "s"]
+        ),
+    ),
+    "Scan": make_node(
+        "Scan",
+        ["start", "x"],
+        ["last", "all"],
+        body=body_of(CELL, ["h", "step"], ["next", "s"]),
+        num_scan_inputs=1,
+        scan_input_axes=[1],
+        scan_input_directions=[1],
+        scan_output_axes=[-1],
+        scan_output_directions=[1],
+    ),
+}
+
+
+@pytest.mark.parametrize("node", RECURRENCES.values(), ids=RECURRENCES)
+@pytest.mark.parametrize("output", [0, 1])
+def test_gradients_pass_through_recurrences(node, output):
+    x, w, start = (noise(*shape).as_type(np.float64).data for shape in [(3, 3), (3, 3), (3,)])
+    net = sonnx.SONNXModel(model_of([node], {"x": x}, node.output, {"w": w, "start": start, "count": 3}))
+    assert net.get_params().keys() == {"w", "start"}
+    given = parameter(x)
+    check_gradients(lambda: net.forward(given)[output], [given, *net.get_params().values()])
+    check_file(exported([given], outputs := net.forward(given)), [given], outputs)
 
 
 def test_a_loop_is_exported_as_one_node():
