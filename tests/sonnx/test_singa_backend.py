@@ -5,6 +5,7 @@ from onnx import helper
 from sonnx_q import InputError, UnsupportedError, autograd, device, opt, sonnx, tensor
 from sonnx_q.tensor import Tensor
 from tests.support import model_of
+from tests.training import fresh_mode as fresh_mode
 
 X = np.float32([[1, -2]])
 NODES = [
