@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find native -name '*.[ch]pp')
 
-.PHONY: build demo test lint lint-native test-arm benchmark clean
+.PHONY: build demo test lint test-arm benchmark clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -35,11 +35,11 @@ lint: .venv/with-test .venv/with-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
-	$(BIN)/python tools/native.py tidy
+	$(BIN)/python -m tools.native tidy
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: .venv/with-build
-	$(BIN)/python tools/native.py arm
+	$(BIN)/python -m tools.native arm
 
 clean:
 	rm -rf build sonnx_q/*.so .venv/built

@@ -37,7 +37,7 @@ def is_stale(output: Path) -> bool:
     """By the list of sources and headers that the compiler left beside the object."""
     try:
         used = output.with_suffix(".d").read_text().replace("\\\n", " ").split()[1:]
-        return output.stat().st_mtime < max(map(os.path.getmtime, [*used, __file__]))
+        return output.stat().st_mtime < max(map(os.path.getmtime, used))
     except OSError:
         return True
 
@@ -64,13 +64,14 @@ class BuildEachTarget(build_ext):
 
 
 if __name__ == "__main__":
+    flags = [*FLAGS.split(), *shlex.split(os.environ.get("SONNX_Q_CXXFLAGS", ""))]
     native = Pybind11Extension(
         "sonnx_q._native",
         files("*.cpp", "runtime", "steps", "bindings", "kernels"),
         depends=files("**/*.hpp", "."),
         include_dirs=["native"],
-        extra_compile_args=[*FLAGS.split(), *shlex.split(os.environ.get("SONNX_Q_CXXFLAGS", ""))],
-        extra_link_args=["-pthread"],
+        extra_compile_args=flags,
+        extra_link_args=flags,
         cxx_std=17,
     )
     setup(ext_modules=[native], cmdclass={"build_ext": BuildEachTarget})

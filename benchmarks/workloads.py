@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+import sonnx_q
+from sonnx_q.autocast import convert_to_mixed_precision
 from sonnx_q.formats.dtypes import Array
 
 Feed = dict[str, Array]
@@ -81,10 +83,10 @@ def _classifier(repository: str, path: Path) -> None:
     _export(net, lambda image: net(image).logits, {"image": crops(2)}, ["logits"], [{0: "batch"}], path)
 
 
-def _minilm(path: Path) -> None:
+def _minilm(file: str, path: Path) -> None:
     from huggingface_hub import hf_hub_download
 
-    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"), path)
 
 
 def _smollm2(path: Path) -> None:
@@ -109,11 +111,44 @@ def _smollm2(path: Path) -> None:
     _export(net, step, feed, outputs, [{1: "tokens"}, *({2: "cached"} for _ in past)], path)
 
 
+def _static_int8(form: str, path: Path) -> None:
+    """By ONNX Runtime's own quantizer, so that the peers get the files that they are made for."""
+    from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
+
+    class Crops(CalibrationDataReader):
+        feeds = iter([{"image": crop[None]} for crop in crops(16)])
+
+        def get_next(self) -> Feed | None:
+            return next(self.feeds, None)
+
+    options = {"per_channel": True, "activation_type": QuantType.QUInt8, "quant_format": QuantFormat[form]}
+    quantize_static(path_of("resnet50_fp32"), path, Crops(), **options)
+
+
+def _four_bits(scheme: str, path: Path) -> None:
+    onnx.save(sonnx_q.quantize(path_of("smollm2_fp32"), scheme), path, "protobuf")
+
+
+def _half(name: str, kind: str, path: Path) -> None:
+    feed = next(iter(feeds_of(name).values()))
+    model = convert_to_mixed_precision(path_of(name), kind, keep_io_types=True, calibration_data=feed)
+    onnx.save(model, path, "protobuf")
+
+
 _BUILDERS: dict[str, Callable[[Path], None]] = {
     "resnet50_fp32": partial(_classifier, "microsoft/resnet-50"),
     "vit_fp32": partial(_classifier, "google/vit-base-patch16-224"),
-    "minilm_fp32": _minilm,
+    "resnet50_qdq": partial(_static_int8, "QDQ"),
+    "resnet50_qlinear": partial(_static_int8, "QOperator"),
+    "minilm_fp32": partial(_minilm, "model.onnx"),
+    "minilm_int8": partial(_minilm, "model_quantized.onnx"),
     "smollm2_fp32": _smollm2,
+    "smollm2_int4": partial(_four_bits, "int4"),
+    "smollm2_nvfp4": partial(_four_bits, "nvfp4"),
+} | {
+    f"{model}_{kind}": partial(_half, f"{model}_fp32", kind)
+    for model in ("resnet50", "minilm", "smollm2")
+    for kind in ("fp16", "bf16")
 }
 
 

@@ -81,7 +81,7 @@ def tensor_to_packed_uint8(input: Data) -> Data:
 
 def unpack_uint8_tensor(input: Data, scale: Array | Tensor) -> Data:
     """float32 `scale` for each 1 bit and `-scale` for each 0. `scale` has an entry for each row."""
-    x = _array("input", input, [np.uint8], 1)
+    x: Array = _array("input", input, [np.uint8], 1)
     scales = _array("scale", scale, [FLOAT32])
     if scales.shape != (*x.shape[:-1], 1):
         raise InputError(f"scale has shape {scales.shape}; expected {(*x.shape[:-1], 1)}")

@@ -73,14 +73,7 @@ def infer(node: ir.Node, op: Operator) -> None:
 def _doubt_rounded_sizes(node: ir.Node) -> None:
     """Where a size comes from rounding, ONNX's inference and the operator's text may disagree."""
     axes: Container[int] = ()
-    if node.op_type == "Resize" and len(node.inputs) > 2:
-        scales = constant_of(node.inputs[2])
-        whole = scales is not None and scales.size and not (scales % 1).any()
-        to_sizes = (
-            node.inputs[3:] and node.attributes.get_string("keep_aspect_ratio_policy", "stretch") == "stretch"
-        )
-        axes = () if whole or to_sizes else _EVERY_AXIS
-    elif node.op_type == "Range" and node.outputs[0].dtype not in (ir.DataType.INT64, ir.DataType.INT32):
+    if node.op_type == "Range" and node.outputs[0].dtype not in (ir.DataType.INT64, ir.DataType.INT32):
         axes = _EVERY_AXIS
     elif node.op_type.endswith("Pool") or node.op_type == "ConvTranspose":
         same = node.attributes.get_string("auto_pad", "").startswith("SAME")

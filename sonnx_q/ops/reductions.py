@@ -54,7 +54,7 @@ def _count(x: Array, axes: Axes) -> int:
 def _sum(x: Array, axes: Axes) -> Array:
     """NumPy adds pairwise only along contiguous memory; elsewhere a long float32 sum would drift."""
     pairwise = x.flags.c_contiguous and min(axes, default=0) == x.ndim - len(axes)
-    if x.dtype == np.float32 and not pairwise and _count(x, axes) > 256:
+    if x.dtype == np.float32 and not pairwise and _count(x, axes) > 128:
         return x.sum(axes, np.float64, keepdims=True).astype(x.dtype)
     return x.sum(axes, keepdims=True)
 

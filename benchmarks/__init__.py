@@ -1,0 +1,1 @@
+"""Measurements beside peers. Each module is a command."""

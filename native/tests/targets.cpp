@@ -1,0 +1,182 @@
+// Holds every instruction set to the scalar one, which the Python tests hold to the operators' definitions.
+// It needs no Python, so it also runs under an emulator.
+#include "runtime/targets.hpp"
+
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+
+#include "runtime/plan.hpp"
+
+namespace sonnx {
+namespace {
+
+using Texts = std::map<std::string, std::string>;
+using Tensors = std::map<std::string, Tensor>;
+
+class Checks {
+ public:
+  // Floats are normal; other types take any bit pattern of `mask`.
+  Tensor random(Type type, const Dims& shape, int mask = 0xFF) {
+    if (is_float(type)) {
+      const Tensor x = context_.allocate(Type::f32, shape);
+      std::generate_n(x.as<float>(), x.count(), [&] { return 3 * std::normal_distribution<float>()(chance_); });
+      return context_.narrowed(x, type);
+    }
+    Tensor x = context_.allocate(type, shape);
+    std::generate_n(x.data, x.count() * size_of(type), [&] { return static_cast<char>(chance_() & mask); });
+    return x;
+  }
+
+  Tensor list(const Dims& values) {
+    Tensor x = context_.allocate(Type::i64, {values.size()});
+    std::copy(values.begin(), values.end(), x.as<int64_t>());
+    return x;
+  }
+
+  // With no `tolerance`, results agree to the bit.
+  void operator()(const std::string& kind, const Texts& texts, const Tensors& tensors,
+                  const std::vector<Tensor>& inputs, float tolerance = 0) {
+    const Tensor expected = run(available_targets()[0], kind, texts, tensors, inputs);
+    for (size_t i = 1; i < available_targets().size(); ++i) {
+      if (agree(run(available_targets()[i], kind, texts, tensors, inputs), expected, tolerance)) {
+        ++passed;
+        continue;
+      }
+      ++failed;
+      std::printf("%s differs in %s of %s", available_targets()[i].name, kind.c_str(), name_of(inputs[0].type));
+      for (const auto& [name, text] : texts) std::printf(", %s %s", name.c_str(), text.c_str());
+      std::printf("\n");
+    }
+  }
+
+  int passed = 0, failed = 0;
+
+ private:
+  static Tensor run(const Kernels& target, const std::string& kind, const Texts& texts, const Tensors& tensors,
+                    const std::vector<Tensor>& inputs) {
+    const int count = static_cast<int>(inputs.size());
+    Plan plan(target, 2, count);
+    Context context = plan.context();
+    Settings settings(context, plan.store());
+    settings.texts = texts;
+    settings.tensors = tensors;
+    std::vector<int> numbers(count);
+    for (int i = 0; i < count; ++i) numbers[i] = i;
+    plan.seal({plan.add_step(make_step(kind, settings), {}, numbers, 1)});
+    return plan.run(inputs, [] {}, nullptr)[0];
+  }
+
+  bool agree(const Tensor& actual, const Tensor& expected, float tolerance) {
+    if (!is_float(expected.type))
+      return std::memcmp(actual.data, expected.data, expected.count() * size_of(expected.type)) == 0;
+    const Tensor a = context_.floats(actual), b = context_.floats(expected);
+    const float *got = a.as<float>(), *wanted = b.as<float>();
+    float peak = 0;
+    for (int64_t i = 0; i < b.count(); ++i)
+      peak = std::isfinite(wanted[i]) ? std::max(peak, std::fabs(wanted[i])) : peak;
+    return std::equal(got, got + a.count(), wanted, [&](float x, float y) {
+      return x == y || (std::isnan(x) && std::isnan(y)) || std::fabs(x - y) <= tolerance * peak;
+    });
+  }
+
+  std::mt19937 chance_{1};  // NOLINT(bugprone-random-generator-seed): the same cases in every run
+  Plan memory_{available_targets()[0], 1, 0};
+  Context context_ = memory_.context();
+};
+
+constexpr float kRounding = 4e-6F;
+
+void check_products(Checks& check) {
+  const Tensor one = check.list({1}), offset = check.random(Type::i32, {70}, 0x01);
+  for (const int64_t rows : {1, 29}) {
+    const Tensor x = check.random(Type::f32, {rows, 96});
+    check("linear", {{"kind", "floats"}, {"activation", "gelu"}},
+          {{"weights", check.random(Type::f32, {1, 1, 96, 70})}}, {x}, kRounding);
+    for (const Type type : {Type::e2m1, Type::i4, Type::u4, Type::i8, Type::e4m3, Type::f16, Type::bf16}) {
+      Tensors narrow{{"weights", check.random(type, {1, 1, 96, 70}, type == Type::e4m3 ? 0xBF : 0xFF)},
+                     {"block", check.list({16})},
+                     {"scales", check.random(Type::e4m3, {6, 70}, 0x3F)},
+                     {"factors", check.random(Type::f32, {1})}};
+      if (type == Type::u4) narrow["zero_points"] = check.random(Type::i8, {6, 70}, 0x0F);
+      for (const char* rounded : {"float32", "float16", "bfloat16"}) {
+        check("linear", {{"kind", "narrow"}, {"weight_type", rounded}}, narrow, {x}, kRounding);
+      }
+      narrow["round_rows"] = one;
+      if (type == Type::e2m1 || type == Type::i4 || type == Type::u4)
+        check("linear", {{"kind", "narrow"}}, narrow, {x}, kRounding);
+    }
+    for (const Type type : {Type::u8, Type::i8}) {
+      const Tensors integers{{"weights", check.random(Type::i8, {1, 1, 95, 70})},
+                             {"offset", offset},
+                             {"weight_zero", check.random(Type::i32, {70}, 0x01)}};
+      check("linear", {{"kind", "integers"}, {"output_type", "int32"}}, integers, {check.random(type, {rows, 95})});
+    }
+  }
+  const Tensor square = check.random(Type::f32, {1, 2, 37, 37});
+  check("matmul", {}, {}, {square, square.permuted({0, 1, 3, 2})}, kRounding);
+  check("attention", {}, {}, {square, square, square, square}, 1e-4F);
+  const Tensors depthwise{{"weights", check.random(Type::f32, {1, 4, 1, 21})}, {"kernel", check.list({2, 2})}};
+  check("convolution", {{"kind", "depthwise"}}, depthwise, {check.random(Type::f32, {1, 21, 5, 5})}, kRounding);
+}
+
+void check_elementwise(Checks& check) {
+  const Tensor x = check.random(Type::f32, {1001}), y = check.random(Type::f32, {1001});
+  const float special[] = {0, -0.0F, 0.5F, 2.5F, 1e-40F, 65520, -1e30F, INFINITY, -INFINITY, NAN};
+  const Tensor odd = check.random(Type::f32, {10});
+  std::copy(std::begin(special), std::end(special), odd.as<float>());
+  for (const char* op : {"neg", "abs", "sqrt", "reciprocal", "exp", "erf", "tanh", "sigmoid", "floor", "round", "gelu",
+                         "gelu_tanh", "silu", "hard_swish", "max", "min", "less", "clip", "select"}) {
+    const Texts program{{"program", op + std::string(" 0 1 1")}};
+    check("map", program, {{"inputs", check.list({2})}}, {x, y}, kRounding);
+    check("map", program, {{"inputs", check.list({2})}}, {odd, y.sliced(0, 0, 10)}, kRounding);
+  }
+  const Tensors single{{"inputs", check.list({1})}};
+  for (auto type = Type::f32; widens(type); type = static_cast<Type>(static_cast<int>(type) + 1)) {
+    check("map", {}, single, {check.random(type, {1001})});
+    if (type == Type::e8m0 || type == Type::i32) continue;
+    for (const Tensor& values : {x, odd}) check("map", {{"type", name_of(type)}}, single, {values});
+  }
+}
+
+void check_rows(Checks& check) {
+  const Tensor x = check.random(Type::f32, {2, 5, 9, 38}), row = check.random(Type::f32, {38});
+  check("softmax", {}, {}, {x}, kRounding);
+  check("normalize", {}, {{"center", check.list({1})}}, {x, row, row}, kRounding);
+  check("rotate", {}, {{"half", check.list({19})}}, {x, row, row});
+  for (const char* kind : {"sum", "max", "min", "peak"})
+    check("reduce", {{"kind", kind}}, {{"axes", check.list({-1})}}, {x}, kRounding);
+  const Tensor kernel = check.list({2, 3});
+  for (const Type type : {Type::f32, Type::u8, Type::i8})
+    check("pool", {}, {{"kernel", kernel}}, {check.random(type, {1, 37, 4, 5})});
+  check("pool", {}, {{"kernel", kernel}, {"average", check.list({1})}}, {x});
+}
+
+void check_packing(Checks& check) {
+  const Tensor bytes = check.random(Type::u8, {1, 37, 40});
+  for (const Type type : {Type::f32, Type::f16, Type::bf16, Type::i8})
+    check("pack_signs", {}, {}, {check.random(type, {25, 8})});
+  check("unpack_signs", {}, {}, {check.random(Type::u8, {3, 7}), check.random(Type::f32, {3})});
+  check("pack_range", {}, {}, {check.random(Type::f32, {1001})});
+  for (const int64_t flag : {0, 1}) {
+    for (const char* kind : {"pack_codes", "unpack_codes"})
+      check(kind, {}, {{"bits", check.list({2 << flag})}}, {bytes});
+    check("pack_pairs", {}, {{"transposed", check.list({flag})}}, {check.random(Type::i32, {1, 38, 40})});
+    check("unpack_pairs", {}, {{"transposed", check.list({flag})}, {"signed", check.list({flag})}}, {bytes});
+  }
+}
+
+}  // namespace
+}  // namespace sonnx
+
+int main() {
+  sonnx::Checks check;
+  sonnx::check_products(check);
+  sonnx::check_elementwise(check);
+  sonnx::check_rows(check);
+  sonnx::check_packing(check);
+  for (const sonnx::Kernels& target : sonnx::available_targets()) std::printf("%s ", target.name);
+  std::printf("\n%d passed, %d failed\n", check.passed, check.failed);
+  return check.failed == 0 && check.passed > 0 ? 0 : 1;
+}
