@@ -44,10 +44,8 @@ class Editor:
 
     def first_reader(self, value: ir.Value) -> ir.Node:
         """The place for a node that must come before every reader of a value of the main graph."""
-        producer = value.producer()
-        place = self.graph[0] if producer is None else self.graph[self.graph.index(producer) + 1]
-        assert isinstance(place, ir.Node)
-        return place
+        nodes = list(self.graph)
+        return nodes[0 if (producer := value.producer()) is None else nodes.index(producer) + 1]
 
     def connect(self, slots: Iterable[Slot], value: ir.Value) -> None:
         """Make `slots` read `value`, and remove what only they read before."""

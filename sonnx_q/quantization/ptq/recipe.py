@@ -18,7 +18,7 @@ _STEPS = {
     "ranges": tuple(RANGES),
 }
 _BEST = {
-    "int8": "smoothquant+gptq+bias_correction+mse",
+    "int8": "smoothquant+gptq+bias_correction+minmax",
     "fp8": "gptq+bias_correction+minmax",
     "weights": "awq+gptq+bias_correction",
 }
@@ -124,7 +124,7 @@ def choose_recipe(
     if not calibrated and (needy := [name for name in steps.values() if name != "rtn"]):
         raise InputError(f"{needy[0]} needs `calibration`, an iterable of feeds")
     if static:
-        steps.setdefault("ranges", _parsed(_BEST[scheme])["ranges"])
+        steps.setdefault("ranges", "minmax")
     elif "ranges" in steps:
         raise InputError(f"{steps['ranges']} finds the ranges of int8 or fp8 activations, and there are none")
     return Recipe(row, _block_size(row, block_size, target), activations, target, **steps)

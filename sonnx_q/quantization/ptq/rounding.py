@@ -60,14 +60,15 @@ def round_with_feedback(
 ) -> Rounded:
     """Round row after row, the most used first, each aimed so as to cancel the error of those before it."""
     gram = _damped(objective)
-    target = weight + float(os.environ.get("Q_PULL", 1)) * (
-        np.linalg.inv(gram).astype(FLOAT32) @ objective.pull
-    )
     energy = np.einsum("gkk->k", gram)
     ranked = sorted(range(len(blocks)), key=lambda i: -energy[blocks[i]].sum())
     parts = [blocks[i].start + np.argsort(-energy[blocks[i]], kind="stable") for i in ranked]
     order = np.concatenate(parts)
     feedback, costs = _factors(gram[:, order][:, :, order])
+    target = weight[:, order] + float(os.environ.get("Q_PULL", 0.5)) * _solved(
+        feedback, costs, objective.pull[:, order]
+    )
+    costs = (costs / costs.max(1, keepdims=True)).astype(FLOAT32)
     sizes = [len(part) for part in parts]
     codes = np.empty_like(weight)
     scales = np.empty((len(weight), len(blocks), weight.shape[2]), FLOAT32)
@@ -78,7 +79,7 @@ def round_with_feedback(
     for start in range(0, weight.shape[2], _CHANNELS_AT_ONCE):
         channels = slice(start, start + _CHANNELS_AT_ONCE)
         scale = None if fixed is None else fixed[None, :, :, channels]
-        swept = _sweep(target[:, order, channels], grid, sizes, feedback, costs, scale)
+        swept = _sweep(target[:, :, channels], grid, sizes, feedback, costs, scale)
         codes[:, order, channels] = swept.codes
         scales[:, ranked, channels] = swept.scales[:, : len(blocks)]
     return Rounded(codes, scales)
@@ -88,7 +89,7 @@ def _damped(objective: Objective) -> Array:
     """The Gram matrix, trusted the less the fewer rows it was made from."""
     gram = objective.gram.astype(np.float64)
     diagonal = np.einsum("gkk->gk", gram)
-    share = 0.005 + float(os.environ.get("Q_DAMP", 0.25)) * gram.shape[1] / objective.count
+    share = 0.005 + float(os.environ.get("Q_DAMP", 2)) * gram.shape[1] / objective.count
     # Each input is damped by its own energy, or a few huge ones would drown the others' correlations.
     typical = np.median(diagonal, 1, keepdims=True) + 1e-4 * diagonal.mean(1, keepdims=True)
     diagonal += share * (diagonal + np.where(typical > 0, typical, 1)) / 2
@@ -100,7 +101,23 @@ def _factors(gram: Array) -> tuple[Array, Array]:
     upper = np.linalg.cholesky(gram[:, ::-1, ::-1])[:, ::-1, ::-1]
     pivots = np.einsum("gkk->gk", upper)
     feedback = np.ascontiguousarray((upper / pivots[:, None]).swapaxes(1, 2), FLOAT32)
-    return feedback, np.square(pivots / pivots.max(1, keepdims=True)).astype(FLOAT32)
+    return feedback, np.square(pivots)
+
+
+def _solved(feedback: Array, costs: Array, pull: Array) -> Array:
+    """The x for which `gram @ x` is `pull`, from the factors of `gram`."""
+    halfway = _substituted(np.ascontiguousarray(feedback.swapaxes(1, 2)[:, ::-1, ::-1]), pull[:, ::-1].copy())
+    return _substituted(feedback, halfway[:, ::-1] / costs[..., None].astype(FLOAT32))
+
+
+def _substituted(lower: Array, x: Array) -> Array:
+    """Solve a triangular system in place. NumPy has only a general solver, which is many times slower."""
+    for start in range(0, x.shape[1], _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        x[:, rows] = np.linalg.inv(lower[:, rows, rows]) @ (
+            x[:, rows] - lower[:, rows, :start] @ x[:, :start]
+        )
+    return x
 
 
 def _sweep(

@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from sonnx_q.errors import InputError
-from sonnx_q.graph.nodes import reads_of
+from sonnx_q.graph.nodes import constant_of, reads_of, tensor_of
 from sonnx_q.graph.source import Source
 from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.sonnx.observe import Observer
@@ -38,11 +38,14 @@ class _Piece:
     kept: list[str]
 
     def run(self, given: Columns) -> tuple[list[list[Any]], Columns]:
-        observer = Observer(Source(self.model).model())
+        model = Source(self.model).model()
+        for weight in model.graph.initializers.values():  # or each feed would copy it out of the proto
+            weight.const_value = tensor_of(np.asarray(constant_of(weight)), weight.name)
+        observer = Observer(model)
         columns: dict[str, list[Any]] = {name: [] for name in (*self.wanted, *self.kept)}
         for values in zip(*given.values(), strict=True):
             for name, x in observer.values(dict(zip(given, values, strict=True))):
-                if name in self.wanted and not np.isfinite(x).all():
+                if name == self.wanted[0] and not np.isfinite(x).all():
                     raise InputError(f"calibration makes tensor {name!r} NaN or infinite")
                 if name in columns:
                     columns[name].append(x)
@@ -72,7 +75,10 @@ def positions(graph: ir.Graph) -> dict[ir.Value, int]:
 
 
 class Stream:
-    """One model on its way through the stages. `wanted` lists, for each, the varying values to measure."""
+    """One model on its way through the stages. `wanted` lists, for each, the varying values to measure.
+
+    The first of a stage's values must be finite and not always empty.
+    ."""
 
     def __init__(self, model: ir.Model, wanted: Sequence[Sequence[ir.Value]]) -> None:
         self._model, self._varying = model, varying_values(model.graph)
@@ -100,7 +106,7 @@ class Stream:
             if value.producer() is None and value.const_value is not None:
                 ir.serde.serialize_tensor_into(tensor := proto.graph.initializer.add(), value.const_value)
                 tensor.name = str(value.name)
-        proto.graph.input.extend(map(ir.serde.serialize_value, stage.reads))
+        proto.graph.input.extend(map(_declared, stage.reads))
         kept = [str(y.name) for node in stage.nodes for y in node.outputs if y in self._last_read]
         wanted = [str(x.name) for x in stage.wanted]
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(wanted + kept))
@@ -116,6 +122,12 @@ class Stream:
         for value in self._stages[index].reads:
             if self._last_read[value] == index and not value.is_graph_input():
                 data.drop((self, value.name))
+
+
+def _declared(value: ir.Value) -> onnx.ValueInfoProto:
+    """Without sizes: those that a file declares for inner values are often stale."""
+    shape = None if value.shape is None else ir.Shape([None] * len(value.shape))
+    return ir.serde.serialize_value(ir.Value(name=value.name, type=value.type, shape=shape))
 
 
 def _ancestors(values: Sequence[ir.Value], is_known: Callable[[ir.Value], bool]) -> list[ir.Node]:

@@ -126,13 +126,14 @@ def _terms(
     unfolding: Unfolding, widths: Sequence[int], wide: Sequence[Array], narrow: Sequence[Array]
 ) -> dict[str | int, Array]:
     """One feed's rows and drifts, and the weights that they have been multiplied by."""
-    drift, *shortcuts = (np.subtract(a, b, dtype=FLOAT32) for a, b in zip(wide, narrow, strict=True))
+    with np.errstate(invalid="ignore"):  # a shortcut may be a mask of infinities
+        drift, *shortcuts = (np.subtract(a, b, dtype=FLOAT32) for a, b in zip(wide, narrow, strict=True))
     rows = unfolding.input_rows(narrow[0])
     terms: dict[str | int, Array] = {"rows": rows, "input": unfolding.input_rows(drift)}
     count = rows.shape[1]
     for i, (x, width) in enumerate(zip(shortcuts, widths, strict=True)):
         is_whole = x.ndim == drift.ndim > 1 and x.size == count * width  # not broadcast
-        if is_whole and x.shape[unfolding.output_axis] == width:
+        if is_whole and x.shape[unfolding.output_axis] == width and np.isfinite(x).all():
             terms[i] = unfolding.output_rows(x)
     if unfolding.kernel:
         return terms | {"weights": np.ones((1, count, 1), FLOAT32)}

@@ -148,3 +148,19 @@ def test_the_budget_keeps_the_fewest_most_harmful_layers(max_error, kept, caplog
         w for w in quantized.graph.initializer if numpy_helper.to_array(w).dtype == "f" and w.dims == [64, 16]
     ]
     assert len(wide) == len(kept)
+
+
+def test_a_mask_of_infinities_and_stale_inner_shapes_do_not_stop_calibration():
+    nodes = [
+        make_node("Log", ["x"], ["mask"]),
+        make_node("Tanh", ["x"], ["a"]),
+        make_node("MatMul", ["a", "w"], ["scores"]),
+        make_node("Add", ["scores", "mask"], ["masked"]),
+        make_node("Softmax", ["masked"], ["b"]),
+        make_node("MatMul", ["b", "v"], ["y"]),
+    ]
+    model = network(nodes, normal(0, 1, 32), {"w": normal(0, 32, 32, scale=0.1), "v": normal(1, 32, 32)}, ())
+    for port in (*model.graph.input, *model.graph.output):
+        port.type.tensor_type.shape.dim[0].dim_param = "batch"
+    feeds = [{"x": np.maximum(normal(2, 50, 32), 0)}]
+    assert error_of(sonnx_q.quantize(model, "int8", feeds), model, feeds) < 0.03
