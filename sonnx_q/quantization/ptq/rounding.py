@@ -3,7 +3,6 @@
 A weight is a float32 array [groups, depth, channels] here, and multiplies rows [groups, count, depth].
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +13,9 @@ from sonnx_q.quantization.ptq.grid import Grid
 
 _CHANNELS_AT_ONCE = 768  # keeps all the trials of one block in the L2 cache
 _ROWS_AT_ONCE = 32
+# Bolder settings fit the calibration data more closely, and other data less.
+_SHARE_OF_DRIFT = 0.5
+_DAMPING = 5
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,7 @@ def round_with_feedback(
     parts = [blocks[i].start + np.argsort(-energy[blocks[i]], kind="stable") for i in ranked]
     order = np.concatenate(parts)
     feedback, costs = _factors(gram[:, order][:, :, order])
-    target = weight[:, order] + float(os.environ.get("Q_PULL", 0.5)) * _solved(
-        feedback, costs, objective.pull[:, order]
-    )
+    target = weight[:, order] + _SHARE_OF_DRIFT * _solved(feedback, costs, objective.pull[:, order])
     costs = (costs / costs.max(1, keepdims=True)).astype(FLOAT32)
     sizes = [len(part) for part in parts]
     codes = np.empty_like(weight)
@@ -89,7 +89,7 @@ def _damped(objective: Objective) -> Array:
     """The Gram matrix, trusted the less the fewer rows it was made from."""
     gram = objective.gram.astype(np.float64)
     diagonal = np.einsum("gkk->gk", gram)
-    share = 0.005 + float(os.environ.get("Q_DAMP", 2)) * gram.shape[1] / objective.count
+    share = 0.005 + _DAMPING * gram.shape[1] / objective.count
     # Each input is damped by its own energy, or a few huge ones would drown the others' correlations.
     typical = np.median(diagonal, 1, keepdims=True) + 1e-4 * diagonal.mean(1, keepdims=True)
     diagonal += share * (diagonal + np.where(typical > 0, typical, 1)) / 2

@@ -1,6 +1,5 @@
 """What calibration keeps of a tensor. Each statistic has a fixed size, and two of a kind merge with `+`."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from sonnx_q.quantization.ptq.layers import Unfolding
 
 _BIN_SHIFT = 16
 _BINS = 1 << (32 - _BIN_SHIFT)
+_HEAVIEST_ROW = 8  # times the median energy of its feed's rows
 _ROWS_AT_ONCE = 2048  # enough that a product outweighs adding it up
 
 
@@ -46,10 +46,9 @@ class Histogram:
 def _row_weights(rows: Array) -> Array:
     """Factors that keep a few huge rows, such as a language model's first token, from outvoting the rest."""
     energy = np.einsum("gnk,gnk->n", rows, rows)
-    limit = float(os.environ.get("Q_CAP", 8)) * np.median(energy)
-    return np.sqrt(np.divide(limit, energy, out=np.ones_like(energy), where=(energy > limit) & (limit > 0)))[
-        :, None
-    ]
+    limit = _HEAVIEST_ROW * np.median(energy)
+    shares = np.divide(limit, energy, out=np.ones_like(energy), where=(energy > limit) & (limit > 0))
+    return np.sqrt(shares)[:, None]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Round the weights in the order in which they run, each making up for what went wrong before it."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -152,12 +151,7 @@ def _early_shortcuts(twins: Twins, stages: Sequence[Sequence[Layer]]) -> list[di
         start = order[twins.layers[stage[0]].node.outputs[0]]
         for layer in stage:
             slot = twins.layers[layer].shortcut_slot
-            if (
-                slot
-                and operand(slot) in varying
-                and order.get(operand(slot), start) < start
-                and not os.environ.get("Q_NORES")
-            ):
+            if slot and operand(slot) in varying and order.get(operand(slot), start) < start:
                 yield layer, slot
 
     return [dict(early(stage)) for stage in stages]
