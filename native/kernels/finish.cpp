@@ -1,5 +1,5 @@
 // From a tile of sums to stored results: scale, bias, residual, activation and quantization in one pass.
-// Nothing here is fused into an FMA, so that integer results are the same on every target.
+// Each operation rounds on its own, so that integer results are the same on every target.
 #include "kernels/kernels.hpp"
 #include "simd/convert.hpp"
 #include "simd/math.hpp"
@@ -12,7 +12,7 @@ using Row = F32[kVectors];
 template <class Stage> SONNX_INLINE void change(Row& row, Stage stage) {
   unroll<kVectors>(SONNX_EACH(v) { row[v] = stage(row[v], v * kLanes); });
 }
-#define SONNX_STAGE(x, c) [&](F32 x, [[maybe_unused]] int c) __attribute__((always_inline))
+#define SONNX_STAGE(x, c) [&]([[maybe_unused]] F32 x, [[maybe_unused]] int c) __attribute__((always_inline))
 
 SONNX_INLINE void activate(const Finish& f, Row& row) {
   switch (f.activation) {
@@ -25,19 +25,18 @@ SONNX_INLINE void activate(const Finish& f, Row& row) {
   }
 }
 
+SONNX_INLINE U32 offset_at(const Finish& f, int64_t column) {
+  const U32 totals = f.column_total ? load<U32>(f.column_total + column) : U32{};
+  return load<U32>(f.offset + column) - static_cast<uint32_t>(f.input_zero) * totals;
+}
+
 // Arrays by column are padded to a whole panel; the operand and the output are not.
 template <bool Whole, bool Rounds> void finish_rows(const Finish& given, const Sums& sums) {
   const Finish f = given;  // a copy, which stores to the output cannot alias
   const int64_t column = sums.first_column;
   const int columns = Whole ? kPanel : sums.columns;
   U32 offset[kVectors] = {};
-  if (f.offset) {
-    unroll<kVectors>(SONNX_EACH(v) {
-      const int64_t c = column + v * kLanes;
-      offset[v] = load<U32>(f.offset + c);
-      if (f.column_total) offset[v] -= static_cast<uint32_t>(f.input_zero) * load<U32>(f.column_total + c);
-    });
-  }
+  if (f.offset) unroll<kVectors>(SONNX_EACH(v) { offset[v] = offset_at(f, column + v * kLanes); });
   for (int r = 0; r < sums.rows; ++r) {
     const int64_t at = (sums.first_row + r) * f.stride + column;
     Row row, operand = {};
@@ -105,7 +104,54 @@ template <bool Whole, bool Rounds> void finish_rows(const Finish& given, const S
   }
 }
 
+// The case of every layer of an int8 network, with the same results and no branch in the loop. `Operand` is
+// opaque for none. Going stage by stage over a row keeps the long chains of its vectors side by side.
+template <Type Operand, bool Clips> void requantize_rows(const Finish& given, const Sums& sums) {
+  constexpr bool kResidual = Operand != Type::opaque;
+  const Finish f = given;
+  const int64_t column = sums.first_column;
+  U32 offset[kVectors];
+  Row scale, bias;
+  unroll<kVectors>(SONNX_EACH(v) {
+    offset[v] = offset_at(f, column + v * kLanes);
+    scale[v] = load(f.scale + column + v * kLanes);
+    bias[v] = f.bias ? load(f.bias + column + v * kLanes) : F32{};
+  });
+  const F32 divisor = splat(kResidual ? f.divisor : 1), inverse = 1 / divisor, beyond = splat(1024.0F);
+  const F32 low = at_most(f.low / divisor, beyond), high = Clips ? at_most(f.high / divisor, beyond) : beyond;
+  const uint8_t flip = f.output_type == Type::i8 ? 128 : 0;
+  const auto zero = static_cast<int16_t>(saturated(splat(f.output_zero), -128, 255)[0] + flip);
+  const float* values = static_cast<const float*>(sums.values);
+  for (int64_t r = 0, at = sums.first_row * f.stride + column; r < sums.rows; ++r, at += f.stride, values += kPanel) {
+    Row row = {}, operand = {};
+    change(row, SONNX_STAGE(x, c) { return to_float(as<I32>(load<U32>(values + c) + offset[c / kLanes])); });
+    change(row, SONNX_STAGE(x, c) { return x * scale[c / kLanes] + bias[c / kLanes]; });
+    if constexpr (kResidual) {
+      change(operand, SONNX_STAGE(x, c) { return load_as<Operand>(f.operand + at + c) - f.operand_zero; });
+      change(row, SONNX_STAGE(x, c) { return clamp(x, splat(f.inner_low), splat(f.inner_high)); });
+      change(row, SONNX_STAGE(x, c) { return round_even(x) * f.inner_scale; });
+      change(row, SONNX_STAGE(x, c) { return x + operand[c / kLanes] * f.operand_scale; });
+      change(row, SONNX_STAGE(x, c) { return divided(x, divisor, inverse); });
+    }
+    change(row, SONNX_STAGE(x, c) { return at_most(Clips ? at_least(x, low) : x, high); });
+    store_codes(f.output + at, row, zero, flip);
+  }
+}
+
+template <Type Operand> void requantize(const Finish& f, const Sums& sums) {
+  (f.activation == Op::clip ? requantize_rows<Operand, true> : requantize_rows<Operand, false>)(f, sums);
+}
+
+bool is_byte(Type type) { return type == Type::u8 || type == Type::i8; }
+
 void finish(const Finish& f, const Sums& sums) {
+  const bool plain = f.offset && f.scale && !f.weight_zero && (f.activation == Op::copy || f.activation == Op::clip);
+  if (plain && sums.columns == kPanel && is_byte(f.output_type) && !f.operand_multiplies) {
+    if (!f.operand && f.divisor == 0) return requantize<Type::opaque>(f, sums);
+    if (f.operand && is_byte(f.operand_type) && f.inner_scale != 0) {
+      return f.operand_type == Type::u8 ? requantize<Type::u8>(f, sums) : requantize<Type::i8>(f, sums);
+    }
+  }
   if (sums.columns != kPanel) return finish_rows<false, true>(f, sums);
   return f.rounded == Type::f32 ? finish_rows<true, false>(f, sums) : finish_rows<true, true>(f, sums);
 }

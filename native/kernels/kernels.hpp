@@ -88,11 +88,11 @@ struct NarrowPanel {
   const float* factors;
 };
 
-// Rows rounded to int8 in blocks.
+// Rows rounded to int8 in blocks of 16 or 32.
 struct RoundedRows {
   int8_t* codes;
   float* scales;
-  int32_t* totals;  // of each block's codes
+  int32_t* starts;  // what each block's sums start from
 };
 
 // What turns sums into results, in this order. Null and zero members are skipped.
@@ -184,6 +184,7 @@ namespace SONNX_TARGET {
 void add_products(Kernels&);
 void add_finish(Kernels&);
 void add_narrow_products(Kernels&);
+void add_rounded_products(Kernels&);
 void add_elementwise(Kernels&);
 void add_rows(Kernels&);
 void add_windows(Kernels&);

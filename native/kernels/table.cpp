@@ -15,6 +15,7 @@ Kernels table() {
   add_products(kernels);
   add_finish(kernels);
   add_narrow_products(kernels);
+  add_rounded_products(kernels);
   add_elementwise(kernels);
   add_rows(kernels);
   add_windows(kernels);

@@ -7,6 +7,7 @@ namespace sonnx::SONNX_TARGET {
 
 // There are 16 registers, and integer operands take two each once widened.
 constexpr int kVectors = 2, kFloatRows = 6, kIntegerRows = 4, kDotOffset = 0;
+constexpr bool kFusesFma = true;
 
 SONNX_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 SONNX_INLINE F32 sqrt(F32 x) { return _mm256_sqrt_ps(x); }
@@ -33,6 +34,12 @@ SONNX_INLINE void store_8(void* p, I32 v) {
 }
 SONNX_INLINE void store_16(void* p, I32 v) { store(p, narrowed(v & 0xFFFF)); }
 SONNX_INLINE void store_f16(void* p, F32 v) { store(p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+SONNX_INLINE void store_codes(void* p, const F32 (&row)[kVectors], int16_t zero, uint8_t flip) {
+  const __m256i mixed = _mm256_packs_epi32(_mm256_cvtps_epi32(row[0]), _mm256_cvtps_epi32(row[1]));
+  const __m256i words = _mm256_adds_epi16(_mm256_permute4x64_epi64(mixed, 0xD8), _mm256_set1_epi16(zero));
+  const __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+  store(p, _mm_xor_si128(bytes, _mm_set1_epi8(static_cast<char>(flip))));
+}
 SONNX_INLINE uint32_t sign_mask(I32 v) { return _mm256_movemask_ps(as<F32>(v)); }
 
 // vpmaddubsw would saturate at 2 * 255 * 127, so both operands are widened first.

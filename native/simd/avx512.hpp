@@ -12,6 +12,7 @@ namespace sonnx::SONNX_TARGET {
 
 // 24 sums, 4 weights and a broadcast fill 29 of the 32 registers.
 constexpr int kVectors = 4, kFloatRows = 6, kIntegerRows = 6, kDotOffset = 0;
+constexpr bool kFusesFma = true;
 
 SONNX_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 SONNX_INLINE F32 sqrt(F32 x) { return _mm512_sqrt_ps(x); }
@@ -31,6 +32,15 @@ SONNX_INLINE F32 load_e4m3(const void* p) {
 SONNX_INLINE void store_8(void* p, I32 v) { store(p, _mm512_cvtepi32_epi8(as<__m512i>(v))); }
 SONNX_INLINE void store_16(void* p, I32 v) { store(p, _mm512_cvtepi32_epi16(as<__m512i>(v))); }
 SONNX_INLINE void store_f16(void* p, F32 v) { store(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+SONNX_INLINE void store_codes(void* p, const F32 (&row)[kVectors], int16_t zero, uint8_t flip) {
+  const auto pair = [&](int i) {
+    const __m512i words = _mm512_packs_epi32(_mm512_cvtps_epi32(row[i]), _mm512_cvtps_epi32(row[i + 1]));
+    return _mm512_adds_epi16(words, _mm512_set1_epi16(zero));
+  };
+  const I32 order{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  const __m512i bytes = _mm512_permutexvar_epi32(as<__m512i>(order), _mm512_packus_epi16(pair(0), pair(2)));
+  store(p, as<U32>(bytes) ^ flip * 0x01010101U);
+}
 SONNX_INLINE uint32_t sign_mask(I32 v) { return _mm512_movepi32_mask(as<__m512i>(v)); }
 
 SONNX_INLINE F32 load_short(const void* from, int bytes) {

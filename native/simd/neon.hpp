@@ -7,6 +7,7 @@ namespace sonnx::SONNX_TARGET {
 
 // The dot product wants two signed operands, so unsigned ones are lowered by 128.
 constexpr int kVectors = 4, kFloatRows = 6, kIntegerRows = 4, kDotOffset = 128;
+constexpr bool kFusesFma = true;
 
 SONNX_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 SONNX_INLINE F32 sqrt(F32 x) { return vsqrtq_f32(x); }
@@ -30,6 +31,13 @@ SONNX_INLINE void store_8(void* p, I32 v) {
 }
 SONNX_INLINE void store_16(void* p, I32 v) { store(p, vmovn_s32(v)); }
 SONNX_INLINE void store_f16(void* p, F32 v) { store(p, vcvt_f16_f32(v)); }
+SONNX_INLINE void store_codes(void* p, const F32 (&row)[kVectors], int16_t zero, uint8_t flip) {
+  const auto pair = [&](int i) {
+    return vqaddq_s16(vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(row[i])), vcvtnq_s32_f32(row[i + 1])),
+                      vdupq_n_s16(zero));
+  };
+  store(p, veorq_u8(vqmovun_high_s16(vqmovun_s16(pair(0)), pair(2)), vdupq_n_u8(flip)));
+}
 SONNX_INLINE uint32_t sign_mask(I32 v) { return vaddvq_s32(v & I32{1, 2, 4, 8}); }
 
 SONNX_INLINE I32 dot4_small(I32 sum, I32 a, I32 b) {

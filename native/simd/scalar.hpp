@@ -4,6 +4,7 @@
 namespace sonnx::SONNX_TARGET {
 
 constexpr int kVectors = 2, kFloatRows = 4, kIntegerRows = 2, kDotOffset = 0;
+constexpr bool kFusesFma = false;
 
 template <class Vector, class Lane> SONNX_INLINE Vector by_lane(Lane lane) {
   return Vector{lane(0), lane(1), lane(2), lane(3)};
@@ -48,6 +49,12 @@ SONNX_INLINE void store_f16(void* p, F32 v) {
   const U32 exponent = as<U32>(at_least(size, splat(0x1p-14F))) & 0x7F800000U, lifted = exponent + (13U << 23);
   const U32 code = ((exponent - (113U << 23)) >> 13) + (as<U32>(size + as<F32>(lifted)) - lifted);
   store_16(p, as<I32>((v != v ? U32{} + 0x7E00U : code) | sign_bit(v) >> 16));
+}
+SONNX_INLINE void store_codes(void* p, const F32 (&row)[kVectors], int16_t zero, uint8_t flip) {
+  for (int v = 0; v < kVectors; ++v) {
+    const F32 code = round_even(row[v]) + static_cast<float>(zero);
+    store_8(static_cast<char*>(p) + v * kLanes, to_int(code > 0 ? at_most(code, splat(255.0F)) : F32{}) ^ flip);
+  }
 }
 SONNX_INLINE uint32_t sign_mask(I32 v) { return (v[0] & 1) | (v[1] & 2) | (v[2] & 4) | (v[3] & 8); }
 

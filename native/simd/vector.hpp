@@ -62,10 +62,11 @@ template <class T> SONNX_INLINE T least(T a, T b) { return a < b ? a : b; }
 
 // Each target defines:
 //   kVectors, kFloatRows, kIntegerRows   the register tile of a product
-//   fma, sqrt, round_even, floor         as their names say; the scalar fma rounds twice
+//   fma, sqrt, round_even, floor         as their names say; fma rounds twice unless kFusesFma
 //   at_least(x, low), at_most(x, high)   NaN in x stays NaN
 //   load_u8, load_i8, load_u16, load_f16, load_e4m3 (which gives the value over 256)
 //   store_8, store_16 (the low bits), store_f16
+//   store_codes(p, row, zero, flip)      a panel of saturate_u8(round(x) + zero) ^ flip, for x below 2^31
 //   sign_mask                            a bit per lane that is all ones
 //   dot4(sum, a, b)                      per lane, four (unsigned a - kDotOffset) times signed b; exact
 //   dot4_small(sum, a, b)                the same for a below 128, with no offset
@@ -88,6 +89,14 @@ constexpr int kPanel = kVectors * kLanes;
 SONNX_INLINE F32 clamp(F32 x, F32 low, F32 high) { return at_most(at_least(x, low), high); }
 SONNX_INLINE F32 maximum(F32 a, F32 b) { return b != b ? b : at_least(a, b); }
 SONNX_INLINE F32 minimum(F32 a, F32 b) { return b != b ? b : at_most(a, b); }
+
+// x / divisor for finite x, to the last bit. With a fused multiply-add, one correction of the product with the
+// rounded inverse gives that, and is quicker than dividing.
+SONNX_INLINE F32 divided(F32 x, F32 divisor, F32 inverse) {
+  if constexpr (!kFusesFma) return x / divisor;
+  const F32 guess = x * inverse;
+  return fma(fma(-guess, divisor, x), inverse, guess);
+}
 
 SONNX_INLINE I32 lane_numbers() {
   I32 numbers{};

@@ -101,7 +101,7 @@ class Multiplication {
     const int64_t blocks = w_.words / w_.encoding.block;
     rounded_memory_ = context_.allocate(Type::u8, {row_count_, w_.words + 8 * blocks});
     rounded_.scales = rounded_memory_.as<float>();
-    rounded_.totals = rounded_memory_.as<int32_t>() + row_count_ * blocks;
+    rounded_.starts = rounded_memory_.as<int32_t>() + row_count_ * blocks;
     rounded_.codes = rounded_memory_.as<int8_t>() + row_count_ * blocks * 8;
     context_.each(row_count_, 4 * w_.words, [&](int64_t r, int) {
       const char* row = nullptr;
@@ -112,7 +112,7 @@ class Multiplication {
 
   RoundedRows rounded_from(int64_t row) const {
     const int64_t block = row * (w_.words / w_.encoding.block);
-    return {rounded_.codes + row * w_.words, rounded_.scales + block, rounded_.totals + block};
+    return {rounded_.codes + row * w_.words, rounded_.scales + block, rounded_.starts + block};
   }
 
   void locate(Block& block, int64_t group) const {
@@ -144,31 +144,29 @@ class Multiplication {
 
   void multiply_direct(const Block& block, int64_t panel) const {
     const NarrowPanel weights = narrow(panel, 0, w_.words);
-    for (int first = 0; first < block.count; first += kBand) {
-      const int count = std::min(kBand, block.count - first);
-      if (rounded_.codes) kernels_.multiply_rounded(weights, rounded_from(block.first + first), count, block.sums);
-      for (int r = 0; r < count && !rounded_.codes; ++r) {
-        kernels_.multiply_narrow(weights, reinterpret_cast<const float*>(block.starts[first + r]),
-                                 block.sums + r * w_.width);
-      }
-      finish(block, panel, first, count, block.sums);
+    if (rounded_.codes) kernels_.multiply_rounded(weights, rounded_from(block.first), block.count, block.sums);
+    for (int r = 0; r < block.count && !rounded_.codes; ++r) {
+      kernels_.multiply_narrow(weights, reinterpret_cast<const float*>(block.starts[r]), block.sums + r * w_.width);
     }
+    finish(block, panel, 0, block.count, block.sums);
   }
 
   void multiply_chunks(const Block& block, int64_t panel) const {
     const int64_t word_bytes = 4 * w_.width, stride = kernels_.panel;
     for (const Chunk& chunk : chunks_) {
-      const char* weights = reinterpret_cast<const char*>(block.decoded);
+      // What follows a chunk in the store is the next chunk, panel or layer.
+      const char *weights = reinterpret_cast<const char*>(block.decoded), *following = nullptr;
       if (w_.kind == Kind::narrow) {
         kernels_.decode(narrow(panel, chunk.first_word, chunk.words), block.decoded);
+        following = narrow(panel, chunk.first_word + chunk.words, 0).blocks;
       } else {
         weights = w_.panel(panel) + chunk.first_word * word_bytes;
+        following = weights + chunk.words * word_bytes;
       }
       for (int first = 0, count = 0; first < block.count; first += count) {
         count = block.count - first < kBand + 6 ? block.count - first : kBand;
         float* sums = block.sums + (chunks_.size() > 1 ? first * stride : 0);
-        // What follows in the store is the next chunk, panel or layer.
-        const char* upcoming = first == 0 && w_.kind != Kind::narrow ? weights + chunk.words * word_bytes : nullptr;
+        const char* upcoming = first == 0 ? following : nullptr;
         const Tile tile{block.starts + first, count,   &pieces_[chunk.first_piece],
                         chunk.piece_count,    weights, word_bytes,
                         columns_of(panel),    sums,    stride,

@@ -22,7 +22,8 @@ Product::Product(const Settings& settings) : weights_(settings), round_rows_(set
   const bool integers = weights_.kind == Weights::Kind::integers;
   const Encoding& encoding = weights_.encoding;
   const bool nibbles = encoding.codes == Type::e2m1 || encoding.codes == Type::i4 || encoding.codes == Type::u4;
-  require(!round_rows_ || (nibbles && encoding.block >= 16), "4-bit weights in blocks of 16 or more");
+  require(!round_rows_ || (nibbles && (encoding.block == 16 || encoding.block == 32)),
+          "4-bit weights in blocks of 16 or 32");
   require(weights_.kind == Weights::Kind::depthwise || integers == settings.has("offset"),
           "an offset for integer sums only");
   Finish& f = finish_;

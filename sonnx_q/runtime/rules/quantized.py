@@ -22,7 +22,7 @@ def grid_of(view: View, codes: ir.Value, scale: ir.Value, zero_point: ir.Value |
     if dtype is None or dtype not in BYTES or dtype_of(scale) != FLOAT32:
         return None
     step, zero = view.scalar(scale), 0 if zero_point is None else view.scalar(zero_point)
-    if step is None or zero is None or not 1e-30 < step < 1e30:
+    if step is None or zero is None or not 1e-15 < step < 1e15:
         return None
     return Grid(dtype, np.float32(step), int(zero))
 
