@@ -111,32 +111,6 @@ void pack_range(const float* from, int64_t count, float lowest, float range, uin
   }
 }
 
-void transpose_bytes(const uint8_t* from, int64_t rows, int64_t columns, int64_t from_stride, uint8_t* to,
-                     int64_t to_stride) {
-  using Sixteen = uint8_t __attribute__((vector_size(16)));
-  const int64_t whole_rows = rows / 16 * 16, whole_columns = columns / 16 * 16;
-  for (int64_t c = 0; c < whole_columns; c += 16) {
-    for (int64_t r = 0; r < whole_rows; r += 16) {
-      Sixteen square[16], zipped[16];
-      unroll<16>(SONNX_EACH(i) { square[i] = load<Sixteen>(from + (r + i) * from_stride + c); });
-      for (int round = 0; round < 4; ++round) {
-        unroll<8>(SONNX_EACH(i) {
-          zipped[2 * i] =
-              __builtin_shufflevector(square[i], square[i + 8], 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-          zipped[2 * i + 1] = __builtin_shufflevector(square[i], square[i + 8], 8, 24, 9, 25, 10, 26, 11, 27, 12, 28,
-                                                      13, 29, 14, 30, 15, 31);
-        });
-        unroll<16>(SONNX_EACH(i) { square[i] = zipped[i]; });
-      }
-      unroll<16>(SONNX_EACH(i) { store(to + (c + i) * to_stride + r, square[i]); });
-    }
-  }
-  for (int64_t r = 0; r < rows; ++r) {
-    for (int64_t c = r < whole_rows ? whole_columns : 0; c < columns; ++c)
-      to[c * to_stride + r] = from[r * from_stride + c];
-  }
-}
-
 }  // namespace
 
 void add_bits(Kernels& kernels) {
@@ -147,7 +121,6 @@ void add_bits(Kernels& kernels) {
   kernels.pack_pairs = pack_pairs;
   kernels.unpack_pairs = unpack_pairs;
   kernels.pack_range = pack_range;
-  kernels.transpose_bytes = transpose_bytes;
 }
 
 }  // namespace sonnx::SONNX_TARGET

@@ -46,8 +46,12 @@ void narrow(const float* from, int64_t count, Type type, char* to) {
 template <class Function, class... Operands> SONNX_INLINE void each(int64_t count, float* to, Function f,
                                                                     Operands... from) {
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(to + i, f(load(from + i)...));
-  if (i < count) store_some(to + i, f(load_some(from + i, count - i)...), count - i);
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    const F32 first = f(load(from + i)...), second = f(load(from + i + kLanes)...);
+    store(to + i, first);
+    store(to + i + kLanes, second);
+  }
+  for (; i < count; i += kLanes) store_some(to + i, f(load_some(from + i, count - i)...), count - i);
 }
 
 template <class Function, class... Operands> void each_scalar(int64_t count, float* to, Function f, Operands... from) {
@@ -65,8 +69,8 @@ void map(Op op, const float* a, const float* b, const float* c, int64_t n, float
     case Op::reciprocal: return each(n, to, [](F32 x) { return 1 / x; }, a);
     case Op::exp: return each(n, to, [](F32 x) { return exp(x); }, a);
     case Op::log: return each_scalar(n, to, [](float x) { return __builtin_logf(x); }, a);
-    case Op::sin: return each_scalar(n, to, [](float x) { return __builtin_sinf(x); }, a);
-    case Op::cos: return each_scalar(n, to, [](float x) { return __builtin_cosf(x); }, a);
+    case Op::sin: return each(n, to, [](F32 x) { return sine<false>(x); }, a);
+    case Op::cos: return each(n, to, [](F32 x) { return sine<true>(x); }, a);
     case Op::erf: return each(n, to, [](F32 x) { return erf(x); }, a);
     case Op::tanh: return each(n, to, [](F32 x) { return tanh(x); }, a);
     case Op::sigmoid: return each(n, to, [](F32 x) { return sigmoid(x); }, a);
@@ -89,6 +93,9 @@ void map(Op op, const float* a, const float* b, const float* c, int64_t n, float
     case Op::less_equal: return each(n, to, [](F32 x, F32 y) { return truth(x <= y); }, a, b);
     case Op::equal: return each(n, to, [](F32 x, F32 y) { return truth(x == y); }, a, b);
     case Op::clip: return each(n, to, [](F32 x, F32 low, F32 high) { return clamp(x, low, high); }, a, b, c);
+    case Op::quantize:
+      return each(n, to, [](F32 x, F32 scale, F32 zero) { return round_even(x / scale) + zero; }, a, b, c);
+    case Op::dequantize: return each(n, to, [](F32 x, F32 scale, F32 zero) { return (x - zero) * scale; }, a, b, c);
     case Op::select: return each(n, to, [](F32 test, F32 x, F32 y) { return test != 0 ? x : y; }, a, b, c);
   }
 }

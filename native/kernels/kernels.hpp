@@ -44,6 +44,8 @@ enum class Op : uint8_t {
   // three
   clip,
   select,
+  quantize,    // round(x / scale) + zero
+  dequantize,  // (x - zero) * scale
 };
 
 enum class Reduction : uint8_t { sum, max, min, peak };
@@ -129,7 +131,15 @@ struct Sums {
 struct Scores {
   float scale;
   const float* mask;  // added; may be null
-  Type rounded;       // what the product, the scaled and masked scores and the result are rounded to
+  // The stages whose bit is set round to `rounded`: the product, the scaling, the masking and the softmax.
+  Type rounded;
+  int stages;
+};
+
+struct Turn {
+  const char* from;
+  char* to;
+  int64_t rows, columns, from_stride, to_stride;  // in elements
 };
 
 struct Kernels {
@@ -166,6 +176,10 @@ struct Kernels {
   // A tile in which column c reads only channel c of each piece. Weights are floats; uint8 rows give int32 sums.
   void (*depthwise)(const Tile&, Type type, float input_zero);
 
+  // to[c][r] = from[r][c], for elements of one byte and of four.
+  void (*transpose_bytes)(const Turn&);
+  void (*transpose_words)(const Turn&);
+
   // Counts are of packed bytes.
   void (*pack_signs)(const char* from, Type, int64_t count, uint8_t* to);
   void (*unpack_signs)(const uint8_t* from, int64_t count, float scale, float* to);
@@ -175,8 +189,6 @@ struct Kernels {
   // Without `low`, both halves go side by side to `high`. A `scale` makes floats.
   void (*unpack_pairs)(const uint8_t* from, int64_t count, bool is_signed, const float* scale, void* high, void* low);
   void (*pack_range)(const float* from, int64_t count, float lowest, float range, uint8_t* to);
-  void (*transpose_bytes)(const uint8_t* from, int64_t rows, int64_t columns, int64_t from_stride, uint8_t* to,
-                          int64_t to_stride);
 };
 
 #ifdef SONNX_TARGET
@@ -188,6 +200,7 @@ void add_rounded_products(Kernels&);
 void add_elementwise(Kernels&);
 void add_rows(Kernels&);
 void add_windows(Kernels&);
+void add_transposes(Kernels&);
 void add_bits(Kernels&);
 Kernels table();
 }  // namespace SONNX_TARGET

@@ -55,12 +55,16 @@ void reduce_rows(Reduction kind, const float* from, int64_t rows, int64_t count,
   for (int64_t r = 0; r < rows; ++r) to[r] = reduce(kind, from + r * count, count)[0];
 }
 
-template <Type Rounded> void softmax_as(const float* from, int64_t count, float scale, const float* mask, float* to) {
+template <Type Rounded> void softmax_as(const float* from, int64_t count, const Scores& scores, float* to) {
+  const auto after = [stages = scores.stages](int stage, F32 x) {
+    return stages >> stage & 1 ? round_to(Rounded, x) : x;
+  };
+  const float scale = scores.scale, *mask = scores.mask;
   F32 peak = splat(-kInfinity), total{};
   by_vector(
       count, SONNX_VECTOR(i, n) {
-        F32 x = round_to(Rounded, round_to(Rounded, load_some(from + i, n)) * scale);
-        if (mask) x = round_to(Rounded, x + load_some(mask + i, n));
+        F32 x = after(1, after(0, load_some(from + i, n)) * scale);
+        if (mask) x = after(2, x + load_some(mask + i, n));
         store_some(to + i, x, n);
         peak = at_least(peak, lane_numbers() < n ? x : peak);
       });
@@ -72,13 +76,12 @@ template <Type Rounded> void softmax_as(const float* from, int64_t count, float 
         total += lane_numbers() < n ? weight : F32{};
       });
   const F32 share = 1 / sum_across(total);
-  by_vector(count, SONNX_VECTOR(i, n) { store_some(to + i, round_to(Rounded, load_some(to + i, n) * share), n); });
+  by_vector(count, SONNX_VECTOR(i, n) { store_some(to + i, after(3, load_some(to + i, n) * share), n); });
 }
 
 void softmax(const float* from, int64_t count, const Scores& scores, float* to) {
-  with_type<Type::f32, Type::f16, Type::bf16>(scores.rounded, [&](auto rounded) {
-    softmax_as<decltype(rounded)::value>(from, count, scores.scale, scores.mask, to);
-  });
+  with_type<Type::f32, Type::f16, Type::bf16>(
+      scores.rounded, [&](auto rounded) { softmax_as<decltype(rounded)::value>(from, count, scores, to); });
 }
 
 void normalize(const float* from, int64_t count, bool center, float epsilon, const float* gain, const float* bias,

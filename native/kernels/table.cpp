@@ -19,6 +19,7 @@ Kernels table() {
   add_elementwise(kernels);
   add_rows(kernels);
   add_windows(kernels);
+  add_transposes(kernels);
   add_bits(kernels);
   return kernels;
 }

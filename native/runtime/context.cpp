@@ -1,6 +1,7 @@
 #include "runtime/context.hpp"
 
 #include <cstring>
+#include <utility>
 
 #include "runtime/tiling.hpp"
 
@@ -30,6 +31,43 @@ template <class Word> void copy_part(const Tiling& tiling, int64_t index, const 
   }
 }
 
+// The length of the innermost axes of `x` that are also evenly spaced in `other`. It takes them out of `rest`.
+int64_t contiguous_run(const Tensor& x, const Tensor& other, Dims& rest, int64_t& other_stride) {
+  const Dims order = x.memory_order();
+  int64_t run = 1;
+  for (int i = x.rank() - 1; i >= 0; --i) {
+    const int64_t axis = order[i];
+    if (rest[axis] == 1) continue;
+    if (x.strides[axis] != run || (run > 1 && other.strides[axis] != run * other_stride)) break;
+    if (run == 1) other_stride = other.strides[axis];
+    run *= std::exchange(rest[axis], 1);
+  }
+  return run;
+}
+
+// Where the two are contiguous along different axes, as between channels first and last.
+bool copy_transposing(Context& context, const Tensor& from, const Tensor& to) {
+  constexpr int64_t kSide = 64, kShortest = 8;
+  const int size = size_of(to.type);
+  if ((size != 1 && size != 4) || to.count() < kSide * kShortest) return false;
+  Dims rest = to.shape;
+  int64_t from_stride = 0, to_stride = 0;
+  const int64_t rows = contiguous_run(to, from, rest, from_stride), columns = contiguous_run(from, to, rest, to_stride);
+  if (rows < kShortest || columns < kShortest) return false;
+  const int64_t down = divide_up(rows, kSide), across = divide_up(columns, kSide);
+  context.each(rest.product() * down * across, kSide * kSide, [&](int64_t i, int) {
+    const int64_t matrix = i / (down * across), r = i % down * kSide, c = i / down % across * kSide;
+    const Turn turn{from.at(offset_of(matrix, rest, from.strides) + r * from_stride + c),
+                    to.at(offset_of(matrix, rest, to.strides) + c * to_stride + r),
+                    std::min(kSide, rows - r),
+                    std::min(kSide, columns - c),
+                    from_stride,
+                    to_stride};
+    (size == 1 ? context.kernels.transpose_bytes : context.kernels.transpose_words)(turn);
+  });
+  return true;
+}
+
 }  // namespace
 
 Tensor Context::allocate(Type type, const Dims& shape, const Dims& order) {
@@ -46,6 +84,7 @@ Scratch Context::scratch(int64_t floats) {
 
 void Context::copy(const Tensor& from, const Tensor& to) {
   require(from.type == to.type && from.shape == to.shape, "tensors of one type and shape");
+  if (copy_transposing(*this, from, to)) return;
   const Tiling tiling(to.shape, to.memory_order(), {&from.strides, &to.strides}, kPartSize);
   each(tiling.count(), tiling.part_size(), [&](int64_t i, int) {
     switch (size_of(to.type)) {

@@ -66,5 +66,6 @@ struct StepKind {
 Step make_step(const std::string& kind, const Settings& settings);
 std::vector<std::string> step_kinds();
 Op op_named(const std::string& name);
+inline int arity_of(Op op) { return 1 + (op >= Op::add) + (op >= Op::clip); }
 
 }  // namespace sonnx

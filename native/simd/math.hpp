@@ -1,5 +1,5 @@
 // Transcendental functions on vectors, each within a few units in the last place of float32.
-// The polynomials are least-squares fits on the ranges given.
+// The polynomials are least-squares fits on the ranges given, or Taylor series.
 #pragma once
 
 #include "simd/vector.hpp"
@@ -75,6 +75,24 @@ SONNX_INLINE F32 gelu(F32 x) {
 }
 
 SONNX_INLINE F32 gelu_tanh(F32 x) { return x * sigmoid(x * fma(x * x, splat(0.0713548163F), splat(1.59576912F))); }
+// Pi / 2 is taken off in three parts, which needs a fused multiply-add and is accurate for moderate angles only.
+template <bool Cosine> SONNX_INLINE F32 sine(F32 x) {
+  const F32 turns = round_even(clamp(x * 0.636619772F, splat(-65536.0F), splat(65536.0F)));
+  const F32 rest =
+      fma(turns, splat(1.71512451e-15F), fma(turns, splat(4.37113883e-8F), fma(turns, splat(-1.57079637F), x)));
+  const F32 square = rest * rest;
+  const F32 odd = fma(rest * square, polynomial(square, -1.0F / 6, 1.0F / 120, -1.0F / 5040, 1.0F / 362880), rest);
+  const F32 even = polynomial(square, 1.0F, -0.5F, 1.0F / 24, -1.0F / 720, 1.0F / 40320, -1.0F / 3628800);
+  const U32 quadrant = as<U32>(turns + (Cosine ? 0x1.8p23F + 1 : 0x1.8p23F));
+  F32 y = as<F32>(as<U32>((quadrant & 1) != 0 ? even : odd) ^ (quadrant & 2) << 30);
+  if (!Cosine) y = x == 0 ? x : y;
+  for (uint32_t lanes = sign_mask(abs(x) >= (kFusesFma ? 32768.0F : 0)); lanes; lanes &= lanes - 1) {
+    const int i = __builtin_ctz(lanes);
+    y[i] = Cosine ? __builtin_cosf(x[i]) : __builtin_sinf(x[i]);
+  }
+  return y;
+}
+
 SONNX_INLINE F32 silu(F32 x) { return x * sigmoid(x); }
 SONNX_INLINE F32 hard_swish(F32 x) { return x * clamp(x * (1.0F / 6) + 0.5F, F32{}, splat(1.0F)); }
 

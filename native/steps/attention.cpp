@@ -126,15 +126,18 @@ int64_t repeats(const Tensor& x, const Dims& wide, const Dims& merged) {
 class Attention {
  public:
   explicit Attention(const Settings& settings)
-      : scale_(settings.number("scale", 1)),
+      : scores_{settings.number("scale", 1), nullptr, settings.type("rounded"),
+                static_cast<int>(settings.integer("stages") & 15)},
         grouped_(settings.integer("grouped") != 0),
-        zero_nan_(settings.integer("zero_nan") != 0) {}
+        zero_nan_(settings.integer("zero_nan") != 0) {
+    require(is_float(scores_.rounded), "a float type to round to");
+  }
 
   void operator()(Context& context, Values& in) const {
-    const Type type = in[0].type;
+    const Type type = in[2].type;
     const int rank = in[0].rank();
     for (int i = 0; i < 3; ++i) {
-      require(is_float(type) && in[i].type == type && in[i].rank() == rank && rank >= 2 && rank <= 4,
+      require(is_float(in[i].type) && in[i].rank() == rank && rank >= 2 && rank <= 4,
               "three float tensors of rank 2 to 4");
     }
     const auto of_rank_4 = [&](const Tensor& x) { return x.broadcast(Dims::filled(4 - rank, 1) + x.shape); };
@@ -165,41 +168,40 @@ class Attention {
     const int64_t score_stride = round_up(keys, 16) + 16, result_stride = round_up(width, 16);
     const Scratch scratch = context.scratch(key_floats + value_floats + kBand * (score_stride + result_stride));
     const int64_t row_cost = keys * (q.shape[3] + width) / 8;
-    share_matrices(
-        context, y.count() ? batch * shared : 0, group * rows, row_cost,
-        [&](int64_t matrix, int64_t first, int64_t last, int thread) {
-          const int64_t b = matrix / shared, h = matrix % shared;
-          float *space = scratch.of(thread), *scores = space + key_floats + value_floats,
-                *results = scores + kBand * score_stride;
-          const Columns packed_keys(kernels, k, b * k.strides[0] + h * k.strides[1], space);
-          const Columns packed_values(kernels, v, b * v.strides[0] + h * v.strides[1], space + key_floats);
-          const auto row_of = [&](const Tensor& x, int64_t i) {
-            return x.at(b * x.strides[0] + (h * group + i / rows) * x.strides[1] + i % rows * x.strides[2]);
-          };
-          for (; first < last; first += kBand) {
-            const int count = static_cast<int>(std::min<int64_t>(kBand, last - first));
-            const char* starts[kBand];
-            for (int r = 0; r < count; ++r) starts[r] = row_of(q, first + r);
-            packed_keys.multiply(starts, count, scores, score_stride);
-            for (int r = 0; r < count; ++r) {
-              float* row = scores + r * score_stride;
-              kernels.softmax(
-                  row, keys,
-                  {scale_, mask.data ? reinterpret_cast<const float*>(row_of(mask, first + r)) : nullptr, type}, row);
-              if (zero_nan_ && std::isnan(row[0])) std::fill_n(row, keys, 0);
-              starts[r] = reinterpret_cast<const char*>(row);
-            }
-            packed_values.multiply(starts, count, results, result_stride);
-            for (int r = 0; r < count; ++r)
-              kernels.narrow(results + r * result_stride, width, type, row_of(y, first + r));
-          }
-        });
+    share_matrices(context, y.count() ? batch * shared : 0, group * rows, row_cost,
+                   [&](int64_t matrix, int64_t first, int64_t last, int thread) {
+                     const int64_t b = matrix / shared, h = matrix % shared;
+                     float *space = scratch.of(thread), *scores = space + key_floats + value_floats,
+                           *results = scores + kBand * score_stride;
+                     const Columns packed_keys(kernels, k, b * k.strides[0] + h * k.strides[1], space);
+                     const Columns packed_values(kernels, v, b * v.strides[0] + h * v.strides[1], space + key_floats);
+                     const auto row_of = [&](const Tensor& x, int64_t i) {
+                       return x.at(b * x.strides[0] + (h * group + i / rows) * x.strides[1] + i % rows * x.strides[2]);
+                     };
+                     for (; first < last; first += kBand) {
+                       const int count = static_cast<int>(std::min<int64_t>(kBand, last - first));
+                       const char* starts[kBand];
+                       for (int r = 0; r < count; ++r) starts[r] = row_of(q, first + r);
+                       packed_keys.multiply(starts, count, scores, score_stride);
+                       for (int r = 0; r < count; ++r) {
+                         float* row = scores + r * score_stride;
+                         Scores own = scores_;
+                         own.mask = mask.data ? reinterpret_cast<const float*>(row_of(mask, first + r)) : nullptr;
+                         kernels.softmax(row, keys, own, row);
+                         if (zero_nan_ && std::isnan(row[0])) std::fill_n(row, keys, 0);
+                         starts[r] = reinterpret_cast<const char*>(row);
+                       }
+                       packed_values.multiply(starts, count, results, result_stride);
+                       for (int r = 0; r < count; ++r)
+                         kernels.narrow(results + r * result_stride, width, type, row_of(y, first + r));
+                     }
+                   });
     y.reshape_in_place(y.shape.part(4 - rank, 4));
     in.set(y);
   }
 
  private:
-  float scale_;
+  Scores scores_;
   bool grouped_, zero_nan_;
 };
 

@@ -1,4 +1,5 @@
-// Arithmetic on sizes, positions and masks: exact, in 64 bits, and too small to be worth vectors.
+// Arithmetic on sizes, positions, masks and integer sums: exact, in 64 bits, and in plain loops.
+#include <atomic>
 #include <cmath>
 
 #include "runtime/step.hpp"
@@ -7,54 +8,96 @@
 namespace sonnx {
 namespace {
 
-int64_t wrapped(uint64_t x) { return static_cast<int64_t>(x); }
+constexpr int kPartSize = 256;
+using Part = int64_t[kPartSize];
 
-int64_t compute(Op op, int64_t a, int64_t b, int64_t c) {
-  switch (op) {
-    case Op::copy: return a;
-    case Op::neg: return wrapped(uint64_t{0} - a);
-    case Op::abs: return a < 0 ? wrapped(uint64_t{0} - a) : a;
-    case Op::add: return wrapped(static_cast<uint64_t>(a) + b);
-    case Op::sub: return wrapped(static_cast<uint64_t>(a) - b);
-    case Op::mul: return wrapped(static_cast<uint64_t>(a) * b);
-    case Op::div: require(b != 0 && b != -1, "an ordinary divisor"); return a / b;
-    case Op::max: return std::max(a, b);
-    case Op::min: return std::min(a, b);
-    case Op::less: return a < b;
-    case Op::less_equal: return a <= b;
-    case Op::equal: return a == b;
-    case Op::select: return a ? b : c;
-    default: throw Declined("expected an operation on integers");
+// Calls `body` with a pointer to the elements.
+template <class Body> void with_elements(const Tensor& x, const Body& body) {
+  switch (x.type) {
+    case Type::i64: return body(x.as<int64_t>());
+    case Type::i32: return body(x.as<int32_t>());
+    case Type::f32: return body(x.as<float>());
+    default: return body(x.as<uint8_t>());
   }
 }
 
-int64_t read(const Tensor& x, int64_t offset) {
-  if (x.type != Type::f32) return x.integer(offset);
-  require(std::fabs(x.as<float>()[offset]) < 0x1p31F, "floats within the range of int32");
-  return static_cast<int64_t>(x.as<float>()[offset]);
+Type checked(Type type) {
+  require(type == Type::i64 || type == Type::i32 || type == Type::f32 || type == Type::boolean,
+          "int64, int32, float32 or bool");
+  return type;
 }
 
-void write(const Tensor& y, int64_t offset, int64_t value) {
-  switch (y.type) {
-    case Type::i64: y.as<int64_t>()[offset] = value; break;
-    case Type::i32: y.as<int32_t>()[offset] = static_cast<int32_t>(value); break;
-    case Type::f32: y.as<float>()[offset] = static_cast<float>(value); break;
-    case Type::boolean: y.as<uint8_t>()[offset] = value != 0; break;
-    default: throw Declined("expected a result of int64, int32, float32 or bool");
+// ONNX leaves floats that are out of range undefined; these become the lowest integer.
+int64_t whole(float x) { return std::fabs(x) < 0x1p63F ? static_cast<int64_t>(x) : INT64_MIN; }
+int64_t whole(uint8_t truth) { return truth != 0; }
+template <class Integer> int64_t whole(Integer x) { return x; }
+
+void read(const Tensor& x, const Tiling& tiling, const Tiling::Part& part, int operand, int64_t* to) {
+  with_elements(x, [&, stride = tiling.stride(operand)](const auto* from) {
+    from += tiling.offset(part, operand);
+    for (int64_t r = 0; r < part.rows; ++r, from += tiling.row_stride(operand)) {
+      for (int64_t c = 0, count = part.columns; c < count; ++c) *to++ = whole(from[c * stride]);
+    }
+  });
+}
+
+void write(const int64_t* from, int64_t count, const Tensor& y, int64_t offset) {
+  with_elements(y, [=](auto* to) {
+    using Element = std::remove_pointer_t<decltype(to)>;
+    for (int64_t i = 0; i < count; ++i)
+      to[offset + i] = static_cast<Element>(sizeof(Element) == 1 ? from[i] != 0 : from[i]);
+  });
+}
+
+// In place in `a`. False for a divisor of 0, or of -1, which can overflow.
+bool compute(Op op, int64_t count, Part& a, const Part& b, const Part& c) {
+  const auto each = [&](auto f) {
+    for (int64_t i = 0; i < count; ++i) a[i] = static_cast<int64_t>(f(i));
+    return true;
+  };
+  const auto wrapping = [&](int64_t i) { return static_cast<uint64_t>(a[i]); };
+  switch (op) {
+    case Op::copy: return true;
+    case Op::neg: return each([&](int64_t i) { return -wrapping(i); });
+    case Op::abs: return each([&](int64_t i) { return a[i] < 0 ? -wrapping(i) : wrapping(i); });
+    case Op::add: return each([&](int64_t i) { return wrapping(i) + b[i]; });
+    case Op::sub: return each([&](int64_t i) { return wrapping(i) - b[i]; });
+    case Op::mul: return each([&](int64_t i) { return wrapping(i) * b[i]; });
+    case Op::div:
+      return std::none_of(b, b + count, [](int64_t x) { return x == 0 || x == -1; }) &&
+             each([&](int64_t i) { return a[i] / b[i]; });
+    case Op::max: return each([&](int64_t i) { return std::max(a[i], b[i]); });
+    case Op::min: return each([&](int64_t i) { return std::min(a[i], b[i]); });
+    case Op::less: return each([&](int64_t i) { return a[i] < b[i]; });
+    case Op::less_equal: return each([&](int64_t i) { return a[i] <= b[i]; });
+    case Op::equal: return each([&](int64_t i) { return a[i] == b[i]; });
+    case Op::select: return each([&](int64_t i) { return a[i] ? b[i] : c[i]; });
+    default: return false;
   }
 }
 
 Step integers(const Settings& settings) {
-  return [op = op_named(settings.text("op")), type = settings.type("type")](Context& context, Values& v) {
-    const Tensor &first = v[0], &second = v[v.has(1) ? 1 : 0], &third = v[v.has(2) ? 2 : 0];
-    const Dims shape = broadcast_shapes(broadcast_shapes(first.shape, second.shape), third.shape);
-    const Tensor a = first.broadcast(shape), b = second.broadcast(shape), c = third.broadcast(shape);
-    const Tensor y = context.allocate(type, shape);
-    const Tiling tiling(shape, Dims::counting(shape.size()), {&a.strides, &b.strides, &c.strides, &y.strides},
-                        kTooLarge);
-    for (int64_t i = 0; i < tiling.count(); ++i) {
-      tiling.each(i, [&](auto at) { write(y, at(3), compute(op, read(a, at(0)), read(b, at(1)), read(c, at(2)))); });
+  return [op = op_named(settings.text("op")), type = checked(settings.type("type"))](Context& context, Values& v) {
+    const int arity = arity_of(op);
+    Dims shape;
+    for (int i = 0; i < arity; ++i) shape = broadcast_shapes(shape, v[i].shape);
+    const Dims order = v[0].shape == shape ? v[0].memory_order() : Dims::counting(shape.size());
+    const Tensor y = context.allocate(type, shape, order);
+    Dims strides[] = {y.strides, y.strides, y.strides};
+    for (int i = 0; i < arity; ++i) {
+      checked(v[i].type);
+      strides[i] = v[i].broadcast(shape).strides;
     }
+    const Tiling tiling(shape, order, {&strides[0], &strides[1], &strides[2], &y.strides}, kPartSize);
+    std::atomic<bool> defined = true;
+    context.each(tiling.count(), 8 * tiling.part_size(), [&](int64_t index, int) {
+      const Tiling::Part part = tiling.part(index);
+      Part values[3];
+      for (int i = 0; i < arity; ++i) read(v[i], tiling, part, i, values[i]);
+      if (!compute(op, part.rows * part.columns, values[0], values[1], values[2])) defined = false;
+      write(values[0], part.rows * part.columns, y, tiling.offset(part, 3));
+    });
+    require(defined, "an operation on integers, and ordinary divisors");
     v.set(y);
   };
 }
@@ -68,8 +111,8 @@ Step range(const Settings&) {
     const int64_t start = v[0].integer(0), step = v[2].integer(0),
                   span = (v[1].integer(0) - start) * (step < 0 ? -1 : 1);
     require(step != 0, "a step that is not 0");
-    const Tensor y = context.allocate(v[0].type, {divide_up(std::max<int64_t>(span, 0), std::abs(step))});
-    for (int64_t i = 0; i < y.shape[0]; ++i) write(y, i, start + i * step);
+    const Tensor y = context.allocate(checked(v[0].type), {divide_up(std::max<int64_t>(span, 0), std::abs(step))});
+    for (int64_t i = 0, value = start; i < y.shape[0]; ++i, value += step) write(&value, 1, y, i);
     v.set(y);
   };
 }

@@ -37,14 +37,26 @@ class Map {
     const Dims* operands[kMostInputs + 1] = {};
     for (int i = inputs_ - 1; i >= 0; --i) {
       if (v[i].shape == shape) order = v[i].memory_order();
-      strides[i] = v[i].broadcast(shape).strides;
+    }
+    // One of another layout is turned whole, which is quicker than gathering it.
+    std::vector<Tensor> turned;
+    const Tensor* inputs[kMostInputs] = {};
+    for (int i = 0; i < inputs_; ++i) {
+      inputs[i] = &v[i];
+      if (shape.size() > 1 && v[i].shape == shape && shape[order[-1]] > 1 && v[i].strides[order[-1]] > 1) {
+        turned.reserve(inputs_);
+        inputs[i] = &turned.emplace_back(context.allocate(v[i].type, shape, order));
+        context.copy(v[i], *inputs[i]);
+      }
+      strides[i] = inputs[i]->broadcast(shape).strides;
       operands[i] = &strides[i];
     }
     const Tensor y = context.allocate(type_, shape, order);
     operands[inputs_] = &y.strides;
     const Tiling tiling(shape, order, operands, inputs_ + 1, kPartSize);
-    context.ranges(tiling.count(), tiling.part_size() * cost_,
-                   [&](int64_t first, int64_t last, int) { run_parts(context.kernels, v, y, tiling, first, last); });
+    context.ranges(tiling.count(), tiling.part_size() * cost_, [&](int64_t first, int64_t last, int) {
+      run_parts(context.kernels, inputs, y, tiling, first, last);
+    });
     v.set(y);
   }
 
@@ -56,7 +68,7 @@ class Map {
     Instruction instruction{op_named(name), {}};
     const int defined = inputs_ + static_cast<int>(program_.size());
     require(defined < kMostValues, "a shorter program");
-    for (int i = 0; i < 1 + (instruction.op >= Op::add) + (instruction.op >= Op::clip); ++i) {
+    for (int i = 0; i < arity_of(instruction.op); ++i) {
       int& operand = instruction.operands[i];
       require(words >> operand && operand >= 0 && operand < defined, "operands that are defined");
     }
@@ -64,14 +76,14 @@ class Map {
     program_.push_back(instruction);
   }
 
-  void run_parts(const Kernels& kernels, const Values& v, const Tensor& y, const Tiling& tiling, int64_t first,
-                 int64_t last) const {
+  void run_parts(const Kernels& kernels, const Tensor* const* inputs, const Tensor& y, const Tiling& tiling,
+                 int64_t first, int64_t last) const {
     alignas(64) float space[kMostValues][kPartSize];
     const float* values[kMostValues] = {};
     bool is_scalar[kMostInputs] = {};
     for (int i = 0; i < inputs_; ++i) {
-      is_scalar[i] = v[i].count() == 1;
-      if (is_scalar[i]) kernels.widen(v[i].data, v[i].type, 1, 0, tiling.part_size(), 0, space[i]);
+      is_scalar[i] = inputs[i]->count() == 1;
+      if (is_scalar[i]) kernels.widen(inputs[i]->data, inputs[i]->type, 1, 0, tiling.part_size(), 0, space[i]);
       values[i] = space[i];
     }
     for (int64_t index = first; index < last; ++index) {
@@ -79,7 +91,7 @@ class Map {
       const int64_t count = part.rows * part.columns;
       for (int i = 0; i < inputs_; ++i) {
         if (is_scalar[i]) continue;
-        const Tensor& x = v[i];
+        const Tensor& x = *inputs[i];
         const char* from = x.at(tiling.offset(part, i));
         const bool in_a_row = tiling.stride(i) == 1 && (part.rows == 1 || tiling.row_stride(i) == part.columns);
         values[i] = in_a_row && x.type == Type::f32 ? reinterpret_cast<const float*>(from) : space[i];

@@ -18,20 +18,7 @@ Tensor dense_bytes(Context& context, const Tensor& x) {
   return context.dense(x);
 }
 
-// The last two axes swapped.
-Tensor transposed_bytes(Context& context, const Tensor& x) {
-  constexpr int64_t kSide = 64;
-  const int64_t rows = x.shape[1], columns = x.shape[2], down = divide_up(rows, kSide),
-                across = divide_up(columns, kSide);
-  Tensor y = context.allocate(x.type, {x.shape[0], columns, rows});
-  context.each(x.shape[0] * down * across, kSide * kSide, [&](int64_t i, int) {
-    const int64_t matrix = i / (down * across) * rows * columns, r = i % down * kSide, c = i / down % across * kSide;
-    context.kernels.transpose_bytes(x.as<uint8_t>() + matrix + r * columns + c, std::min(kSide, rows - r),
-                                    std::min(kSide, columns - c), columns, y.as<uint8_t>() + matrix + c * rows + r,
-                                    rows);
-  });
-  return y;
-}
+Tensor transposed_bytes(Context& context, const Tensor& x) { return context.copied(x.permuted({0, 2, 1})); }
 
 Step pack_signs(const Settings&) {
   return [](Context& context, Values& v) {

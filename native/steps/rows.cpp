@@ -20,7 +20,7 @@ Step softmax(const Settings& settings) {
     const Tensor x = context.dense_floats(of_floats(v[0]).permuted(swap)), y = context.allocate(Type::f32, x.shape);
     const int64_t width = x.shape[-1];
     context.each(width ? x.count() / width : 0, 4 * width, [&](int64_t r, int) {
-      context.kernels.softmax(x.as<float>() + r * width, width, {1, nullptr, Type::f32}, y.as<float>() + r * width);
+      context.kernels.softmax(x.as<float>() + r * width, width, {1, nullptr, Type::f32, 0}, y.as<float>() + r * width);
     });
     v.set(context.narrowed(y, v[0].type).permuted(swap));
   };

@@ -126,8 +126,9 @@ void check_elementwise(Checks& check) {
   const float special[] = {0, -0.0F, 0.5F, 2.5F, 1e-40F, 65520, -1e30F, INFINITY, -INFINITY, NAN};
   const Tensor odd = check.random(Type::f32, {10});
   std::copy(std::begin(special), std::end(special), odd.as<float>());
-  for (const char* op : {"neg", "abs", "sqrt", "reciprocal", "exp", "erf", "tanh", "sigmoid", "floor", "round", "gelu",
-                         "gelu_tanh", "silu", "hard_swish", "max", "min", "less", "clip", "select"}) {
+  for (const char* op : {"neg",  "abs",        "sqrt",       "reciprocal", "exp",   "erf",   "tanh",  "sin",
+                         "cos",  "quantize",   "dequantize", "sigmoid",    "floor", "round", "gelu",  "gelu_tanh",
+                         "silu", "hard_swish", "max",        "min",        "less",  "clip",  "select"}) {
     const Texts program{{"program", op + std::string(" 0 1 1")}};
     check("map", program, {{"inputs", check.list({2})}}, {x, y}, kRounding);
     check("map", program, {{"inputs", check.list({2})}}, {odd, y.sliced(0, 0, 10)}, kRounding);
@@ -142,6 +143,7 @@ void check_elementwise(Checks& check) {
 
 void check_rows(Checks& check) {
   const Tensor x = check.random(Type::f32, {2, 5, 9, 38}), row = check.random(Type::f32, {38});
+  check("identity", {}, {}, {x.permuted({0, 1, 3, 2})});
   check("softmax", {}, {}, {x}, kRounding);
   check("normalize", {}, {{"center", check.list({1})}}, {x, row, row}, kRounding);
   check("rotate", {}, {{"half", check.list({19})}}, {x, row, row});

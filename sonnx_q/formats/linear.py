@@ -71,7 +71,7 @@ def _quantize_natively(
         operands = [data, *(np.expand_dims(p, split + 1) for p in parameters)]
     else:
         operands = [x, *(spread(p, x.shape, axis, block_size) for p in parameters)]
-    program = "div 0 1" if zero_point is None else "div 0 1; round 3; add 4 2"
+    program = "div 0 1" if zero_point is None else "quantize 0 1 2"
     return run_step("map", *operands, inputs=len(operands), program=program, type=dtype.name).reshape(x.shape)
 
 

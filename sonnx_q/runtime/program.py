@@ -2,13 +2,16 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from sonnx_q._machine import Declined, TooLarge, new_plan
+from sonnx_q.core.replay import blaming
 from sonnx_q.errors import InputError, InvalidModelError
+from sonnx_q.formats.dtypes import Array
 from sonnx_q.graph.nodes import describe, dtype_of
 from sonnx_q.runtime.profile import Profile, StepProfile
 from sonnx_q.runtime.rewrites import rewrite
@@ -25,7 +28,7 @@ class Program:
         self._plan = new_plan(len(graph.inputs), threads)
         self._view = rewrite(graph)
         self._numbers = {value: number for number, value in enumerate(graph.inputs)}
-        self._steps: list[tuple[Sequence[Operand], Sequence[ir.Value], str, str]] = []
+        self._steps: list[Step] = []
         for step in select(self._view, list(graph.outputs), precision == "fast"):
             self._add(step)
         self._plan.seal([self._number(value) for value in graph.outputs])
@@ -43,31 +46,28 @@ class Program:
 
     def _add(self, step: Step) -> None:
         inputs, count = [self._number(x) for x in step.inputs], len(step.outputs)
-        fallback = step.fallback or _replayer(self._view, step.inputs, step.outputs)
-        kernel, note = f"{step.kind} {step.detail}".strip() if step.kind else "python", step.note
+        fallback = _fallback(self._view, step.inputs, step.outputs, step.stand_in)
         try:
             first = self._plan.add_step(step.kind, step.settings | step.weights(), inputs, count, fallback)
         except Declined as reason:
-            first, kernel, note = (
-                self._plan.add_step(None, {}, inputs, count, fallback),
-                "python",
-                str(reason),
-            )
+            step = replace(step, kind=None, note=str(reason))
+            first = self._plan.add_step(None, {}, inputs, count, fallback)
         except MemoryError as error:
-            raise InputError(f"{self._nodes(step.inputs, step.outputs)[-1]}: out of memory") from error
+            raise InputError(f"{self._nodes(step)[-1]}: its weights are too large to allocate") from error
         self._numbers.update({value: first + i for i, value in enumerate(step.outputs)})
-        self._steps.append((step.inputs, step.outputs, kernel, note))
+        self._steps.append(replace(step, settings={}, weights=dict))
 
-    def _nodes(self, inputs: Sequence[Operand], outputs: Sequence[ir.Value]) -> tuple[str, ...]:
-        nodes = self._view.between({x for x in inputs if isinstance(x, ir.Value)}, outputs, folded=False)
-        return tuple(dict.fromkeys(map(describe, nodes))) or (str(outputs[0].name),)
+    def _nodes(self, step: Step) -> tuple[str, ...]:
+        given = {x for x in step.inputs if isinstance(x, ir.Value)}
+        nodes = step.stand_in[:1] if step.stand_in else self._view.between(given, step.outputs, folded=False)
+        return tuple(dict.fromkeys(map(describe, nodes)))
 
     def _call(self, method: Callable[[Sequence[Any]], list[Any]], inputs: Sequence[Any]) -> list[Any]:
         try:
             return method(inputs)
         except TooLarge as error:
             step = error.args[0]
-            where = self._nodes(*self._steps[step][:2])[-1] if step < len(self._steps) else "an output"
+            where = self._nodes(self._steps[step])[-1] if step < len(self._steps) else "an output"
             raise InputError(f"{where}: the result is too large to allocate") from None
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
@@ -77,13 +77,13 @@ class Program:
         return outputs
 
     def profile(self, inputs: Sequence[Any]) -> Profile:
-        records = zip(self._steps, self._call(self._plan.profile, inputs), strict=True)
-        return Profile(
-            StepProfile(
-                self._nodes(reads, results), "python" if declined else kernel, seconds, declined or note
-            )
-            for (reads, results, kernel, note), (seconds, declined) in records
-        )
+        entries = []
+        for step, (seconds, declined) in zip(
+            self._steps, self._call(self._plan.profile, inputs), strict=True
+        ):
+            kernel = f"{step.kind} {step.detail}".strip() if step.kind and not declined else "python"
+            entries.append(StepProfile(self._nodes(step), kernel, seconds, declined or step.note))
+        return Profile(entries)
 
 
 def _is_native(value: ir.Value) -> bool:
@@ -96,13 +96,19 @@ def _owned(data: Any) -> Any:
     return np.array(data, order="C") if isinstance(data, np.ndarray) else copy.deepcopy(data)
 
 
-def _replayer(
-    view: View, inputs: Sequence[Operand], outputs: Sequence[ir.Value]
+def _fallback(
+    view: View,
+    inputs: Sequence[Operand],
+    outputs: Sequence[ir.Value],
+    stand_in: tuple[ir.Node, Callable[..., Array]] | None,
 ) -> Callable[[list[Any]], list[Any]]:
     nodes: list[ir.Node] | None = None
 
     def replay(arrays: list[Any]) -> list[Any]:
         nonlocal nodes
+        if stand_in:
+            with blaming(stand_in[0]):
+                return [stand_in[1](*arrays)]
         given = {x: array for x, array in zip(inputs, arrays, strict=True) if isinstance(x, ir.Value)}
         if nodes is None:
             nodes = view.between(given, outputs, folded=True)

@@ -31,6 +31,8 @@ def test_unary(op):
     [
         ("Exp", math.exp, 87),
         ("Erf", math.erf, 5),
+        ("Sin", math.sin, 40000),
+        ("Cos", math.cos, 700),
         ("Tanh", math.tanh, 10),
         ("Sigmoid", lambda x: 1 / (1 + math.exp(-x)), 80),
     ],

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -82,6 +84,18 @@ def test_sizes_that_share_a_name_in_the_file_may_differ():
 @pytest.mark.parametrize("bounds", [(2, 11, 3), (5, -4, -2), (3, 3, 1), (3, 9, -1)])
 def test_range(bounds):
     check("y = Range(a, b, c)", dict(zip("abc", map(np.array, bounds), strict=True)), None, ["range"])
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, np.int64])
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
+def test_every_transposition(dtype, order):
+    x = (normal(2, 19, 9, 70) * 40).astype(dtype)
+    check(f"y = Transpose <perm = {list(order)}> (x)", {"x": x})
+    check(
+        f"t = Transpose <perm = {list(order)}> (x) \n y = Add(z, t)",
+        {"x": normal(*x.shape), "z": normal(*x.transpose(order).shape)},
+    )
 
 
 def test_large_copies_are_shared_among_threads():

@@ -94,6 +94,21 @@ def test_attention(dtype, sizes):
     check(ATTENTION, heads(dtype, *sizes), {"root": dtype(8)}, ["attention"])
 
 
+def test_attention_rounds_only_where_its_graph_does():
+    """Scores of 90,000 overflow float16, unless they are widened before they are scaled."""
+    feed = heads(np.float16, 1, 2, 2, 3, 5, 4)
+    feed |= {
+        "q": np.full_like(feed["q"], 15),
+        "k": np.full_like(feed["k"], 15),
+        "mask": feed["mask"].astype(np.float32),
+    }
+    text = ATTENTION.replace("y = MatMul(p, v)", "h = Cast <to = 10> (p) \n y = MatMul(h, v)")
+    early = text.replace("scaled = Div(s, root)", "w = Cast <to = 1> (s) \n scaled = Div(w, root)")
+    late = text.replace("scaled = Div(s, root)", "w = Div(s, root) \n scaled = Cast <to = 1> (w)")
+    assert np.isfinite(check(early, feed, {"root": np.float32(0.01)}, ["attention"]).run(feed)[0]).all()
+    assert np.isnan(check(late, feed, {"root": np.float16(0.01)}, ["attention"]).run(feed)[0]).all()
+
+
 REPEAT = """
     {0}5 = Unsqueeze({0}0, two)
     {0}e = Expand({0}5, wide)

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 import onnx_ir as ir
 
 from sonnx_q.core.infer import sizes_of
-from sonnx_q.formats.dtypes import FLOAT32
+from sonnx_q.formats.dtypes import FLOAT32, DType
 from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.runtime.rules.types import FLOATS
-from sonnx_q.runtime.step import Step
+from sonnx_q.runtime.step import Settings, Step
 from sonnx_q.runtime.view import View, attributes, both_ways, is_last_axis, operands, rank_of
 
 
@@ -61,42 +62,52 @@ def _repeated(view: View, value: ir.Value | None) -> tuple[ir.Value, list[ir.Val
     return (x, [wide, merged]) if (rank_of(x), rank_of(value), sizes_of(wide)) == (4, 4, (5,)) else None
 
 
+def _uncast(view: View, value: ir.Value) -> tuple[ir.Value, set[DType | None]]:
+    """What a value was before any casts, and the types other than float32 that it has been in."""
+    types = {dtype_of(value)}
+    while (source := _before(view, value, "Cast")) is not value:
+        types.add(dtype_of(value := source))
+    return value, types - {FLOAT32}
+
+
 def _attention(view: View, node: ir.Node) -> Step | None:
     weights, values = operands(node, 2)
-    dtype, rank = dtype_of(weights), rank_of(weights)
-    unguarded = _before_zeroing_nan(view, weights)
-    # A float32 softmax between casts is what a half-precision one computes anyway.
-    result = _before(view, unguarded, "Cast")
-    softmax = view.producer(result, "Softmax", readers=1 if unguarded is weights else 2)
-    if softmax is None or not is_last_axis(attributes(softmax)["axis"], result) or rank not in (2, 3, 4):
+    guarded, after_softmax = _uncast(view, weights)
+    result = _before_zeroing_nan(view, guarded)
+    softmax = view.producer(result, "Softmax", readers=1 if result is guarded else 2)
+    if softmax is None or not is_last_axis(attributes(softmax)["axis"], result):
         return None
-    scores = (
-        operands(softmax, 1)[0] if result is unguarded else _before(view, operands(softmax, 1)[0], "Cast")
-    )
-    if dtype_of(scores) != dtype or dtype_of(result) not in {dtype, FLOAT32}:
-        return None
-    for scaled, mask in _unmasked(view, scores):
-        raw, scale = _unscaled(view, scaled)
-        product = view.producer(raw, "MatMul", readers=1)
-        if product is None:
-            continue
-        queries, keys = operands(product, 2)
-        if dtype == FLOAT32:
-            (queries, first), (keys, second) = _unscaled(view, queries), _unscaled(view, keys)
-            scale *= first * second
-        if any(rank_of(x) != rank for x in (queries, keys, values)) or _batch_broadcasts(
-            queries, keys, values
-        ):
-            return None
-        settings = {"scale": scale, "zero_nan": unguarded is not weights}
-        transpose = view.producer(keys, "Transpose")
-        turned = transpose is not None and attributes(transpose)["perm"] == (0, 1, 3, 2)
-        k, v = _repeated(view, transpose.inputs[0] if transpose and turned else None), _repeated(view, values)
-        if k and v:
-            inputs = [queries, k[0], v[0], mask, *k[1], *v[1]]
-            return Step("attention", inputs, node.outputs, settings | {"grouped": True})
-        return Step("attention", [queries, keys, values, mask], node.outputs, settings)
+    scores, after_mask = _uncast(view, operands(softmax, 1)[0])
+    for masked, mask in _unmasked(view, scores):
+        scaled, after_scale = _uncast(view, masked) if mask else (masked, after_mask)
+        unscaled, scale = _unscaled(view, scaled)
+        raw, after_product = _uncast(view, unscaled)
+        stages = [after_product, after_scale, after_mask, after_softmax]
+        halves = set().union(*stages)
+        if (product := view.producer(raw, "MatMul", readers=1)) and len(halves) <= 1 and halves <= FLOATS:
+            rounding: Settings = {"rounded": str(halves.pop())} if halves else {}
+            rounding["stages"] = sum(bool(types) << i for i, types in enumerate(stages))
+            settings = rounding | {"scale": scale, "zero_nan": result is not guarded}
+            return _attention_step(view, [*operands(product, 2), values, mask], node, settings)
     return None
+
+
+def _attention_step(view: View, inputs: list[Any], node: ir.Node, settings: Settings) -> Step | None:
+    queries, keys, values, mask = inputs
+    if dtype_of(queries) == FLOAT32:
+        (queries, first), (keys, second) = _unscaled(view, queries), _unscaled(view, keys)
+        settings["scale"] *= first * second
+    ranks = {rank_of(x) for x in (queries, keys, values)}
+    if ranks not in ({2}, {3}, {4}) or _batch_broadcasts(queries, keys, values):
+        return None
+    transpose = view.producer(keys, "Transpose")
+    turned = transpose is not None and attributes(transpose)["perm"] == (0, 1, 3, 2)
+    k, v = _repeated(view, transpose.inputs[0] if transpose and turned else None), _repeated(view, values)
+    if k and v:
+        return Step(
+            "attention", [queries, k[0], v[0], mask, *k[1], *v[1]], node.outputs, settings | {"grouped": True}
+        )
+    return Step("attention", [queries, keys, values, mask], node.outputs, settings)
 
 
 def _batch_broadcasts(*tensors: ir.Value) -> bool:

@@ -9,10 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.core.infer import sizes_of
-from sonnx_q.core.replay import blaming
-from sonnx_q.formats.dtypes import E8M0, FLOAT32, HALVES, Array, DType, is_integer, numpy_type
+from sonnx_q.formats.dtypes import E8M0, FLOAT32, HALVES, DType, is_integer, numpy_type
 from sonnx_q.formats.linear import spread
-from sonnx_q.graph.nodes import describe, dtype_of
+from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.runtime.rules.activations import activation_of
 from sonnx_q.runtime.rules.types import BOOL, CODES, FLOATS, INT32, INT64, WHOLE, WIDENING
 from sonnx_q.runtime.step import Operand, Step
@@ -140,10 +139,8 @@ class _Chain:
         x = self._value(first)
         match op_type:
             case "DequantizeLinear":
-                zero = self._zero_point(node)
-                return do(
-                    "mul", x if zero is None else do("sub", x, zero), self._parameter(node, second, first)
-                )
+                scale, zero = self._parameter(node, second, first), self._zero_point(node)
+                return do("mul", x, scale) if zero is None else do("dequantize", x, scale, zero)
             case "Cast":
                 return x
             case "Clip":
@@ -170,8 +167,10 @@ class _Chain:
         code = attributes(node)["precision"]
         precision = numpy_type(code) if code else dtype_of(scale)
         operand, divisor = self._value(x), self._parameter(node, scale, x)
+        if (zero := self._zero_point(node)) is not None and precision not in set(HALVES):
+            return self._do("quantize", operand, divisor, zero)
         quotient = self._do("div", self._rounded(operand, precision), self._rounded(divisor, precision))
-        quotient, zero = self._rounded(quotient, precision), self._zero_point(node)
+        quotient = self._rounded(quotient, precision)
         return quotient if zero is None else self._do("add", self._do("round", quotient), zero)
 
     def _zero_point(self, node: ir.Node) -> int | None:
@@ -189,12 +188,8 @@ class _Chain:
             if own == (1,) or (-len(sizes) <= axis < len(sizes) and own == (sizes[axis],)):
                 return self._input(spread(self._view.array(parameter), sizes, axis, 0))  # type: ignore[arg-type]
 
-        def fallback(arrays: list[Array]) -> list[Array]:
-            with blaming(node):
-                return [spread(arrays[0], arrays[1].shape, **layout)]
-
-        laid_out = ir.Value(name=describe(node))
-        self._helpers.append(Step("spread", [parameter, x], [laid_out], layout, fallback=fallback))
+        laid_out, stand_in = ir.Value(), (node, lambda entries, data: spread(entries, data.shape, **layout))
+        self._helpers.append(Step("spread", [parameter, x], [laid_out], layout, stand_in=stand_in))
         self._for_fallback.append(parameter)
         return self._input(laid_out)
 
@@ -257,7 +252,7 @@ def _on_integers(node: ir.Node) -> Step | None:
 
 def _dynamic_quantization(node: ir.Node) -> list[Step]:
     x, (y, scale, zero_point) = node.inputs[0], node.outputs
-    settings = {"inputs": 3, "program": "div 0 1; round 3; add 4 2", "type": "uint8"}
+    settings = {"inputs": 3, "program": "quantize 0 1 2", "type": "uint8"}
     return [Step("byte_range", [x], [scale, zero_point]), Step("map", [x, scale, zero_point], [y], settings)]
 
 

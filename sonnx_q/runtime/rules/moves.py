@@ -1,14 +1,12 @@
 """Nodes that move or pick elements without changing them, and the arithmetic of shapes."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.core.infer import entries_of, sizes_of
 from sonnx_q.core.registry import find
-from sonnx_q.core.replay import blaming
 from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.runtime.rules import reductions
 from sonnx_q.runtime.rules.quantized import dequantized, quantized
@@ -74,11 +72,8 @@ def _reshape_to_own_sizes(view: View, node: ir.Node) -> Step | None:
     if not all(same or (isinstance(entry, int) and entry) for same, entry in zip(kept, entries, strict=True)):
         return None
 
-    def fallback(arrays: list[Any]) -> list[Any]:
-        with blaming(node):
-            return find("Reshape").compute(arrays, {})
-
-    return Step("reshape", [x, np.where(kept, 0, entries).astype(np.int64)], node.outputs, fallback=fallback)
+    target = np.where(kept, 0, entries).astype(np.int64)
+    return Step("reshape", [x, target], node.outputs, stand_in=(node, find("Reshape")))
 
 
 def lower_requantized(view: View, node: ir.Node) -> Step | None:
