@@ -1,11 +1,14 @@
 """Checks of the C++ that need setup.py's flags for each instruction set.
 
-python -m tools.native tidy    clang-tidy
-python -m tools.native arm     the NEON kernels against the scalar ones, under qemu
+python -m tools.native tidy       clang-tidy
+python -m tools.native arm        the NEON kernels against the scalar ones, under qemu
+python -m tools.native memory     the Python tests of the extension, under ASan and UBSan
+python -m tools.native threads    the native test, under TSan
 """
 
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -17,6 +20,7 @@ import pybind11
 
 from setup import FLAGS, files, targets
 
+COMPILER = os.environ.get("CXX", "g++")
 COMMON = ["-std=c++17", "-Inative", *FLAGS.split(), "-Werror"]
 
 
@@ -37,18 +41,44 @@ def tidy() -> None:
     run_all([program, "--quiet", source, "--", *COMMON, *flags] for source, flags in jobs)
 
 
-def arm() -> None:
-    folder, compiler = Path("build", "arm"), "aarch64-linux-gnu-g++"
+def build_test(name: str, compiler: str, machine: str, options: list[str]) -> str:
+    folder = Path("build", name)
     folder.mkdir(parents=True, exist_ok=True)
-    jobs = [("portable", source, ["-O1"]) for source in files("*.cpp", "runtime", "steps", "tests")]
-    for name, flags in targets("aarch64").items():
-        jobs += [(name, source, flags) for source in files("*.cpp", "kernels")]
-    objects = [str(folder / f"{name}-{'-'.join(Path(source).parts)}.o") for name, source, _ in jobs]
+    jobs: list[tuple[str, str, list[str]]] = []
+    jobs += [("portable", source, ["-O1"]) for source in files("*.cpp", "runtime", "steps", "tests")]
+    for target, flags in targets(machine).items():
+        jobs += [(target, source, flags) for source in files("*.cpp", "kernels")]
+    objects = [str(folder / f"{target}-{'-'.join(Path(source).parts)}.o") for target, source, _ in jobs]
     pairs = zip(jobs, objects, strict=True)
-    run_all([compiler, *COMMON, *flags, "-c", source, "-o", output] for (_, source, flags), output in pairs)
-    run_all([[compiler, "-static", "-pthread", *objects, "-o", str(folder / "targets")]])
-    run_all([["qemu-aarch64", "-cpu", "max", str(folder / "targets")]])
+    run_all([compiler, *COMMON, *flags, *options, "-c", source, "-o", output] for (_, source, flags), output in pairs)
+    run_all([[compiler, *options, "-pthread", *objects, "-o", str(folder / "targets")]])
+    return str(folder / "targets")
+
+
+def arm() -> None:
+    run_all([["qemu-aarch64", "-cpu", "max", build_test("arm", "aarch64-linux-gnu-g++", "aarch64", ["-static"])]])
+
+
+def threads() -> None:
+    program = build_test("threads", COMPILER, platform.machine(), ["-O1", "-g1", "-fsanitize=thread"])
+    run_all([["setarch", "--addr-no-randomize", program]])  # it expects fewer random bits than new kernels use
+
+
+def memory() -> None:
+    """The package is copied, so that the ordinary extension stays where it is."""
+    folder, checks = Path("build", "memory").resolve(), "-fsanitize=address,undefined -fno-sanitize-recover=all"
+    build = [sys.executable, "setup.py", "--quiet", "build_ext", f"--build-temp={folder}/objects", f"--build-lib={folder}"]
+    subprocess.run(build, env=os.environ | {"SONNX_Q_CXXFLAGS": f"-O1 -g1 {checks}"}, check=True)
+    for name in ("sonnx_q", "tests"):
+        shutil.copytree(name, folder / name, ignore=shutil.ignore_patterns("*.so"), dirs_exist_ok=True)
+    shutil.copy("pyproject.toml", folder)
+    libraries = [subprocess.check_output([COMPILER, f"-print-file-name={name}"], text=True).strip() for name in ("libasan.so", "libstdc++.so")]
+    # Python itself leaks, and some tests ask for more memory than there is.
+    settings = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
+    tests = ["tests/runtime", "tests/formats", "tests/test_pack.py", "tests/test_bindings.py"]
+    command = [sys.executable, "-m", "pytest", "--quiet", "--capture=sys", *tests]
+    sys.exit(subprocess.call(command, cwd=folder, env=os.environ | settings))
 
 
 if __name__ == "__main__":
-    {"tidy": tidy, "arm": arm}[sys.argv[1]]()
+    {"tidy": tidy, "arm": arm, "memory": memory, "threads": threads}[sys.argv[1]]()

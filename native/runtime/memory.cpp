@@ -2,6 +2,10 @@
 
 #include <sys/mman.h>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include <cstdlib>
 #include <new>
 
@@ -92,6 +96,10 @@ std::shared_ptr<Storage> Arena::take(int64_t bytes, char*& data) {
   block->home = weak_from_this();
   block->own_bytes = bytes_of(block->size_class);
   data = block->data;
+#ifdef __SANITIZE_ADDRESS__
+  __asan_poison_memory_region(data, block->own_bytes);
+  __asan_unpoison_memory_region(data, bytes + kLine);
+#endif
   return block;
 }
 

@@ -42,7 +42,8 @@ void Plan::check_open(const std::vector<int>& values, int lowest) const {
 
 int Plan::add_constant(Tensor value) {
   check_open({}, 0);
-  constants_.emplace_back(value_count_, std::move(value));
+  constants_.push_back(std::move(value));
+  constant_values_.push_back(value_count_);
   return value_count_++;
 }
 
@@ -60,6 +61,7 @@ void Plan::seal(std::vector<int> outputs) {
   outputs_ = std::move(outputs);
   std::vector<bool> needed_later(value_count_);
   for (const int value : outputs_) needed_later[value] = true;
+  for (const int value : constant_values_) needed_later[value] = true;
   for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
     for (const auto* values : {&entry->outputs, &entry->inputs}) {
       for (const int value : *values) {
@@ -69,11 +71,32 @@ void Plan::seal(std::vector<int> outputs) {
       }
     }
   }
+  assign_slots();
   sealed_ = true;
 }
 
-void Plan::run_entry(const Entry& entry, Context& context, std::vector<Tensor>& slots, StepRecord* record) {
-  Values values(slots, entry.inputs, entry.outputs);
+// Renumbers values as `Values` reads them. A slot is used again once its value is dead, so that all stay in the cache.
+void Plan::assign_slots() {
+  std::vector<int> place(value_count_), vacant;
+  for (; slot_count_ < input_count_; ++slot_count_) place[slot_count_] = slot_count_;
+  for (size_t i = 0; i < constants_.size(); ++i) place[constant_values_[i]] = -2 - static_cast<int>(i);
+  const auto renumber = [&](std::vector<int>& values) {
+    for (int& value : values) value = value < 0 ? value : place[value];
+  };
+  for (Entry& entry : entries_) {
+    for (const int value : entry.outputs) {
+      if (vacant.empty()) vacant.push_back(slot_count_++);
+      place[value] = vacant.back();
+      vacant.pop_back();
+    }
+    for (auto* values : {&entry.inputs, &entry.outputs, &entry.dead}) renumber(*values);
+    vacant.insert(vacant.end(), entry.dead.begin(), entry.dead.end());
+  }
+  renumber(outputs_);
+}
+
+void Plan::run_entry(const Entry& entry, Context& context, std::vector<Tensor>& slots, StepRecord* record) const {
+  Values values(slots, constants_, entry.inputs, entry.outputs);
   if (!entry.step) return entry.fallback(context, values);
   try {
     entry.step(context, values);
@@ -90,9 +113,8 @@ std::vector<Tensor> Plan::run(const std::vector<Tensor>& inputs, const std::func
   require(sealed_, "a sealed plan");
   require(static_cast<int>(inputs.size()) == input_count_, "one value for each input");
   Context call = context();
-  std::vector<Tensor> slots(value_count_);
+  std::vector<Tensor> slots(slot_count_);
   std::copy(inputs.begin(), inputs.end(), slots.begin());
-  for (const auto& [value, constant] : constants_) slots[value] = constant;
 
   Clock::time_point last = Clock::now(), polled = last;
   for (const Entry& entry : entries_) {
@@ -109,7 +131,7 @@ std::vector<Tensor> Plan::run(const std::vector<Tensor>& inputs, const std::func
 
   std::vector<Tensor> results;
   results.reserve(outputs_.size());
-  for (const int value : outputs_) results.push_back(slots[value]);
+  for (const int value : outputs_) results.push_back(value >= 0 ? slots[value] : constants_[-2 - value]);
   slots.clear();
   for (Tensor& result : results) {
     if (result.type != Type::opaque && !can_hand_over(result)) {

@@ -45,14 +45,16 @@ class Plan {
   };
 
   void check_open(const std::vector<int>& values, int lowest) const;
-  static void run_entry(const Entry& entry, Context& context, std::vector<Tensor>& slots, StepRecord* record);
+  void assign_slots();
+  void run_entry(const Entry& entry, Context& context, std::vector<Tensor>& slots, StepRecord* record) const;
 
   const Kernels& kernels_;
-  int threads_, input_count_, value_count_;
+  int threads_, input_count_, value_count_, slot_count_ = 0;
   bool sealed_ = false;
   std::shared_ptr<Arena> arena_ = std::make_shared<Arena>();
   WeightStore store_;
-  std::vector<std::pair<int, Tensor>> constants_;
+  std::vector<Tensor> constants_;
+  std::vector<int> constant_values_;
   std::vector<Entry> entries_;
   std::vector<int> outputs_;
 };

@@ -32,15 +32,17 @@ class Settings {
 // The values that a step reads and writes in one call.
 class Values {
  public:
-  Values(std::vector<Tensor>& slots, const std::vector<int>& inputs, const std::vector<int>& outputs)
-      : slots_(slots), inputs_(inputs), outputs_(outputs) {}
+  // An input is a place among the slots, -1 if it is absent, or -2 - i for constant i.
+  Values(std::vector<Tensor>& slots, const std::vector<Tensor>& constants, const std::vector<int>& inputs,
+         const std::vector<int>& outputs)
+      : slots_(slots), constants_(constants), inputs_(inputs), outputs_(outputs) {}
 
   int size() const { return static_cast<int>(inputs_.size()); }
   int output_count() const { return static_cast<int>(outputs_.size()); }
-  bool has(int i) const { return i < size() && inputs_[i] >= 0; }
+  bool has(int i) const { return i < size() && inputs_[i] != -1; }
   const Tensor& any(int i) const {
     require(has(i), "more inputs");
-    return slots_[inputs_[i]];
+    return inputs_[i] >= 0 ? slots_[inputs_[i]] : constants_[-2 - inputs_[i]];
   }
   const Tensor& operator[](int i) const {
     require(any(i).type != Type::opaque, "a tensor of numbers");
@@ -52,6 +54,7 @@ class Values {
 
  private:
   std::vector<Tensor>& slots_;
+  const std::vector<Tensor>& constants_;
   const std::vector<int>&inputs_, &outputs_;
 };
 

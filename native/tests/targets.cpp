@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstring>
 #include <random>
+#include <thread>
 
 #include "runtime/plan.hpp"
 
@@ -49,6 +50,33 @@ class Checks {
       for (const auto& [name, text] : texts) std::printf(", %s %s", name.c_str(), text.c_str());
       std::printf("\n");
     }
+  }
+
+  // Four callers share one plan, its arena and the pool.
+  void concurrently() {
+    const Tensor x = random(Type::f32, {200, 64});
+    Plan plan(available_targets().back(), 3, 1);
+    Context context = plan.context();
+    Settings settings(context, plan.store());
+    settings.texts = {{"kind", "floats"}};
+    settings.tensors = {{"weights", random(Type::f32, {1, 1, 64, 64})}};
+    int value = 0;
+    for (const char* kind : {"linear", "softmax", "linear", "normalize"})
+      value = plan.add_step(make_step(kind, settings), {}, {value}, 1);
+    plan.seal({value});
+    const auto run_once = [&] { return plan.run({x}, [] {}, nullptr)[0]; };
+    const Tensor expected = run_once();
+    std::atomic<bool> same = true;
+    std::vector<std::thread> callers(4);
+    for (std::thread& caller : callers) {
+      caller = std::thread([&] {
+        for (int i = 0; i < 50; ++i) {
+          if (std::memcmp(run_once().data, expected.data, 4 * expected.count()) != 0) same = false;
+        }
+      });
+    }
+    for (std::thread& caller : callers) caller.join();
+    ++(same ? passed : failed);
   }
 
   int passed = 0, failed = 0;
@@ -178,6 +206,7 @@ int main() {
   sonnx::check_elementwise(check);
   sonnx::check_rows(check);
   sonnx::check_packing(check);
+  check.concurrently();
   for (const sonnx::Kernels& target : sonnx::available_targets()) std::printf("%s ", target.name);
   std::printf("\n%d passed, %d failed\n", check.passed, check.failed);
   return check.failed == 0 && check.passed > 0 ? 0 : 1;
