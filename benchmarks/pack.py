@@ -1,4 +1,4 @@
-"""Each `pack` function on 16M elements, against NumPy's copy of the wide array. Exits with 1 if one is slower.
+"""Each `pack` function on 16M elements, against NumPy's copy of the wide array. Fails if one is slower.
 
 python -m benchmarks.pack
 """

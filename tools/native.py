@@ -50,31 +50,54 @@ def build_test(name: str, compiler: str, machine: str, options: list[str]) -> st
         jobs += [(target, source, flags) for source in files("*.cpp", "kernels")]
     objects = [str(folder / f"{target}-{'-'.join(Path(source).parts)}.o") for target, source, _ in jobs]
     pairs = zip(jobs, objects, strict=True)
-    run_all([compiler, *COMMON, *flags, *options, "-c", source, "-o", output] for (_, source, flags), output in pairs)
+    run_all(
+        [compiler, *COMMON, *flags, *options, "-c", source, "-o", output]
+        for (_, source, flags), output in pairs
+    )
     run_all([[compiler, *options, "-pthread", *objects, "-o", str(folder / "targets")]])
     return str(folder / "targets")
 
 
 def arm() -> None:
-    run_all([["qemu-aarch64", "-cpu", "max", build_test("arm", "aarch64-linux-gnu-g++", "aarch64", ["-static"])]])
+    run_all(
+        [["qemu-aarch64", "-cpu", "max", build_test("arm", "aarch64-linux-gnu-g++", "aarch64", ["-static"])]]
+    )
 
 
 def threads() -> None:
     program = build_test("threads", COMPILER, platform.machine(), ["-O1", "-g1", "-fsanitize=thread"])
-    run_all([["setarch", "--addr-no-randomize", program]])  # it expects fewer random bits than new kernels use
+    run_all(
+        [["setarch", "--addr-no-randomize", program]]
+    )  # it expects fewer random bits than new kernels use
 
 
 def memory() -> None:
     """The package is copied, so that the ordinary extension stays where it is."""
-    folder, checks = Path("build", "memory").resolve(), "-fsanitize=address,undefined -fno-sanitize-recover=all"
-    build = [sys.executable, "setup.py", "--quiet", "build_ext", f"--build-temp={folder}/objects", f"--build-lib={folder}"]
+    folder, checks = (
+        Path("build", "memory").resolve(),
+        "-fsanitize=address,undefined -fno-sanitize-recover=all",
+    )
+    build = [
+        sys.executable,
+        "setup.py",
+        "--quiet",
+        "build_ext",
+        f"--build-temp={folder}/objects",
+        f"--build-lib={folder}",
+    ]
     subprocess.run(build, env=os.environ | {"SONNX_Q_CXXFLAGS": f"-O1 -g1 {checks}"}, check=True)
     for name in ("sonnx_q", "tests"):
         shutil.copytree(name, folder / name, ignore=shutil.ignore_patterns("*.so"), dirs_exist_ok=True)
     shutil.copy("pyproject.toml", folder)
-    libraries = [subprocess.check_output([COMPILER, f"-print-file-name={name}"], text=True).strip() for name in ("libasan.so", "libstdc++.so")]
+    libraries = [
+        subprocess.check_output([COMPILER, f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
     # Python itself leaks, and some tests ask for more memory than there is.
-    settings = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
+    settings = {
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
+    }
     tests = ["tests/runtime", "tests/formats", "tests/test_pack.py", "tests/test_bindings.py"]
     command = [sys.executable, "-m", "pytest", "--quiet", "--capture=sys", *tests]
     sys.exit(subprocess.call(command, cwd=folder, env=os.environ | settings))

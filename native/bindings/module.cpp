@@ -33,7 +33,8 @@ Step native_step(Plan& plan, const std::string& kind, const py::dict& given) {
 }
 
 Step python_step(const py::function& function) {
-  return [function](Context&, Values& v) {
+  return [function](Context& context, Values& v) {
+    context.team.dismiss();  // the function may run a plan of its own
     const py::gil_scoped_acquire gil;
     py::list inputs;
     for (int i = 0; i < v.size(); ++i) inputs.append(v.has(i) ? object_from(v.any(i)) : py::none());

@@ -148,8 +148,9 @@ class Pool {
   int started_ = 1;
 };
 
-Team::~Team() {
+void Team::dismiss() {
   if (present_ > 1) pool_->release();
+  present_ = 0;
 }
 
 bool Team::gather() {

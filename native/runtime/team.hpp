@@ -15,7 +15,10 @@ class Team {
   explicit Team(int threads) : wanted_(threads) {}
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
-  ~Team();
+  ~Team() { dismiss(); }
+
+  // Lets other calls have the workers until there is more to share.
+  void dismiss();
 
   // An upper bound on the `thread` that a task is given.
   int size() const { return wanted_; }

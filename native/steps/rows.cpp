@@ -8,7 +8,7 @@
 namespace sonnx {
 namespace {
 
-const Tensor& of_floats(const Tensor& x) {
+Tensor of_floats(Tensor x) {
   require(is_float(x.type), "float32, float16 or bfloat16");
   return x;
 }
@@ -100,7 +100,7 @@ Step reduce(const Settings& settings) {
   const bool mean = settings.text("kind") == "mean", keep = settings.integer("keepdims", 1) != 0;
   return [=, axes = settings.integers("axes"), from = settings.integer("first_axis")](Context& context, Values& v) {
     constexpr int64_t kLongestChain = 16384;  // one running sum of more would lose accuracy
-    const Tensor& given = of_floats(v[0]);
+    const Tensor given = of_floats(v[0]);
     Dims marks = Dims::filled(given.rank(), 0), kept, reduced, shape;
     for (const int64_t axis : axes) require(marks[given.axis(axis)]++ == 0, "distinct axes");
     for (int i = 0; i < given.rank(); ++i) {

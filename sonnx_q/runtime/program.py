@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ import onnx_ir as ir
 from sonnx_q._machine import Declined, TooLarge, new_plan
 from sonnx_q.core.replay import blaming
 from sonnx_q.errors import InputError, InvalidModelError
-from sonnx_q.formats.dtypes import Array
 from sonnx_q.graph.nodes import describe, dtype_of
+from sonnx_q.runtime.bodies import Run
 from sonnx_q.runtime.profile import Profile, StepProfile
 from sonnx_q.runtime.rewrites import rewrite
 from sonnx_q.runtime.rules.types import MOST_AXES, MOVABLE
@@ -24,12 +25,25 @@ from sonnx_q.runtime.view import View, rank_of
 class Program:
     """Takes over a normalized graph, and maps checked inputs to outputs that belong to the caller."""
 
-    def __init__(self, graph: ir.Graph, threads: int | None, precision: str) -> None:
-        self._plan = new_plan(len(graph.inputs), threads)
-        self._view = rewrite(graph)
-        self._numbers = {value: number for number, value in enumerate(graph.inputs)}
+    def __init__(
+        self,
+        graph: ir.Graph,
+        threads: int | None,
+        precision: str,
+        outer: View | None = None,
+        captured: Sequence[ir.Value] = (),
+    ) -> None:
+        inputs = [*graph.inputs, *captured]
+        self._plan = new_plan(len(inputs), threads)
+        self._view = rewrite(graph, outer)
+        self._numbers = {value: number for number, value in enumerate(inputs)}
         self._steps: list[Step] = []
-        for step in select(self._view, list(graph.outputs), precision == "fast"):
+
+        def compile_body(body: ir.Graph, outside: list[ir.Value]) -> Run:
+            program = Program(body, threads, precision, self._view, outside)
+            return partial(program._call, program._plan.run)
+
+        for step in select(self._view, list(graph.outputs), precision == "fast", compile_body):
             self._add(step)
         self._plan.seal([self._number(value) for value in graph.outputs])
         # The plan hands these through as the objects they are, which may be an input or a constant.
@@ -62,7 +76,7 @@ class Program:
         nodes = step.stand_in[:1] if step.stand_in else self._view.between(given, step.outputs, folded=False)
         return tuple(dict.fromkeys(map(describe, nodes)))
 
-    def _call(self, method: Callable[[Sequence[Any]], list[Any]], inputs: Sequence[Any]) -> list[Any]:
+    def _call(self, method: Run, inputs: Sequence[Any]) -> list[Any]:
         try:
             return method(inputs)
         except TooLarge as error:
@@ -100,7 +114,7 @@ def _fallback(
     view: View,
     inputs: Sequence[Operand],
     outputs: Sequence[ir.Value],
-    stand_in: tuple[ir.Node, Callable[..., Array]] | None,
+    stand_in: tuple[ir.Node, Callable[..., Any]] | None,
 ) -> Callable[[list[Any]], list[Any]]:
     nodes: list[ir.Node] | None = None
 
@@ -108,7 +122,8 @@ def _fallback(
         nonlocal nodes
         if stand_in:
             with blaming(stand_in[0]):
-                return [stand_in[1](*arrays)]
+                result = stand_in[1](*arrays)
+                return list(result) if isinstance(result, tuple) else [result]
         given = {x: array for x, array in zip(inputs, arrays, strict=True) if isinstance(x, ir.Value)}
         if nodes is None:
             nodes = view.between(given, outputs, folded=True)

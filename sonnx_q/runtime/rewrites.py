@@ -156,14 +156,13 @@ def _stays_unfolded(weight: ir.Value) -> bool:
 
 
 def _keep_narrow(view: View, node: ir.Node) -> None:
-    """4-bit weights that no kernel reads as they are get decoded in each run, and are still not held wide."""
-    weight = operands(node, 2)[1]
-    if view.is_constant(weight) and (found := dequantization_of(weight)):
-        transposed = bool(attributes(node).get("transB"))
-        if dtype_of(found[0].inputs[0]) in NIBBLES and isinstance(
-            narrow_matrix(view, weight, transposed), str
-        ):
-            found[0].meta[NOT_FOLDED] = True
+    """4-bit weights that no kernel reads as they are get decoded in each run, and so are never held wide."""
+    for position, weight in enumerate(operands(node, 2)):
+        found = dequantization_of(weight) if view.is_constant(weight) else None
+        if found and dtype_of(found[0].inputs[0]) in NIBBLES and not view.is_constant(node.outputs[0]):
+            transposed = bool(attributes(node).get("transB"))
+            if position == 0 or isinstance(narrow_matrix(view, weight, transposed), str):
+                found[0].meta[NOT_FOLDED] = True
 
 
 def _settle(node: ir.Node) -> Sequence[ir.Value]:
@@ -177,15 +176,15 @@ def _settle(node: ir.Node) -> Sequence[ir.Value]:
     return node.outputs
 
 
-def rewrite(graph: ir.Graph) -> View:
+def rewrite(graph: ir.Graph, outer: View | None) -> View:
     """Changes the graph, and gives the view of what it has become."""
-    view, changed = View(graph), False
+    view, changed = View(graph, outer), False
     planned = []
     for node in view.nodes:
         if not node.domain and node.op_type in ("MatMul", "Gemm"):
             with blaming(node, InvalidModelError):
                 _keep_narrow(view, node)
-            changed |= _stays_unfolded(operands(node, 2)[1])
+            changed |= any(map(_stays_unfolded, operands(node, 2)))
         rule = _REWRITES.get((node.domain, node.op_type))
         if (
             rule
@@ -201,4 +200,4 @@ def rewrite(graph: ir.Graph) -> View:
                 result.shape = node.outputs[0].shape or result.shape  # later nodes share its symbols
                 builder.replace_with([result])
                 changed = True
-    return View(graph) if changed else view
+    return View(graph, outer) if changed else view

@@ -3,14 +3,15 @@
 import onnx_ir as ir
 
 from sonnx_q.graph.nodes import reads_of
+from sonnx_q.runtime import bodies
 from sonnx_q.runtime.rules import attention, elementwise, moves, norms, products, reductions
 from sonnx_q.runtime.step import Step
 from sonnx_q.runtime.view import View
 
 
 class _Selector:
-    def __init__(self, view: View, fast: bool) -> None:
-        self._view, self._fast = view, fast
+    def __init__(self, view: View, fast: bool, compile_body: bodies.Compile) -> None:
+        self._view, self._fast, self._compile_body = view, fast, compile_body
         self._fused: dict[ir.Node, Step | None] = {}
 
     def fused(self, node: ir.Node) -> Step | None:
@@ -31,12 +32,14 @@ class _Selector:
                 return [step]
             if steps := elementwise.lower(view, node, lambda other: self.fused(other) is not None):
                 return steps
+            if step := bodies.lower(view, node, self._compile_body):
+                return [step]
         return [Step(None, list(dict.fromkeys(reads_of(node))), node.outputs)]
 
 
-def select(view: View, outputs: list[ir.Value], fast: bool) -> list[Step]:
+def select(view: View, outputs: list[ir.Value], fast: bool, compile_body: bodies.Compile) -> list[Step]:
     """Nodes that no step needs, because they are dead, folded or inside a pattern, are never lowered."""
-    selector, needed = _Selector(view, fast), set(outputs)
+    selector, needed = _Selector(view, fast, compile_body), set(outputs)
     chosen: list[Step] = []
     for node in reversed(view.nodes):
         if any(y in needed and not view.is_constant(y) for y in node.outputs):

@@ -27,8 +27,8 @@ class Step:
     settings: Settings = field(default_factory=dict)
     weights: Callable[[], Settings] = dict
     """More settings, read only while the step is built, so that one weight at a time is in memory."""
-    stand_in: tuple[ir.Node, Callable[..., Array]] | None = None
-    """Where the graph's own nodes do not lead from the inputs to the output: a node to name, and a function."""
+    stand_in: tuple[ir.Node, Callable[..., Any]] | None = None
+    """In place of that replay: a node to name, and a function that gives an output or a tuple of them."""
     detail: str = ""
     note: str = ""
     """Why a quantized node missed its fast kernel."""

@@ -56,8 +56,10 @@ def may_broadcast(value: ir.Value, against: ir.Value) -> bool:
 
 
 class View:
-    def __init__(self, graph: ir.Graph) -> None:
-        self.nodes = list(graph)
+    """Of an `outer` graph, a subgraph's view sees the constants; other values from there are inputs to it."""
+
+    def __init__(self, graph: ir.Graph, outer: "View | None" = None) -> None:
+        self.nodes, self._outer = list(graph), outer
         self._position = {node: i for i, node in enumerate(self.nodes)}
         self._readers: dict[ir.Value, set[ir.Node | None]] = defaultdict(set)
         self._folded: set[ir.Value] = set()
@@ -83,7 +85,19 @@ class View:
                 self._cache[value] = entries.astype(np.int64)
 
     def is_constant(self, value: ir.Value | None) -> bool:
-        return value is not None and (value.const_value is not None or value in self._folded)
+        if value is None:
+            return False
+        return value.const_value is not None or value in self._folded or self._is_outer_constant(value)
+
+    def _is_outer_constant(self, value: ir.Value) -> bool:
+        return self._outer is not None and self._outer.is_constant(value)
+
+    def node_of(self, value: ir.Value | None) -> ir.Node | None:
+        """The standard node that makes `value`, if the plan can do without it."""
+        node = None if value is None else value.producer()
+        return (
+            node if node and not node.domain and (node in self._position or self.is_constant(value)) else None
+        )
 
     def is_read(self, value: ir.Value) -> bool:
         return bool(self._readers.get(value))
@@ -93,8 +107,8 @@ class View:
 
     def producer(self, value: ir.Value | None, *op_types: str, readers: int | None = None) -> ir.Node | None:
         """The standard node of one of these types that makes `value`, if at most `readers` nodes read it."""
-        node = None if value is None else value.producer()
-        if value is None or node is None or node.domain or node.op_type not in op_types:
+        node = self.node_of(value)
+        if value is None or node is None or node.op_type not in op_types:
             return None
         fits = value is node.outputs[0] and (readers is None or self.reader_count(value) <= readers)
         return node if fits else None
@@ -103,6 +117,8 @@ class View:
         """A constant's value. It may be a view of a file."""
         if value in self._cache:
             return self._cache[value]
+        if self._outer is not None and self._outer.is_constant(value):
+            return self._outer.array(value)
         array = constant_of(value) if value.const_value is not None else self.evaluate({}, [value])[0]
         if isinstance(array, np.ndarray) and array.nbytes <= _MOST_BYTES_CACHED:
             array = self._cache[value] = array.copy()
@@ -130,7 +146,13 @@ class View:
         while pending:
             value = pending.pop()
             node = value.producer()
-            if node is None or node in found or value in given or value in self._cache:
+            if (
+                node is None
+                or node not in self._position
+                or node in found
+                or value in given
+                or value in self._cache
+            ):
                 continue
             if folded or value not in self._folded:
                 found.add(node)
@@ -146,6 +168,7 @@ class View:
         scope = {value: constant(data) for value, data in given.items()}
         with no_record():
             for node in nodes:
-                scope.update({x: constant(self._cache[x]) for x in reads_of(node) if x in self._cache})
+                known = [x for x in reads_of(node) if x in self._cache or self._is_outer_constant(x)]
+                scope.update({x: constant(self.array(x)) for x in known if x not in scope})
                 replay_node(node, scope)
         return [scope[value].data for value in wanted]

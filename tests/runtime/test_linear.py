@@ -105,6 +105,10 @@ def test_blocks_across_the_columns_are_decoded_in_each_run(reader):
     assert "blocks along its rows" in rep.profile([normal(3, 20)])[-1].note
 
 
+def test_4_bit_weights_on_the_left_are_decoded_in_each_run():
+    check(TWO_DQ + "y = MatMul(d, x)", {"x": normal(32, 3)}, nvfp4(20, 32), ["spread", "map", "matmul"])
+
+
 @pytest.mark.parametrize(("rows", "depth", "columns"), SHAPES[1:4])
 @pytest.mark.parametrize("block", [8, 48, 256])
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.uint2, np.int8, np.uint8])

@@ -1,4 +1,4 @@
-"""Random graphs: the plan against the NumPy definitions, and both against ONNX Runtime without its rewrites."""
+"""Random graphs: the plan against the NumPy definitions, and both against ONNX Runtime."""
 
 import ml_dtypes
 import numpy as np
@@ -16,7 +16,7 @@ CODES = [np.int8, np.uint8, np.int16, np.uint16, ml_dtypes.int4, ml_dtypes.uint4
 class Sketch:
     """A graph that grows by a node or a few at a time. Each value's shape is known.
 
-    Until `inexact`, all numbers are small multiples of a power of two, so that sums are exact in any order and
+    Until `inexact`, numbers are small multiples of a power of two, so that sums are exact in any order and
     a quantization's ties fall alike in every runtime. After that nothing is quantized.
     """
 

@@ -122,8 +122,8 @@ def _batch_broadcasts(*tensors: ir.Value) -> bool:
 
 def _half_of(view: View, value: ir.Value | None) -> tuple[ir.Value, int, int] | None:
     """x, which half of its last axis `value` is, and the size of a half."""
-    node = None if value is None else value.producer()
-    if value is None or node is None or node.domain or node.op_type not in ("Slice", "Split"):
+    node = view.node_of(value)
+    if value is None or node is None or node.op_type not in ("Slice", "Split"):
         return None
     x, starts, ends, axes, steps = operands(node, 5)
     size, own = (sizes_of(x) or (None,))[-1], (sizes_of(value) or (None,))[-1]

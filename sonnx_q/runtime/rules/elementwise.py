@@ -104,7 +104,7 @@ class _Chain:
 
     def _value(self, value: ir.Value) -> int:
         if value not in self._known:
-            node = value.producer()
+            node = self._view.node_of(value)
             if node is not None and self._joins(node, value):
                 self._nodes_left -= 1
                 self._known[value] = self._rounded(self._compute(node), dtype_of(value))
