@@ -58,7 +58,11 @@ def match_values(
         if node.op_type == "QuantizeLinear" and _lost_its_activation(x, producers):
             by_name[str(x.name)], coded[y] = y, codes
         elif (name := str(y.name).removesuffix("_quantized")) in producers and name not in by_name:
-            by_name[_past_dropped_activation(producers[name], names) or name], coded[y] = y, codes
+            # A DequantizeLinear may carry the name of the activation that these codes absorbed.
+            wide = {
+                reader.outputs[0].name for reader in y.consumers() if reader.op_type == "DequantizeLinear"
+            }
+            by_name[_past_dropped_activation(producers[name], names - wide) or name], coded[y] = y, codes
     return {y: name for name, y in by_name.items()}, coded
 
 
@@ -91,7 +95,7 @@ def layer_behind(node: ir.Node, matched: Collection[str]) -> ir.Node:
             return each
         producers = [x.producer() for x in reads_of(each) if x.name not in matched]
         nodes += [producer for producer in producers if producer is not None and producer not in nodes]
-    return node
+    return nodes[1] if node.op_type in _SATURATING and len(nodes) > 1 else node
 
 
 def next_matched(start: ir.Value, matched: Mapping[ir.Value, str]) -> set[str]:

@@ -51,14 +51,17 @@ def test_own_and_accumulated_errors_and_clipping_by_hand():
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
-def test_a_model_quantized_by_onnxruntime(form, tmp_path):
+@pytest.mark.parametrize("pool", ["GlobalAveragePool", "GlobalLpPool"])  # it leaves the second wide
+def test_a_model_quantized_by_onnxruntime(form, pool, tmp_path):
     class Reader(quantization.CalibrationDataReader):
         feeds = iter(images(0))
 
         def get_next(self):
             return next(self.feeds, None)
 
-    onnx.save(resnet(), wide := tmp_path / "wide.onnx")
+    model = resnet()
+    model.graph.node[-3].op_type = pool
+    onnx.save(model, wide := tmp_path / "wide.onnx")
     options = {
         "quant_format": quantization.QuantFormat[form],
         "activation_type": quantization.QuantType.QUInt8,
@@ -66,7 +69,7 @@ def test_a_model_quantized_by_onnxruntime(form, tmp_path):
     quantization.quantize_static(wide, narrow := tmp_path / "narrow.onnx", Reader(), **options)
     sound = sonnx_q.compare(wide, narrow, images(0))
     assert sound.ranked[0].own_error < 0.03
-    assert max(layer.clipped for layer in sound.layers) < 0.01
+    assert max(x.clipped for x in sound.layers if x.op_type in ("Conv", "Add")) < 0.01  # a Relu is no loss
     spoil(changed := onnx.load(narrow), "w1_scale", 0.5)
     report = sonnx_q.compare(wide, changed, images(0))
     assert report.ranked[0].name == "inner_node"

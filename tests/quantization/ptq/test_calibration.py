@@ -9,7 +9,7 @@ from onnx.helper import make_node
 
 import sonnx_q
 from sonnx_q import InputError, UnsupportedError
-from tests.networks import error_of, mlp, network, normal, tokens
+from tests.networks import error_of, images, mlp, network, normal, resnet, tokens
 
 
 def test_memory_does_not_grow_with_the_number_of_feeds():
@@ -164,3 +164,9 @@ def test_a_mask_of_infinities_and_stale_inner_shapes_do_not_stop_calibration():
         port.type.tensor_type.shape.dim[0].dim_param = "batch"
     feeds = [{"x": np.maximum(normal(2, 50, 32), 0)}]
     assert error_of(sonnx_q.quantize(model, "int8", feeds), model, feeds) < 0.03
+
+
+def test_the_budget_holds_for_an_integer_network():
+    free = error_of(sonnx_q.quantize(resnet(), "int8", images(0)), resnet(), images(0))
+    quantized = sonnx_q.quantize(resnet(), "int8", images(0), max_error=free / 2)
+    assert 0 < error_of(quantized, resnet(), images(0)) <= free / 2

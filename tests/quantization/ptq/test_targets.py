@@ -129,3 +129,11 @@ def test_tensorrt_gets_positive_int4_scales_in_its_block_size():
     (scale,) = (numpy_helper.to_array(w) for w in quantized.graph.initializer if w.name == "w0_scale")
     assert scale.shape == (2, 128)
     assert (scale > 0).all()
+
+
+def test_onnxruntime_takes_int4_activations():
+    (feed,) = sentences(0, 1)
+    quantized = sonnx_q.quantize(transformer_block(), "int4", activations=True, target="onnxruntime")
+    expected = sonnx_q.prepare(quantized, threads=1).run(feed)
+    assert len(quantized_values(quantized)) == 2
+    assert distance(optimizing_session(quantized).run(None, feed), expected) < 0.01
