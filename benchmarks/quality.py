@@ -21,20 +21,13 @@ from sonnx_q.formats.dtypes import Array
 from sonnx_q.graph.source import ModelOrPath
 
 ROWS = {
-    "resnet50": ["int8:minmax", "int8:percentile", "int8:entropy", "int8:mse", "int8", "fp8"],
-    "vit": ["int8:minmax", "int8:mse", "int8:smoothquant", "int8"],
+    "resnet50": ["int8:minmax", "int8:percentile", "int8:entropy", "int8:mse", "int8"],
+    "vit": ["int8:minmax", "int8:smoothquant", "int8"],
     "minilm": [
-        "int8:minmax",
-        "int8:smoothquant",
-        "int8",
-        "fp8:minmax",
-        "fp8",
-        "int4:rtn",
-        "int4:awq",
-        "int4:gptq",
-        "int4",
+        *("int8:minmax", "int8:mse", "int8:smoothquant", "int8", "fp8"),
+        *("int4:rtn", "int4:awq", "int4:gptq", "int4", "nvfp4", "mxfp4"),
     ],
-    "smollm2": ["int4:rtn", "int4", "nvfp4:rtn", "nvfp4", "mxfp4:rtn", "mxfp4"],
+    "smollm2": ["int4:rtn", "int4"],
 }
 
 
