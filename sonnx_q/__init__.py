@@ -1,23 +1,29 @@
 """A two-way bridge between a SINGA-style training framework and ONNX, made for quantized models."""
 
-from sonnx_q import (
-    autocast,
-    autograd,
-    device,
-    layer,
-    model,
-    opt,
-    pack,
-    quantization,
-    singa_wrap,
-    sonnx,
-    tensor,
-)
+import importlib
+from typing import TYPE_CHECKING
+
 from sonnx_q.errors import InputError, InvalidModelError, SonnxError, UnsupportedError
-from sonnx_q.quantization.ptq.api import quantize
-from sonnx_q.report.comparison import compare
-from sonnx_q.sonnx.backend import prepare, run_model, run_node, supports_device
-from sonnx_q.sonnx.frontend import to_onnx
+
+if TYPE_CHECKING:
+    from sonnx_q import (
+        autocast,
+        autograd,
+        device,
+        layer,
+        model,
+        opt,
+        pack,
+        quantization,
+        report,
+        singa_wrap,
+        sonnx,
+        tensor,
+    )
+    from sonnx_q.quantization.ptq.api import quantize
+    from sonnx_q.report.comparison import compare
+    from sonnx_q.sonnx.backend import prepare, run_model, run_node, supports_device
+    from sonnx_q.sonnx.frontend import to_onnx
 
 __all__ = [
     "InputError",
@@ -35,6 +41,7 @@ __all__ = [
     "prepare",
     "quantization",
     "quantize",
+    "report",
     "run_model",
     "run_node",
     "singa_wrap",
@@ -43,3 +50,27 @@ __all__ = [
     "tensor",
     "to_onnx",
 ]
+
+_HOMES_OF_FUNCTIONS = {
+    "compare": "report.comparison",
+    "prepare": "sonnx.backend",
+    "quantize": "quantization.ptq.api",
+    "run_model": "sonnx.backend",
+    "run_node": "sonnx.backend",
+    "supports_device": "sonnx.backend",
+    "to_onnx": "sonnx.frontend",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        """Import on first use, so that `sonnx-q --help` does not wait for NumPy and ONNX."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_HOMES_OF_FUNCTIONS.get(name, name)}")
+        globals()[name] = found = getattr(module, name) if name in _HOMES_OF_FUNCTIONS else module
+        return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
