@@ -16,7 +16,7 @@ def feeds_of(data: Any) -> Iterator[Any]:
     """One feed at a time, from a feed, an iterable of feeds, an .npz file or a folder of them."""
     feed = None
     for feed in _listed(data):
-        yield _read(Path(feed)) if isinstance(feed, str | os.PathLike) else feed
+        yield read_npz(Path(feed)) if isinstance(feed, str | os.PathLike) else feed
     if feed is None:
         raise InputError("calibration_data holds no feed")
 
@@ -33,7 +33,7 @@ def _listed(data: Any) -> Iterable[Any]:
     return data
 
 
-def _read(path: Path) -> dict[str, Array]:
+def read_npz(path: Path) -> dict[str, Array]:
     try:
         with path.open("rb") as file:
             if not zipfile.is_zipfile(file):

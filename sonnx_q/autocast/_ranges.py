@@ -1,6 +1,6 @@
 """Run a model, and keep of each float32 value only its largest magnitude and its shape."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,10 @@ import onnx_ir as ir
 from sonnx_q.autocast._prepare import is_unknown
 from sonnx_q.autocast._types import log, peak_of
 from sonnx_q.errors import InputError
-from sonnx_q.formats.dtypes import FLOAT32, Array, is_float
-from sonnx_q.graph.nodes import describe, dtype_of, nodes_of, reads_of, subgraphs_of
+from sonnx_q.formats.dtypes import FLOAT32
+from sonnx_q.graph.nodes import describe, nodes_of, reads_of, subgraphs_of
 from sonnx_q.sonnx.observe import Observer
+from sonnx_q.sonnx.random_feeds import random_feeds
 
 _OPEN_SIZES = (16, 1, 224)  # tried in turn: a sequence, a size that broadcasts, the side of an image
 
@@ -32,7 +33,7 @@ def measure(model: ir.Model, feeds: Iterable[Any] | None) -> dict[str, Range]:
     errors = []
     for size in _OPEN_SIZES:
         try:
-            return _ranges(observer, list(_random_feeds(inputs, size)))
+            return _ranges(observer, list(random_feeds(inputs, size)))
         except InputError as error:
             errors.append(error)
     raise InputError(
@@ -68,28 +69,3 @@ def _runnable_part(model: ir.Model) -> ir.Model:
         graph.outputs[:] = [y for y in graph.outputs if y not in lost]
         graph.remove(dropped, safe=False)
     return model
-
-
-def _random_feeds(inputs: list[ir.Value], open_size: int) -> Iterator[dict[str, Array]]:
-    """Floats in [-1, 1] and integers 0 or 1. A second feed flips the booleans, for the other branches."""
-    random, feed = np.random.default_rng(0), {}
-    batches = {x.shape[0] for x in inputs if x.shape is not None and len(x.shape) > 1}
-    for x in inputs:
-        if (dtype := dtype_of(x)) is None or dtype.kind == "O" or x.shape is None:
-            raise InputError(f"input {x.name!r} is not a tensor of numbers with a known rank")
-        shape = [
-            n if isinstance(n, int) and n >= 0 else 1 if _is_batch(n, axis, batches) else open_size
-            for axis, n in enumerate(x.shape)
-        ]
-        if is_float(dtype):
-            feed[str(x.name)] = random.uniform(-1, 1, shape).astype(dtype)
-        else:
-            drawn = random.integers(0, 2, shape)
-            feed[str(x.name)] = (drawn if drawn.size > 1 else np.ones_like(drawn)).astype(dtype)
-    yield feed
-    if flipped := {name: np.asarray(~x) for name, x in feed.items() if x.dtype == bool}:
-        yield feed | flipped
-
-
-def _is_batch(size: int | ir.SymbolicDim, axis: int, batches: set[int | ir.SymbolicDim]) -> bool:
-    return size in batches and (axis == 0 or (isinstance(size, ir.SymbolicDim) and size.value is not None))

@@ -1,6 +1,6 @@
 """Tools that turn models into findings."""
 
 from sonnx_q.report.comparison import compare
-from sonnx_q.report.findings import Comparison, LayerFinding, NonFinite, OutputFinding
+from sonnx_q.report.findings import Comparison, LayerFinding, NonFinite, OutputFinding, RangeFinding
 
-__all__ = ["Comparison", "LayerFinding", "NonFinite", "OutputFinding", "compare"]
+__all__ = ["Comparison", "LayerFinding", "NonFinite", "OutputFinding", "RangeFinding", "compare"]

@@ -1,16 +1,19 @@
-"""Count the values that QuantizeLinear nodes saturate."""
+"""Measure values against the range of the narrow format that holds them."""
 
-from collections import Counter
+import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.formats.dtypes import FLOAT32, Array, DType, is_integer, limits
+from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, DType, is_integer, limits
 from sonnx_q.formats.linear import spread
 from sonnx_q.graph.nodes import constant_of
+from sonnx_q.report.distance import is_float_tensor
+from sonnx_q.report.findings import RangeFinding
 from sonnx_q.report.matching import Codes
 
 
@@ -19,6 +22,27 @@ def _reach(element: DType) -> tuple[float, float]:
     low, high = limits(element)
     step = 1 if is_integer(element) else 2 ** (np.floor(np.log2(high)) - ml_dtypes.finfo(element).nmant)
     return low - step / 2, high + step / 2
+
+
+@dataclass
+class _Tally:
+    element: DType
+    lowest: float = math.inf
+    highest: float = -math.inf
+    clipped: int = 0
+    seen: int = 0
+
+    def add(self, codes: Array) -> None:
+        low, high = map(np.float64, _reach(self.element))
+        self.clipped += int(np.count_nonzero((codes < low) | (codes > high)))
+        self.seen += codes.size
+        finite = np.isfinite(codes)
+        self.lowest = min(self.lowest, float(codes.min(initial=math.inf, where=finite)))
+        self.highest = max(self.highest, float(codes.max(initial=-math.inf, where=finite)))
+
+    def finding(self, name: str) -> RangeFinding:
+        share = self.clipped / self.seen
+        return RangeFinding(name, self.element.name, self.lowest, self.highest, *limits(self.element), share)
 
 
 class ClipCounter:
@@ -30,8 +54,7 @@ class ClipCounter:
         self._quantizers = {node.outputs[0]: node for node in nodes}
         self._last_reader = {x: node for node in nodes for x in node.inputs if x is not None}
         self._held: dict[ir.Value, Array] = {}
-        self._clipped: Counter[ir.Value] = Counter()
-        self._seen: Counter[ir.Value] = Counter()
+        self._tallies: dict[ir.Value, _Tally] = {}
 
     def see(self, value: ir.Value, data: Any, expected: Any) -> None:
         if value in self._last_reader:
@@ -44,16 +67,17 @@ class ClipCounter:
             self._held = {x: held for x, held in self._held.items() if self._last_reader[x] is not node}
             layout = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
             self._count(value, data.dtype, *layout, *operands)
+        elif is_float_tensor(data) and is_float_tensor(expected) and expected.dtype != data.dtype in HALVES:
+            wide = np.asarray(expected, FLOAT32)
+            self._tallies.setdefault(value, _Tally(data.dtype)).add(wide[np.isfinite(wide)])
 
     def _count(self, value: ir.Value, element: DType, axis: int, block_size: int, *operands: Any) -> None:
         x, *parameters = (np.asarray(each, FLOAT32) for each in operands if each is not None)
         scale, *zero_point = (spread(each, x.shape, axis, block_size) for each in parameters)
         with np.errstate(all="ignore"):
             codes = x / scale + sum(zero_point)
-        low, high = _reach(element)
-        self._clipped[value] += int(np.count_nonzero((codes < low) | (codes > high)))
-        self._seen[value] += x.size
+        self._tallies.setdefault(value, _Tally(element)).add(codes)
 
-    def shares(self) -> dict[ir.Value, float]:
-        """By the value that holds the codes."""
-        return {value: self._clipped[value] / seen for value, seen in self._seen.items() if seen}
+    def ranges(self) -> dict[ir.Value, RangeFinding]:
+        """By the narrow value."""
+        return {value: tally.finding(str(value.name)) for value, tally in self._tallies.items() if tally.seen}

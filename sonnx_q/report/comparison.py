@@ -72,7 +72,9 @@ class _Study:
 
     def run(self, feed: Mapping[str, Any], index: int) -> None:
         truth = _Truth(self.original.values(feed), self._matched.values())
-        given = {name: _as(feed[old], dtype_of(self._values[name])) for name, old in self._inputs.items()}
+        given = {
+            name: in_float_type(feed[old], dtype_of(self._values[name])) for name, old in self._inputs.items()
+        }
         forced: dict[str, Any] = {}
         runs = self.changed.values(given), self.changed.values(given, forced.pop)
         for (name, free), (_, alone) in zip(*runs, strict=True):
@@ -92,7 +94,7 @@ class _Study:
             return alone
         self._accumulated[name] += Distance.between(expected, codes.decode(free) if codes else free)
         self._own[name] += Distance.between(expected, codes.decode(alone) if codes else alone)
-        return codes.encode(expected, alone.dtype) if codes else _as(expected, alone.dtype)
+        return codes.encode(expected, alone.dtype) if codes else in_float_type(expected, alone.dtype)
 
     def _watch(self, value: ir.Value, x: Any, expected: Any, index: int) -> None:
         if self._first_non_finite is not None or not is_float_tensor(x) or np.isfinite(x).all():
@@ -115,9 +117,10 @@ class _Study:
 
     def findings(self) -> Comparison:
         clipped: dict[str, float] = defaultdict(float)
-        for codes, share in self._clips.shares().items():
+        ranges = self._clips.ranges()
+        for codes, held in ranges.items():
             for name in next_matched(codes, self._matched):
-                clipped[name] = max(clipped[name], share)
+                clipped[name] = max(clipped[name], held.clipped)
         layers, matched = [], {*self._matched.values()}
         for name, producer in self._producers.items():
             if name in self._own:
@@ -127,14 +130,14 @@ class _Study:
                     LayerFinding(str(node.name), node.op_type, name, own, accumulated, clipped[name])
                 )
         outputs = {name: OutputFinding(y.relative, y.largest) for name, y in self._at_outputs.items()}
-        return Comparison(outputs, layers, self._first_non_finite)
+        return Comparison(outputs, layers, self._first_non_finite, list(ranges.values()))
 
 
 def _names(values: Iterable[ir.Value]) -> list[str]:
     return [str(value.name) for value in values]
 
 
-def _as(x: Any, dtype: np.dtype[Any] | None) -> Any:
+def in_float_type(x: Any, dtype: np.dtype[Any] | None) -> Any:
     """A float tensor in the float type that the changed model has in its place."""
     if dtype is None or not is_float(dtype) or not is_float_tensor(x):
         return x

@@ -1,16 +1,13 @@
 """What `compare` returns."""
 
 import dataclasses
-import io
 import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
+from sonnx_q.report.text import printable, table
 
 _ROWS_SHOWN = 15
 
@@ -32,7 +29,21 @@ class LayerFinding:
     accumulated_error: float
     """The same when the changed model runs by itself."""
     clipped: float
-    """The share of values out of range, at the worst of the layer's QuantizeLinear nodes."""
+    """The share of values out of range, at the worst of the layer's narrow tensors."""
+
+
+@dataclass(frozen=True)
+class RangeFinding:
+    """What a narrow tensor was asked to hold: its values after any scale and zero point, before rounding."""
+
+    value: str
+    format: str
+    lowest: float
+    highest: float
+    format_lowest: float
+    format_highest: float
+    clipped: float
+    """The share of values out of range."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,10 @@ class NonFinite:
     node: str
     feed: int
 
+    def __str__(self) -> str:
+        kind = "NaN" if self.kind == "nan" else self.kind
+        return f"First {kind}: {self.value!r}, from {self.node}, in feed {self.feed}"
+
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
@@ -52,6 +67,8 @@ class Comparison:
     layers: Sequence[LayerFinding]
     """In the order in which they run."""
     first_non_finite: NonFinite | None
+    ranges: Sequence[RangeFinding]
+    """Of each QuantizeLinear, and of each layer that became float16 or bfloat16, in running order."""
 
     @property
     def error(self) -> float:
@@ -71,40 +88,22 @@ class Comparison:
 
     def table(self, rows: int | None = _ROWS_SHOWN) -> str:
         """The worst outputs and layers, or with None all of them."""
-        outputs = _table(["output"], ["error", "largest difference"], len(self.outputs), rows)
-        for name, y in sorted(self.outputs.items(), key=lambda item: -item[1].error)[:rows]:
-            outputs.add_row(name, f"{y.error:.3g}", f"{y.largest_difference:.3g}")
-        layers = _table(
-            ["layer", "operator"], ["own error", "accumulated", "clipped"], len(self.layers), rows
-        )
-        for x in self.ranked[:rows]:
-            layers.add_row(
-                x.name, x.op_type, f"{x.own_error:.3g}", f"{x.accumulated_error:.3g}", f"{x.clipped:.2%}"
-            )
-        console = Console(
-            file=(text := io.StringIO()),
-            width=1000,
-            markup=False,
-            emoji=False,
-            color_system=None,
-            force_jupyter=False,
-        )
-        console.print(outputs, "", layers, sep="\n")
-        if (bad := self.first_non_finite) is not None:
-            kind = "NaN" if bad.kind == "nan" else bad.kind
-            console.print(f"\nFirst {kind}: {bad.value!r}, from {bad.node}, in feed {bad.feed}")
-        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+        worst = sorted(self.outputs.items(), key=lambda item: -item[1].error)
+        outputs = [(name, f"{y.error:.3g}", f"{y.largest_difference:.3g}") for name, y in worst]
+        layers = [
+            (x.name, x.op_type, f"{x.own_error:.3g}", f"{x.accumulated_error:.3g}", f"{x.clipped:.2%}")
+            for x in self.ranked
+        ]
+        parts = [
+            table(["output"], ["error", "largest difference"], outputs, rows),
+            table(["layer", "operator"], ["own error", "accumulated", "clipped"], layers, rows),
+        ]
+        if self.first_non_finite is not None:
+            parts.append(printable(str(self.first_non_finite)))
+        return "\n\n".join(parts)
 
     def __repr__(self) -> str:
         return self.table()
-
-
-def _table(labels: Sequence[str], figures: Sequence[str], total: int, rows: int | None) -> Table:
-    columns = [*map(Column, labels), *(Column(name, justify="right") for name in figures)]
-    rest = f"and {total - rows} more" if rows is not None and total > rows else None
-    return Table(
-        *columns, box=box.ASCII, show_edge=False, pad_edge=False, caption=rest, caption_justify="left"
-    )
 
 
 def _plain(x: Any) -> Any:

@@ -1,0 +1,243 @@
+"""The commands, their flags and their help. Each imports its work late, so that help comes at once."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from sonnx_q.cli.terminal import reporting_errors, show
+
+_DATA = "Feeds: .npz, .npy, .pb or .json files, or folders of them."
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.")]
+Data = Annotated[list[Path], Argument(metavar="DATA", help=_DATA)]
+OptionalData = Annotated[list[Path] | None, Argument(metavar="DATA", help=_DATA)]
+NewModel = Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .onnx file to write.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
+BatchSize = Annotated[
+    int | None, Option(min=1, metavar="N", help="Cut the data along its first axis into feeds of N samples.")
+]
+Threads = Annotated[int | None, Option(min=1, metavar="N", help="By default, one for each usable CPU.")]
+Precision = Annotated[
+    Literal["exact", "fast"], Option(help="fast rounds activations to int8 where they meet 4-bit weights.")
+]
+Exclude = Annotated[
+    list[str] | None,
+    Option(metavar="GLOB", help="Leave nodes of this name or operator type as they are. May be repeated."),
+]
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def main() -> None:
+    with reporting_errors():
+        app(prog_name="sonnx-q")
+
+
+def _examples(*lines: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  sonnx-q {line}" for line in lines)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"sonnx-q {version('sonnx_q')}")
+        raise typer.Exit
+
+
+@app.callback(
+    epilog=_examples(
+        "inspect model.onnx",
+        "quantize model.onnx calibration/ --scheme int8 -o int8.onnx",
+        "compare model.onnx int8.onnx test/ --html report.html",
+        "bench int8.onnx",
+    )
+)
+def _top(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Inspect, run, quantize, compare and time ONNX models."""
+
+
+@app.command(epilog=_examples("inspect model.onnx", "inspect model.onnx --json | jq .unsupported"))
+def inspect(model: Model, json: Json = False) -> None:
+    """Show what is in a model, and whether it can run."""
+    from sonnx_q.cli.inspection import inspect_model
+
+    show(inspect_model(model), json)
+
+
+@app.command(
+    epilog=_examples(
+        "run model.onnx feed.npz -o outputs.npz",
+        "run model.onnx input_ids.npy attention_mask.npy --json",
+        "run model.onnx test_data_set_0/",
+    )
+)
+def run(
+    model: Model,
+    data: OptionalData = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="An .npz file for the outputs.")
+    ] = None,
+    batch_size: BatchSize = None,
+    threads: Threads = None,
+    precision: Precision = "exact",
+    json: Json = False,
+) -> None:
+    """Run a model on each feed."""
+    from sonnx_q.cli.running import run_feeds
+
+    show(run_feeds(model, data or [], batch_size, output, threads, precision, with_values=json), json)
+
+
+@app.command(
+    epilog=_examples(
+        "quantize model.onnx --scheme int4 -o int4.onnx",
+        "quantize model.onnx images.npy --batch-size 8 --scheme int8 -o int8.onnx",
+        "quantize model.onnx calibration/ --scheme int4 --exclude '*lm_head*' -o int4.onnx",
+    )
+)
+def quantize(
+    model: Model,
+    data: OptionalData = None,
+    *,
+    scheme: Annotated[Literal["int8", "fp8", "int4", "nvfp4", "mxfp4"], Option(help="The narrow format.")],
+    output: NewModel,
+    algorithm: Annotated[
+        str | None,
+        Option(
+            metavar="STEPS",
+            help="Steps joined by +: awq or smoothquant; rtn or gptq; bias_correction; "
+            "minmax, percentile, entropy or mse.",
+        ),
+    ] = None,
+    exclude: Exclude = None,
+    activations: Annotated[
+        bool | None, Option(help="Quantize activations too. By default, only the 8-bit schemes do.")
+    ] = None,
+    block_size: Annotated[int | None, Option(metavar="N", help="For the 4-bit schemes.")] = None,
+    embeddings: Annotated[bool, Option("--embeddings", help="Quantize embedding tables too.")] = False,
+    target: Annotated[
+        Literal["onnxruntime", "openvino", "tensorrt"] | None, Option(help="Keep to what this engine runs.")
+    ] = None,
+    max_error: Annotated[
+        float | None,
+        Option(metavar="ERROR", help="Keep layers wide until no output's relative error is above this."),
+    ] = None,
+    batch_size: BatchSize = None,
+    json: Json = False,
+) -> None:
+    """Write a quantized copy of a model, calibrated on the data."""
+    from sonnx_q.cli.converting import quantize_file
+
+    result = quantize_file(
+        model,
+        data or [],
+        batch_size,
+        output,
+        scheme=scheme,
+        algorithm=algorithm,
+        exclude=exclude or (),
+        activations=activations,
+        block_size=block_size,
+        embeddings=embeddings,
+        target=target,
+        max_error=max_error,
+    )
+    show(result, json)
+
+
+@app.command(
+    epilog=_examples(
+        "autocast model.onnx calibration/ -o fp16.onnx",
+        "autocast model.onnx --type bf16 --keep-io-types --exclude Softmax -o bf16.onnx",
+    )
+)
+def autocast(
+    model: Model,
+    data: OptionalData = None,
+    *,
+    output: NewModel,
+    low_type: Annotated[Literal["fp16", "bf16"], Option("--type", help="The narrow type.")] = "fp16",
+    keep_io_types: Annotated[
+        bool, Option("--keep-io-types", help="Keep inputs and outputs float32.")
+    ] = False,
+    data_max: Annotated[
+        float,
+        Option(metavar="LIMIT", help="A node that meets larger values stays float32. inf skips the run."),
+    ] = 512,
+    exclude: Exclude = None,
+    batch_size: BatchSize = None,
+    json: Json = False,
+) -> None:
+    """Write a float16 or bfloat16 copy of a model.
+
+    Nodes that need float32 keep it. Their ranges are measured on the data, or else on random inputs.
+    """
+    from sonnx_q.cli.converting import autocast_file
+
+    result = autocast_file(
+        model, data or [], batch_size, output, low_type, keep_io_types, data_max, exclude or []
+    )
+    show(result, json)
+
+
+@app.command(
+    epilog=_examples(
+        "compare model.onnx int8.onnx test/ --html report.html",
+        "compare model.onnx fp16.onnx feed.npz --json | jq .error",
+    )
+)
+def compare(
+    original: Annotated[Path, Argument(metavar="ORIGINAL", help="The model as it was.")],
+    changed: Annotated[Path, Argument(metavar="CHANGED", help="The model after any tool changed it.")],
+    data: Data,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Also time both models, and write a report as one page.")
+    ] = None,
+    batch_size: BatchSize = None,
+    json: Json = False,
+) -> None:
+    """Find where a changed model lost accuracy."""
+    from sonnx_q.cli.comparing import compare_files
+
+    show(compare_files(original, changed, data, batch_size, html), json)
+
+
+@app.command(
+    epilog=_examples(
+        "bench model.onnx feed.npz --threads 4", "bench model.onnx --size batch=8 --size sequence=128"
+    )
+)
+def bench(
+    model: Model,
+    data: OptionalData = None,
+    size: Annotated[
+        list[str] | None, Option(metavar="AXIS=N", help="Size of a named axis of the random inputs.")
+    ] = None,
+    runs: Annotated[
+        int | None, Option(min=1, metavar="N", help="By default, as many as fit in a second, and at least 5.")
+    ] = None,
+    batch_size: BatchSize = None,
+    threads: Threads = None,
+    precision: Precision = "exact",
+    json: Json = False,
+) -> None:
+    """Time a model, and show where the time goes.
+
+    It runs on the first feed of the data, or else on random inputs.
+    """
+    from sonnx_q.cli.timing import bench_model
+
+    show(bench_model(model, data or [], batch_size, size or [], runs, threads, precision), json)

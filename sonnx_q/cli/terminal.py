@@ -1,0 +1,63 @@
+"""Results go to stdout; warnings and errors go to stderr, one line each."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from sonnx_q.errors import SonnxError
+
+
+class Result(NamedTuple):
+    """What a command found, for a script and for a person."""
+
+    facts: Any
+    text: str
+
+
+def show(result: Result, as_json: bool) -> None:
+    text = json.dumps(result.facts, allow_nan=False) if as_json else result.text
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def _say(level: str, message: str) -> None:
+    from sonnx_q.report.text import printable  # late, since it brings NumPy and ONNX
+
+    print(f"{level}: {printable(message)}", file=sys.stderr)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(record.levelname.lower(), record.getMessage())
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    """End any failure with a message and a status. A request to stop unwinds, so that drafts are removed."""
+    logging.getLogger().addHandler(handler := _Warnings(logging.WARNING))
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    except Exception as error:
+        if os.environ.get("SONNX_Q_TRACEBACK"):
+            raise
+        _say("error", _explained(error))
+        sys.exit(1)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        logging.getLogger().removeHandler(handler)
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, SonnxError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if isinstance(error, MemoryError):
+        return f"out of memory: {error}".removesuffix(": ")
+    return f"{type(error).__name__}: {error} (a fault in sonnx_q; SONNX_Q_TRACEBACK=1 shows where)"
