@@ -32,7 +32,7 @@ class ImportedGraph:
     """
 
     def __init__(self, source: Source, follows_mode: bool = False) -> None:
-        self._follows_mode = follows_mode
+        self._source, self._follows_mode = source, follows_mode
         self.frozen: set[str | None] = set()
         model = source.model()
         self.ports = {str(x.name): Port(x) for x in model.graph.inputs}
@@ -52,11 +52,34 @@ class ImportedGraph:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ImportedGraph":
         """The graph is shared: it never changes, and is too deep to copy by recursion."""
-        twin = copy.copy(self)
+        twin = object.__new__(ImportedGraph)
+        vars(twin).update(vars(self))
         twin.tensors, twin.frozen = copy.deepcopy(self.tensors, memo), set(self.frozen)
         twin.quantizers = {node: copy.deepcopy(x, memo) for node, x in self.quantizers.items()}
         twin._codes = dict(self._codes)
         return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The graph is loaded again. Its parts are known by position, since made-up names differ each time."""
+        values = list(self.graph.initializers.values())
+        state = (
+            list(self.graph.initializers),
+            self.tensors,
+            self.frozen,
+            {i: self.quantizers[node] for i, node in enumerate(self.graph) if node in self.quantizers},
+            {i: self._codes[value] for i, value in enumerate(values) if value in self._codes},
+            self._has_parameters,
+        )
+        return ImportedGraph, (self._source, self._follows_mode), state
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        names, tensors, frozen, quantizers, codes, self._has_parameters = state
+        renamed = dict(zip(names, self.graph.initializers, strict=True))
+        nodes, values = list(self.graph), list(self.graph.initializers.values())
+        self.tensors = {renamed.get(name, name): x for name, x in tensors.items()}
+        self.frozen = {renamed.get(name, name) for name in frozen}
+        self.quantizers = {nodes[i]: quantizer for i, quantizer in quantizers.items()}
+        self._codes = {values[i]: x for i, x in codes.items()}
 
     def make_parameters(self) -> None:
         """Every float weight becomes a parameter, and every stored narrow one a float master of its codes."""

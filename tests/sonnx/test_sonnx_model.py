@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import ml_dtypes
 import numpy as np
@@ -286,3 +287,17 @@ def test_a_loop_is_exported_as_one_node():
     np.testing.assert_allclose(
         run_onnxruntime(model, {"x": x.data, "count": np.array(3)})[0], x.data * [8, 27], 1e-6
     )
+
+
+@pytest.mark.parametrize("form", ["float", "fake quantized", "stored codes"])
+def test_a_pickled_model_trains_on_as_the_original_does(form):
+    net, x = sonnx.SONNXModel(classifier(), freeze=["conv/b", "mean"]), noise(6, 2, 4, 4)
+    if form != "float":
+        net.fake_quantize("int8", "int8")
+    train(net, x, steps=3)
+    if form == "stored codes":
+        train(net := sonnx.SONNXModel(exported([x], net(x))), x, steps=3)
+    twin = pickle.loads(pickle.dumps(net))
+    assert train(twin, x, steps=3) == train(net, x, steps=3) < 1
+    np.testing.assert_array_equal(twin(x)[0].data, net(x)[0].data)
+    assert twin.get_params().keys() == net.get_params().keys()
