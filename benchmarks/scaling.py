@@ -92,7 +92,20 @@ def biases(x: str, y: str) -> Iterator[NodeProto]:
 
 SHAPES = {
     block.__name__: block
-    for block in (chain, moves, residual, quantized, constants, folded, fan_out, expanded, namesakes, branches, dequantized, biases)
+    for block in (
+        chain,
+        moves,
+        residual,
+        quantized,
+        constants,
+        folded,
+        fan_out,
+        expanded,
+        namesakes,
+        branches,
+        dequantized,
+        biases,
+    )
 }
 
 

@@ -14,6 +14,7 @@ from sonnx_q import InputError, InvalidModelError, UnsupportedError
 from tests.capped import run_capped
 from tests.networks import mlp, normal, resnet, transformer_block
 from tests.ops.cases import ints
+from tests.runtime.plans import by_definition, graph
 from tests.texts import parsed
 
 
@@ -78,7 +79,7 @@ BAD_RUNS = [
     ("t = Transpose(x) y = MatMul(x, t)", {"x": TALL}, TOO_LARGE),
     ("y = Tile(x, i)", {"i": ints(25_000, 25_000)}, TOO_LARGE),
     ("y = ConstantOfShape(i)", {"i": ints(50_000, 50_000)}, TOO_LARGE),
-    ("y = Expand(x, i)", {"x": TALL, "i": ints(1, 50_000)}, TOO_LARGE),
+    ("y = Expand(x, i)", {"x": TALL, "i": ints(1, 50_000)}, "output 'y'.*too large to allocate"),
 ]
 
 
@@ -125,7 +126,9 @@ def run_with_changing_shapes():
     for axis in (2, 3):
         images.graph.input[0].type.tensor_type.shape.dim[axis].Clear()
     replayed = parsed("g(float[n, m] x) => (float[n, m] y) { a = Elu(x) y = MatMul(a, x) }")
-    convolve, attend, square = (sonnx_q.prepare(m, threads=2) for m in (images, transformer_block(), replayed))
+    convolve, attend, square = (
+        sonnx_q.prepare(m, threads=2) for m in (images, transformer_block(), replayed)
+    )
     noise, sizes, failures = normal(0, 1 << 14), [], 0
     for run, (n, m) in enumerate(np.random.default_rng(0).integers(2, 40, (10_000, 2))):
         convolve.run([noise[: 3 * n * m].reshape(1, 3, n, m)])
@@ -143,3 +146,53 @@ def run_with_changing_shapes():
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's count of resident memory")
 def test_memory_is_flat_over_ten_thousand_runs_with_changing_shapes():
     assert int(run_capped(run_with_changing_shapes)) < 1 << 20  # about 100 bytes a run
+
+
+X, BYTES, SCALE = normal(0, 2, 4, 3), np.ones((2, 4, 3), np.int8), np.float32(0.5)
+OVERLOOKED = [
+    ('y = Cast <to = 10, round_mode = "odd"> (x)', X, {}, "round_mode"),
+    ("y = MaxPool <kernel_shape = [2], storage_order = 5> (x)", X, {}, "storage_order"),
+    ("y, z = Split(x)", X, {}, "num_outputs"),
+    ('y = Min(x, "", x)', X, {}, "left out"),
+    ("y = Transpose <perm: ints = []> (x)", X, {}, "perm"),
+    ("y = ReduceMean(x, a)", X, {"a": ints(1)[None]}, "axes"),
+    ("y = PRelu(x, a)", X[..., :1], {"a": X[0, 0]}, "slope"),
+    ("y, z = TopK(x, k)", X, {"k": ints(-1)}, "K is -1"),
+    ("y = QuantizeLinear(x, s, z)", X, {"s": SCALE, "z": BYTES[0, :, 0]}, "zero point has shape"),
+    (
+        "f = DequantizeLinear(x, s, z) \n y = QuantizeLinear <precision = -5> (f, s, z)",
+        BYTES,
+        {"s": SCALE, "z": np.int8(0)},
+        "-5",
+    ),
+    (
+        "t = DequantizeLinear <axis = 5> (c, s) \n y = Gather(t, x)",
+        ints(0),
+        {"c": BYTES[0], "s": X[0, 0]},
+        "axis 5",
+    ),
+    (
+        "y = QLinearConv(x, s, z, w, s, z, s, z, b)",
+        BYTES,
+        {"s": SCALE, "z": np.int8(0), "w": BYTES, "b": np.int32(1)},
+        "bias",
+    ),
+    (
+        "y = com.microsoft.QLinearGlobalAveragePool(x, s, z, s, z, s)",
+        BYTES,
+        {"s": SCALE, "z": np.int8(0)},
+        "6 inputs",
+    ),
+]
+
+
+@pytest.mark.parametrize(("text", "x", "weights", "message"), OVERLOOKED)
+def test_a_native_step_does_not_hide_a_bad_node(text, x, weights, message):
+    with pytest.raises(sonnx_q.SonnxError, match=message):
+        sonnx_q.run_model(graph(text, {"x": x}, weights, dynamic=True), [x])
+
+
+def test_a_window_far_larger_than_its_input_costs_nothing():
+    text = f'y = MaxPool <kernel_shape = [{2**40}], auto_pad = "SAME_UPPER"> (x)'
+    [y] = by_definition(graph(text, {"x": X}), {"x": X})
+    np.testing.assert_array_equal(y, np.broadcast_to(X.max(2, keepdims=True), X.shape))

@@ -1,4 +1,4 @@
-"""Install the sdist, a wheel built from it, and the git repository, each into a clean environment, and use them.
+"""Install the sdist, its wheel and the git repository, each into a clean environment, and use them.
 
 usage: python -m tools.check_packaging
 
@@ -45,7 +45,11 @@ def snapshot(folder: Path) -> Path:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(name, folder / name)
     author = ["-c", "user.name=check", "-c", "user.email=check@example.invalid"]
-    for arguments in (["init", "--quiet"], ["add", "--all"], [*author, "commit", "--quiet", "-m", "Snapshot"]):
+    for arguments in (
+        ["init", "--quiet"],
+        ["add", "--all"],
+        [*author, "commit", "--quiet", "-m", "Snapshot"],
+    ):
         run("git", *arguments, cwd=folder)
     return folder
 

@@ -62,16 +62,27 @@ def settle(node: ir.Node, opset: int | None = None) -> Sequence[ir.Value]:
     if upgrade is not None or op.expands:
         builder = Builder(node, settle)
         return builder.replace_with(form([builder, *node.inputs], attributes, len(node.outputs)))
+    form.check_input_count(len(node.inputs))
+    if op.load_check is not None:
+        op.load_check(*node.inputs, **form.defaults | attributes)
     subgraphs = list(subgraphs_of(node))
     for subgraph in subgraphs:
         bodies.type_body_inputs(node, subgraph)
         _settle_graph(subgraph)
     bodies.infer_leniently(node, op)
+    _doubt_negative_sizes(node)
     if op.shape_rule is not None:
         op.shape_rule(node)
     if subgraphs:
         bodies.type_outputs(node)
     return node.outputs
+
+
+def _doubt_negative_sizes(node: ir.Node) -> None:
+    """ONNX infers them for a node that cannot run, which is no error in a branch that is never taken."""
+    for y in node.outputs:
+        if y.shape is not None and any(isinstance(n, int) and n < 0 for n in y.shape.dims):
+            y.shape = None
 
 
 def _body_of(node: ir.Node, opset: int | None) -> ir.Function | None:

@@ -1,6 +1,7 @@
 """Operators: each is defined once, in its newest form, with its gradient and upgrades beside it."""
 
 import inspect
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -36,6 +37,9 @@ class Form:
         self.takes_output_count = keywords.pop(OUTPUT_COUNT, None) is not None
         self.required = {name for name, default in keywords.items() if default is inspect.Parameter.empty}
         self.defaults = {name: default for name, default in keywords.items() if name not in self.required}
+        self._most_inputs = sum(
+            math.inf if p.kind == p.VAR_POSITIONAL else p.kind == p.POSITIONAL_OR_KEYWORD for p in parameters
+        )
         self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
 
     def check(self, attributes: Mapping[str, Any]) -> None:
@@ -43,6 +47,10 @@ class Form:
             check_attributes(attributes, self.required | self.defaults.keys())
         if missing := self.required - attributes.keys():
             raise InvalidModelError(f"attribute {', '.join(sorted(missing))} is required")
+
+    def check_input_count(self, count: int) -> None:
+        if count > self._most_inputs:
+            raise InvalidModelError(f"it has {count} inputs; expected at most {self._most_inputs}")
 
     def __call__(
         self, inputs: Sequence[Any], attributes: Mapping[str, Any], output_count: int
@@ -76,6 +84,7 @@ class Operator:
         self.gradient_rule: Callable[..., Gradients] | None = None
         self.type_rule: TypeRule | None = None
         self.shape_rule: Callable[[ir.Node], None] | None = None
+        self.load_check: Callable[..., None] | None = None
         self.upgrades: dict[int, Form] = {}
 
     def gradient(self, rule: Function) -> Function:
@@ -94,6 +103,14 @@ class Operator:
     def shapes(self, rule: Function) -> Function:
         """Register `rule(node)`, which corrects the shapes that ONNX's inference gave the node's outputs."""
         self.shape_rule = rule
+        return rule
+
+    def checks(self, rule: Function) -> Function:
+        """Register `rule(*inputs, **attributes)`, which sees graph values at load and raises on a bad node.
+
+        It is for mistakes that a native step would not notice, since it never calls the definition.
+        """
+        self.load_check = rule
         return rule
 
     def upgrade(self, *, before: int) -> Callable[[Function], Function]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from sonnx_q.core.builder import Builder, Value
 from sonnx_q.core.registry import Gradients, operator
-from sonnx_q.errors import InputError
+from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import Array, is_integer, limits
 from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.ops.arguments import check_choice, check_one_type, single
@@ -128,6 +128,15 @@ def maximum(*operands: Array) -> Array:
 def minimum(*operands: Array) -> Array:
     check_one_type(*operands)
     return reduce(np.minimum, operands)
+
+
+@total.checks
+@mean.checks
+@maximum.checks
+@minimum.checks
+def _(*operands: Value | None) -> None:
+    if any(x is None for x in operands):
+        raise InvalidModelError("none of its inputs may be left out")
 
 
 @maximum.gradient

@@ -68,7 +68,7 @@ def _rounded_to_odd(x: Array) -> Array:
 
 @operator("Cast")
 def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
-    check_choice("round_mode", round_mode, ("up", "down", "nearest"))
+    _check_round_mode(round_mode=round_mode)
     dtype = numpy_type(to)
     if x.dtype == dtype:
         return x
@@ -90,6 +90,12 @@ def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Arr
 @operator("CastLike")
 def cast_like(x: Array, like: Array, *, saturate: int = 1, round_mode: str = "up") -> Array:
     return cast(x, to=onnx_type(like.dtype), saturate=saturate, round_mode=round_mode)
+
+
+@cast.checks
+@cast_like.checks
+def _check_round_mode(*inputs: Any, round_mode: str, **others: Any) -> None:
+    check_choice("round_mode", round_mode, ("up", "down", "nearest"))
 
 
 @cast.gradient

@@ -58,7 +58,7 @@ def max_pool(
     strides: Sizes | None = None,
     output_count: int = 1,
 ) -> tuple[Array, ...]:
-    check_choice("storage_order", storage_order, (0, 1))
+    _check_storage_order(storage_order=storage_order)
     windows = windows_over(
         x.shape[2:],
         kernel_shape,
@@ -78,6 +78,11 @@ def max_pool(
         np.copyto(indices[outputs], positions[inputs], where=hit)
     planes = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(windows))
     return y, indices + planes * pixels
+
+
+@max_pool.checks
+def _check_storage_order(*inputs: Any, storage_order: int, **others: Any) -> None:
+    check_choice("storage_order", storage_order, (0, 1))
 
 
 @max_pool.gradient

@@ -22,6 +22,10 @@ def _check_zero_point(zero_point: Array | None, scale: Array, dtype: DType) -> N
         return
     if zero_point.dtype != dtype:
         raise InputError(f"the zero point is {zero_point.dtype}, but the codes are {dtype}")
+    check_zero_point_shape(zero_point, scale)
+
+
+def check_zero_point_shape(zero_point: Array, scale: Array) -> None:
     if zero_point.shape != scale.shape and not zero_point.size == scale.size == 1:
         raise InputError(f"the zero point has shape {zero_point.shape}, but the scale has {scale.shape}")
 

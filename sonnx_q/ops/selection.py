@@ -28,8 +28,9 @@ _position_of_extreme("ArgMin", np.argmin)
 def top_k(x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Array, Array]:
     """Always sorted, and of equal values the earlier comes first. NaN counts as the largest."""
     axis, count = axis_of(axis, x.ndim), int(single("K", k))
-    if not 0 <= count <= (size := x.shape[axis]):
-        raise InputError(f"K is {count}; expected at most the {size} elements of axis {axis}")
+    size = x.shape[axis]
+    if not 0 <= count <= size:
+        raise InputError(f"K is {count}; expected from 0 to the {size} elements of axis {axis}")
     if largest:
         order = size - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
     else:

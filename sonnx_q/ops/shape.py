@@ -7,7 +7,7 @@ import numpy as np
 
 from sonnx_q.core.builder import attributes_became_inputs
 from sonnx_q.core.registry import Gradients, operator
-from sonnx_q.errors import InputError
+from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import axes_of, check_choice, integers, sizes_in
 from sonnx_q.ops.elementwise import unbroadcast
@@ -65,6 +65,12 @@ def transpose(x: Array, *, perm: tuple[int, ...] | None = None) -> Array:
     if perm is not None and sorted(perm) != list(range(x.ndim)):
         raise InputError(f"perm {perm} is not an order of the {x.ndim} axes")
     return x.transpose(perm)
+
+
+@transpose.checks
+def _(x: Any, *, perm: tuple[int, ...] | None) -> None:
+    if perm == () and x.shape:
+        raise InvalidModelError(f"perm is empty, but the input has {len(x.shape)} axes")
 
 
 @transpose.gradient

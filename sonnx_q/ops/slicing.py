@@ -43,18 +43,23 @@ def split(
     output_count: int = 0,
 ) -> tuple[Array, ...]:
     size = x.shape[axis_of(axis, x.ndim)]
-    if lengths is not None and num_outputs is None:
+    _check_parts(x, lengths, num_outputs=num_outputs)
+    if lengths is not None:
         sizes = sizes_in("split", lengths)
-    elif lengths is None and num_outputs is not None and num_outputs > 0:
+    elif num_outputs:
         chunk = -(-size // num_outputs)
         sizes = (*[chunk] * (num_outputs - 1), size - chunk * (num_outputs - 1))
-    else:
-        raise InvalidModelError("expected either the input split or a positive num_outputs")
     if output_count not in (0, len(sizes)):
         raise InputError(f"there are {len(sizes)} parts for {output_count} outputs")
     if sum(sizes) != size or sizes[-1] < 0:
         raise InputError(f"an axis of size {size} cannot be split into {sizes}")
     return tuple(np.split(x, np.cumsum(sizes[:-1], dtype=int), axis))
+
+
+@split.checks
+def _check_parts(x: Any, lengths: Any = None, *, num_outputs: int | None, **others: Any) -> None:
+    if (lengths is None) == (num_outputs is None) or (num_outputs is not None and num_outputs < 1):
+        raise InvalidModelError("expected either the input split or a positive num_outputs")
 
 
 @split.gradient

@@ -74,6 +74,10 @@ def tf_idf_vectorizer(
     weights: Sequence[float] = (),
 ) -> Array:
     pool = pool_strings or pool_int64s
+    if not all(0 <= start <= len(pool) for start in ngram_counts):
+        raise InputError(f"ngram_counts {list(ngram_counts)} are not positions in a pool of {len(pool)}")
+    if min_gram_length < 1:
+        raise InputError(f"min_gram_length is {min_gram_length}; expected at least 1")
     grams = [
         tuple(pool[at : at + length])
         for length, (start, end) in enumerate(

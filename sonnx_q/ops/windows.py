@@ -44,7 +44,8 @@ class Slide:
 
     def taps(self) -> Iterator[tuple[int, slice, slice]]:
         """Each tap, the windows in which it falls inside the input, and the positions that it reads there."""
-        for tap in range(self.kernel):
+        lowest = -(((self.count - 1) * self.stride - self.before) // self.dilation)
+        for tap in range(max(lowest, 0), min(self.kernel, -(-(self.size + self.before) // self.dilation))):
             offset = tap * self.dilation - self.before
             first, end = (
                 max(0, -(offset // self.stride)),

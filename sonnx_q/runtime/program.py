@@ -46,6 +46,7 @@ class Program:
         for step in select(self._view, list(graph.outputs), precision == "fast", compile_body):
             self._add(step)
         self._plan.seal([self._number(value) for value in graph.outputs])
+        self._outputs_label = "output " + " or ".join(repr(y.name) for y in graph.outputs[:10])
         # The plan hands these through as the objects they are, which may be an input or a constant.
         self._maybe_shared = [i for i, y in enumerate(graph.outputs) if not _is_native(y)]
 
@@ -79,9 +80,9 @@ class Program:
     def _call(self, method: Run, inputs: Sequence[Any]) -> list[Any]:
         try:
             return method(inputs)
-        except TooLarge as error:
-            step = error.args[0]
-            where = self._nodes(self._steps[step])[-1] if step < len(self._steps) else "an output"
+        except (TooLarge, Declined) as error:  # steps that decline are replayed, so this is an output's copy
+            step = error.args[0] if isinstance(error, TooLarge) else len(self._steps)
+            where = self._nodes(self._steps[step])[-1] if step < len(self._steps) else self._outputs_label
             raise InputError(f"{where}: the result is too large to allocate") from None
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ from sonnx_q.core.replay import blaming
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES
 from sonnx_q.graph.nodes import dtype_of
-from sonnx_q.runtime.rules.matrices import dequantization_of, narrow_matrix
+from sonnx_q.runtime.rules.matrices import dequantization_of, narrow_matrix, scale_numbers
 from sonnx_q.runtime.rules.types import BYTES, FLOATS, NIBBLES
 from sonnx_q.runtime.view import NOT_FOLDED, View, attributes, operands, rank_of
 
@@ -86,6 +86,8 @@ def _gather(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
     source = view.producer(table, "DequantizeLinear")
     if source is None or rank_of(table) != 2 or attributes(node)["axis"] != 0 or not view.is_constant(table):
         return None
+    if scale_numbers(source) is None:
+        return None
     codes, *parameters = operands(source, 3)
     known, width = attributes(source), (sizes_of(table) or ())[1]
     block, along_rows = known["block_size"], known["axis"] in (0, -2)
@@ -132,6 +134,8 @@ def _global_average(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
     if not 0 < count <= 2**16 or dtype_of(x) not in BYTES or not x.dtype == x_zero.dtype == y_zero.dtype:
         return None
     if any(view.scalar(p) is None for p in (x_scale, x_zero, y_scale, y_zero)):
+        return None
+    if not dtype_of(x_scale) == dtype_of(y_scale) == FLOAT32:
         return None
     sums = g("ReduceSum", g("DequantizeLinear", x, np.float32(1), x_zero), axes)
     factor = view.array(x_scale).reshape(()) / (view.array(y_scale).reshape(()) * np.float32(count))

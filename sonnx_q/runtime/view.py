@@ -135,9 +135,9 @@ class View:
         return float(array.reshape(())) if is_float(array.dtype) or is_integer(array.dtype) else None
 
     def integers(self, value: ir.Value | None) -> list[int] | None:
-        return (
-            self.array(value).reshape(-1).tolist() if value is not None and self.is_constant(value) else None
-        )
+        if value is None or not self.is_constant(value) or (array := self.array(value)).ndim > 1:
+            return None
+        return array.reshape(-1).tolist()
 
     def between(self, given: Container[ir.Value], wanted: Iterable[ir.Value], folded: bool) -> list[ir.Node]:
         """In order, the nodes that lead from `given` to `wanted`, with or without those that were folded."""

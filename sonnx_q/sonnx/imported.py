@@ -60,7 +60,7 @@ class ImportedGraph:
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The graph is loaded again. Its parts are known by position, since made-up names differ each time."""
+        """The graph is loaded again. Its parts go by position, since made-up names differ each time."""
         values = list(self.graph.initializers.values())
         state = (
             list(self.graph.initializers),

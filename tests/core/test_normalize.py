@@ -102,3 +102,15 @@ def test_an_initializer_that_is_an_input_may_be_overridden():
     )
     np.testing.assert_array_equal(rep.run({"x": X, "w": 3.0})[0], -3 * X)
     np.testing.assert_array_equal(rep.run([X])[0], -2 * X)
+
+
+def test_a_negative_inferred_size_in_a_branch_that_is_not_taken():
+    """ONNX gives the last of four parts of five elements a size of -1."""
+    model = parsed("""g(int64[5] x, bool c) => (int64[n] y) {
+        y = If(c) <then_branch = t() => (int64[n] p) { a, b, d, f = Split<num_outputs=4>(x) p = Identity(f) },
+                   else_branch = e() => (int64[n] q) { q = Neg(x) }>
+    }""")
+    rep = sonnx_q.prepare(model)
+    assert rep.run([[1, 2, 3, 4, 5], False])[0].tolist() == [-1, -2, -3, -4, -5]
+    with pytest.raises(sonnx_q.InputError, match="Split"):
+        rep.run([[1, 2, 3, 4, 5], True])

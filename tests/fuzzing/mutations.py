@@ -7,8 +7,9 @@ from onnx import AttributeProto, helper, numpy_helper
 INTEGERS = [0, 1, -1, 2, -2, 3, 4, -5, 8, 33, 2**31, -(2**31) - 1, 2**62, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -1.0, 0.5, 3.0, np.inf, np.nan]
 TYPES = [1, 1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 16, 17, 21, 22, 23]
-OPERATORS = """Add Mul Div Pow Max Relu MatMul Gemm Conv ConvTranspose MatMulInteger MaxPool AveragePool Softmax
-    Transpose Reshape Expand Gather Concat Squeeze Unsqueeze ReduceMean Where QuantizeLinear DequantizeLinear"""
+OPERATORS = """Add Mul Div Pow Max Relu MatMul Gemm Conv ConvTranspose MatMulInteger MaxPool
+    AveragePool Softmax Transpose Reshape Expand Gather Concat Squeeze Unsqueeze ReduceMean Where
+    QuantizeLinear DequantizeLinear"""
 
 
 def changed_array(array, chance):

@@ -123,6 +123,8 @@ def _integer_product(view: View, node: ir.Node) -> Core | None:
         grid, scales = grid_of(view, x, x_scale, x_zero), by_column(view, w_scale, core.columns)
         if grid is None or scales is None or (offset is not None and offsets is None):
             return None
+        if offset is not None and fixed_shape(offset) != (core.columns,):
+            return None
         core.scale = grid.scale * scales
     return _use_integers(core, lambda: view.array(w), zeros, offsets)
 

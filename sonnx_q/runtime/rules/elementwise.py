@@ -9,9 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.core.infer import sizes_of
-from sonnx_q.formats.dtypes import E8M0, FLOAT32, HALVES, DType, is_integer, numpy_type
+from sonnx_q.formats.dtypes import E8M0, FLOAT32, HALVES, Array, DType, is_integer, numpy_type
 from sonnx_q.formats.linear import spread
 from sonnx_q.graph.nodes import dtype_of
+from sonnx_q.ops.quantize import check_zero_point_shape
 from sonnx_q.runtime.rules.activations import activation_of
 from sonnx_q.runtime.rules.types import BOOL, CODES, FLOATS, INT32, INT64, WHOLE, WIDENING
 from sonnx_q.runtime.step import Operand, Step
@@ -174,7 +175,9 @@ class _Chain:
         return quotient if zero is None else self._do("add", self._do("round", quotient), zero)
 
     def _zero_point(self, node: ir.Node) -> int | None:
-        x, _, zero_point = operands(node, 3)
+        x, scale, zero_point = operands(node, 3)
+        if zero_point is not None and not _surely_alike(sizes_of(scale), sizes_of(zero_point)):
+            self._helpers.append(Step(None, [zero_point, scale], [ir.Value()], stand_in=(node, _checked)))
         return None if _is_zero(self._view, zero_point) else self._parameter(node, zero_point, x)
 
     def _parameter(self, node: ir.Node, parameter: ir.Value, x: ir.Value) -> int:
@@ -194,6 +197,11 @@ class _Chain:
         return self._input(laid_out)
 
 
+def _checked(zero_point: Array, scale: Array) -> Array:
+    check_zero_point_shape(zero_point, scale)
+    return zero_point
+
+
 def _is_zero(view: View, value: ir.Value | None) -> bool:
     return value is None or (view.is_constant(value) and not view.array(value).astype(FLOAT32).any())
 
@@ -206,10 +214,8 @@ def _fits(view: View, node: ir.Node) -> bool:
     if op_type == "Cast":
         return dtypes[0] in WIDENING and result in {*FLOATS, BOOL}
     if op_type in ("QuantizeLinear", "DequantizeLinear"):
-        _, scale, zero_point = operands(node, 3)
-        if dtypes[1] not in {*FLOATS, E8M0} or (
-            zero_point and _differ(sizes_of(scale), sizes_of(zero_point))
-        ):
+        zero_point = operands(node, 3)[2]
+        if dtypes[1] not in {*FLOATS, E8M0}:
             return False
         if op_type == "DequantizeLinear":
             return dtypes[0] in WIDENING and result in FLOATS
@@ -219,7 +225,7 @@ def _fits(view: View, node: ir.Node) -> bool:
         return dtypes[0] in FLOATS and result in CODES and bool(plain) and wide
     if op_type == "Pow" and view.scalar(node.inputs[1], node.inputs[0]) in (2, 3):
         dtypes.pop()
-    if op_type == "PRelu" and may_broadcast(*operands(node, 2)):
+    if op_type == "PRelu" and not _surely_covers(*operands(node, 2)):
         return False
     if op_type == "Gelu" and not activation_of(view, node.outputs[0]):
         return False
@@ -229,9 +235,15 @@ def _fits(view: View, node: ir.Node) -> bool:
     return known_type and all(dtype in FLOATS or dtype == BOOL for dtype in dtypes)
 
 
-def _differ(a: tuple[Any, ...] | None, b: tuple[Any, ...] | None) -> bool:
-    fixed = a is not None and b is not None and all(isinstance(n, int) for n in (*a, *b))
-    return fixed and a != b and not {a, b} <= {(), (1,)}
+def _surely_alike(a: tuple[Any, ...] | None, b: tuple[Any, ...] | None) -> bool:
+    return a is not None and (a == b or {a, b} <= {(), (1,)})
+
+
+def _surely_covers(x: ir.Value, slope: ir.Value) -> bool:
+    own, other = sizes_of(x), sizes_of(slope)
+    if own is None or other is None or len(other) > len(own):
+        return False
+    return all(b in (1, a) for a, b in zip(own[::-1], other[::-1], strict=False))
 
 
 def _on_integers(node: ir.Node) -> Step | None:

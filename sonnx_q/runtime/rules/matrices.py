@@ -77,7 +77,7 @@ def _alike(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
     return [(), (1,), shape] if math.prod(shape) == 1 else [shape]
 
 
-def _scale_numbers(node: ir.Node) -> Scaled | None:
+def scale_numbers(node: ir.Node) -> Scaled | None:
     """Which scale, counted in row-major order, each code has."""
     codes, scale, zero_point = operands(node, 3)
     shape, own = fixed_shape(codes), fixed_shape(scale)
@@ -133,7 +133,7 @@ def quantized_constant(view: View, value: ir.Value) -> Quantized | str:
         return f"there is no kernel for weights of {dtype}"
     if not types <= FLOATS or len(types - {FLOAT32}) > 1:
         return "the weights are rounded more than once"
-    numbers = _scale_numbers(node)
+    numbers = scale_numbers(node)
     if numbers is None or any(fixed_shape(step.outputs[0]) is None for step in moves):
         return "the shapes of the weights and scales are not plain"
     rounded = next((half for half in HALVES if half in types), FLOAT32)

@@ -51,6 +51,8 @@ def lower(view: View, node: ir.Node) -> Step | None:
         return _pad(node)
     if op_type not in _SAME_NAME or attributes(node).get("num_outputs") not in (None, len(node.outputs)):
         return None
+    if attributes(node).get("perm") == ():  # which the step would take for the default
+        return None
     step = Step(op_type.lower(), node.inputs, node.outputs, attributes(node))
     return (op_type == "Reshape" and _reshape_to_own_sizes(view, node)) or step
 

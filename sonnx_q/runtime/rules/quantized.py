@@ -42,7 +42,11 @@ def dequantized(
 def quantized(view: View, codes: ir.Value) -> tuple[ir.Value, Grid] | None:
     """The float32 value that bytes are made from."""
     node = view.producer(codes, "QuantizeLinear")
-    if node is None or attributes(node)["block_size"] or attributes(node)["precision"] > ir.DataType.FLOAT:
+    if (
+        node is None
+        or attributes(node)["block_size"]
+        or attributes(node)["precision"] not in (0, ir.DataType.FLOAT)
+    ):
         return None
     x, scale, zero_point = operands(node, 3)
     grid = grid_of(view, codes, scale, zero_point)
