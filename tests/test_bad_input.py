@@ -74,11 +74,12 @@ BAD_RUNS = [
     ("y = Gather(x, i)", {"i": ints(0, 2)}, "Gather node.*2 is out of range"),
     ("y = MatMul(x, w)", {"x": TALL}, "MatMul node"),
     ("y = Add(x, w)", {"x": TALL}, "Add node"),
+    ("n = Constant<value_ints = [1]>() h = Gather(i, n) y, z = TopK(x, h)", {"i": ints(1, -1)}, "K is -1"),
     # 10 GB each, which a large machine would grant without the cap.
     ("t = Transpose(x) y = Add(x, t)", {"x": TALL}, TOO_LARGE),
     ("t = Transpose(x) y = MatMul(x, t)", {"x": TALL}, TOO_LARGE),
     ("y = Tile(x, i)", {"i": ints(25_000, 25_000)}, TOO_LARGE),
-    ("y = ConstantOfShape(i)", {"i": ints(50_000, 50_000)}, TOO_LARGE),
+    ("y = ConstantOfShape(i)", {"i": ints(50_000, 50_000)}, "output 'y'.*too large to allocate"),
     ("y = Expand(x, i)", {"x": TALL, "i": ints(1, 50_000)}, "output 'y'.*too large to allocate"),
 ]
 
@@ -157,7 +158,7 @@ OVERLOOKED = [
     ("y = Transpose <perm: ints = []> (x)", X, {}, "perm"),
     ("y = ReduceMean(x, a)", X, {"a": ints(1)[None]}, "axes"),
     ("y = PRelu(x, a)", X[..., :1], {"a": X[0, 0]}, "slope"),
-    ("y, z = TopK(x, k)", X, {"k": ints(-1)}, "K is -1"),
+    ("y = Gemm(x, w, c)", X[0, :1], {"w": X[0].T, "c": X[..., 0]}, "Gemm node"),
     ("y = QuantizeLinear(x, s, z)", X, {"s": SCALE, "z": BYTES[0, :, 0]}, "zero point has shape"),
     (
         "f = DequantizeLinear(x, s, z) \n y = QuantizeLinear <precision = -5> (f, s, z)",

@@ -15,7 +15,7 @@ from sonnx_q.formats.dtypes import FLOAT32, HALVES
 from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.runtime.rules.matrices import dequantization_of, narrow_matrix, scale_numbers
 from sonnx_q.runtime.rules.types import BYTES, FLOATS, NIBBLES
-from sonnx_q.runtime.view import NOT_FOLDED, View, attributes, operands, rank_of
+from sonnx_q.runtime.view import NOT_FOLDED, View, attributes, operands, rank_of, surely_covers
 
 _FLOAT = int(ir.DataType.FLOAT)
 
@@ -74,9 +74,10 @@ def _gemm(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
     if known["alpha"] != 1:
         y = g("Mul", y, np.float32(known["alpha"]))
     if c is not None and known["beta"] != 0:
-        y = g(
-            "Add", y, _wide(g, c) if known["beta"] == 1 else g("Mul", _wide(g, c), np.float32(known["beta"]))
-        )
+        bias = _wide(g, c) if known["beta"] == 1 else g("Mul", _wide(g, c), np.float32(known["beta"]))
+        total = g("Add", y, bias)
+        # Add would let the bias enlarge the product, which Gemm forbids and this Reshape refuses.
+        y = total if surely_covers(y, c) else g("Reshape", total, g("Shape", y), allowzero=1)
     return _like(g, y, a)
 
 

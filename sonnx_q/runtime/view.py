@@ -55,6 +55,14 @@ def may_broadcast(value: ir.Value, against: ir.Value) -> bool:
     return len(own) < len(other) or any(a == 1 != b for a, b in zip(own[::-1], other[::-1], strict=False))
 
 
+def surely_covers(x: ir.Value, operand: ir.Value) -> bool:
+    """Whether the graph shows that broadcasting with `operand` leaves the shape of `x` as it is."""
+    own, other = sizes_of(x), sizes_of(operand)
+    if own is None or other is None or len(other) > len(own):
+        return False
+    return all(b in (1, a) for a, b in zip(own[::-1], other[::-1], strict=False))
+
+
 class View:
     """Of an `outer` graph, a subgraph's view sees the constants; other values from there are inputs to it."""
 

@@ -145,9 +145,12 @@ def _try_integers(view: View, node: ir.Node, core: Core, w: ir.Value) -> str:
         return "the sums could overflow int32"
     which = rows[np.arange(core.columns) // spans[axis], 0]
     _, scale, zero_point = operands(weights.node, 3)
+    scales = weights.parameter(scale, which).astype(FLOAT32)
+    if not np.isfinite(scales).all():
+        return "the weights' scales are not finite"
     core.x, grid = activations
     core.zero_point = np.array(grid.zero, grid.dtype)
-    core.scale = grid.scale * weights.parameter(scale, which).astype(FLOAT32)
+    core.scale = grid.scale * scales
     _use_integers(core, weights.codes, weights.parameter(zero_point, which))
     return ""
 

@@ -16,7 +16,7 @@ from sonnx_q.ops.quantize import check_zero_point_shape
 from sonnx_q.runtime.rules.activations import activation_of
 from sonnx_q.runtime.rules.types import BOOL, CODES, FLOATS, INT32, INT64, WHOLE, WIDENING
 from sonnx_q.runtime.step import Operand, Step
-from sonnx_q.runtime.view import View, attributes, may_broadcast, operands
+from sonnx_q.runtime.view import View, attributes, may_broadcast, operands, surely_covers
 
 _UNARY = {
     name: name.lower()
@@ -225,7 +225,7 @@ def _fits(view: View, node: ir.Node) -> bool:
         return dtypes[0] in FLOATS and result in CODES and bool(plain) and wide
     if op_type == "Pow" and view.scalar(node.inputs[1], node.inputs[0]) in (2, 3):
         dtypes.pop()
-    if op_type == "PRelu" and not _surely_covers(*operands(node, 2)):
+    if op_type == "PRelu" and not surely_covers(*operands(node, 2)):
         return False
     if op_type == "Gelu" and not activation_of(view, node.outputs[0]):
         return False
@@ -237,13 +237,6 @@ def _fits(view: View, node: ir.Node) -> bool:
 
 def _surely_alike(a: tuple[Any, ...] | None, b: tuple[Any, ...] | None) -> bool:
     return a is not None and (a == b or {a, b} <= {(), (1,)})
-
-
-def _surely_covers(x: ir.Value, slope: ir.Value) -> bool:
-    own, other = sizes_of(x), sizes_of(slope)
-    if own is None or other is None or len(other) > len(own):
-        return False
-    return all(b in (1, a) for a, b in zip(own[::-1], other[::-1], strict=False))
 
 
 def _on_integers(node: ir.Node) -> Step | None:
