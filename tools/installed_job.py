@@ -50,7 +50,7 @@ def main() -> None:
         check=True,
         stdout=subprocess.DEVNULL,
     )
-    used = (f"{name} {version(name)}" for name in ("numpy", "onnx", "ml_dtypes", "onnx-ir", "rich"))
+    used = (f"{name} {version(name)}" for name in ("numpy", "onnx", "ml_dtypes", "onnx-ir", "rich", "typer"))
     print(f"accuracy {accuracy:.3f} with {', '.join(used)}")
 
 

@@ -1,5 +1,6 @@
 """Operators: each is defined once, in its newest form, with its gradient and upgrades beside it."""
 
+import importlib
 import inspect
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -186,6 +187,8 @@ def expansion(name: str, *, domain: str = "") -> Callable[[Callable[..., Any]], 
 
 
 def find(name: str, domain: str = "") -> Operator:
+    if (domain, name) not in OPERATORS:
+        importlib.import_module("sonnx_q.ops")  # an unpickled Tensor may be all that has been imported
     if (domain, name) not in OPERATORS:
         raise UnsupportedError(f"unknown operator {domain}{'::' if domain else ''}{name}")
     return OPERATORS[domain, name]
