@@ -47,9 +47,10 @@ def _examples(*lines: str) -> str:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
+        from importlib.metadata import distributions
 
-        typer.echo(f"sonnx-q {version('sonnx_q')}")
+        versions = (installed.version for installed in distributions(name="sonnx_q"))
+        typer.echo(f"sonnx-q {next(versions, '(not installed)')}")
         raise typer.Exit
 
 

@@ -11,6 +11,19 @@ from typing import Any, NamedTuple
 
 from sonnx_q.errors import SonnxError
 
+# The library's advice, in the words of the command line.
+_AS_FLAGS = {
+    "`calibration`, an iterable of feeds,": "calibration data",
+    "`calibration`, an iterable of feeds": "calibration data",
+    "`activations=False`": "--no-activations",
+    "`activations`": "--activations",
+    "max_error ": "--max-error ",
+    "block_size is": "--block-size is",
+    "no block_size": "no --block-size",
+    "keep_io_types=True": "--keep-io-types",
+    "calibration_data, or data_max=None": "data, or --data-max inf",
+}
+
 
 class Result(NamedTuple):
     """What a command found, for a script and for a person."""
@@ -28,6 +41,8 @@ def show(result: Result, as_json: bool) -> None:
 def _say(level: str, message: str) -> None:
     from sonnx_q.report.text import printable  # late, since it brings NumPy and ONNX
 
+    for in_python, as_flag in _AS_FLAGS.items():
+        message = message.replace(in_python, as_flag)
     print(f"{level}: {printable(message)}", file=sys.stderr)
 
 

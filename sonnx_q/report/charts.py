@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 from xml.etree.ElementTree import Element
 
 from sonnx_q.report.findings import LayerFinding, RangeFinding
 from sonnx_q.report.markup import tag
 
 _WIDTH, _LEFT, _TOP, _BOTTOM, _HEIGHT = 1000, 84, 10, 190, 216
-_MOST_DECADES = 6
+_MOST_DECADES = 5
 _WIDEST_BAR = 28
 _MARGIN = 0.3  # of a format's range, drawn beyond each of its ends
+
+_Column: TypeAlias = tuple[str, Sequence[tuple[str, float, float]]]
+"""A title, and bars: each with its class, and the heights of its ends from 0 to 1."""
 
 
 def error_chart(layers: Sequence[LayerFinding]) -> Element:
@@ -22,9 +26,9 @@ def error_chart(layers: Sequence[LayerFinding]) -> Element:
     def height(error: float) -> float:
         return (math.log10(error) - bottom) / (top - bottom) if error > 0 else 0
 
-    def column(x: LayerFinding) -> tuple[str, float, float, bool]:
+    def column(x: LayerFinding) -> _Column:
         title = f"{x.name} ({x.op_type}): own {x.own_error:.3g}, accumulated {x.accumulated_error:.3g}"
-        return title, 0, height(x.own_error), x.own_error == math.inf
+        return title, [("bar alarm" if x.own_error == math.inf else "bar", 0, height(x.own_error))]
 
     ticks = {height(10.0**power): f"{10.0**power:g}" for power in range(bottom, top + 1)}
     chart = _chart([*map(column, layers)], ticks, "layers, in running order")
@@ -40,13 +44,15 @@ def range_chart(ranges: Sequence[RangeFinding]) -> Element:
     def height(share: float) -> float:
         return (share + _MARGIN) / (1 + 2 * _MARGIN)
 
-    def column(x: RangeFinding) -> tuple[str, float, float, bool]:
-        span = x.format_highest - x.format_lowest
-        low, high = (height((end - x.format_lowest) / span) for end in (x.lowest, x.highest))
+    def column(x: RangeFinding) -> _Column:
+        ends = x.lowest, x.highest, x.format_lowest, x.format_highest
+        low, high, least, most = map(math.asinh, ends) if "float" in x.format else ends
+        low, high = ((end - least) / (most - least) for end in (low, high))
         title = f"{x.value}: {x.lowest:.4g} to {x.highest:.4g} in {x.format}, {x.clipped:.3%} clipped"
-        return title, low, high, x.clipped > 0
+        held = "bar", height(min(max(low, 0), 1)), height(min(max(high, 0), 1))
+        return title, [("bar alarm", height(low), height(high)), held] if x.clipped else [held]
 
-    ticks = {height(0): "format's min", height(1): "format's max"}
+    ticks = {height(0): "format min", height(1): "format max"}
     return _chart([*map(column, ranges)], ticks, "narrow tensors, in running order")
 
 
@@ -58,20 +64,17 @@ def _middles(count: int) -> Callable[[int], float]:
     return lambda index: _LEFT + (index + 0.5) * (_WIDTH - _LEFT) / count
 
 
-def _chart(
-    columns: Sequence[tuple[str, float, float, bool]], ticks: Mapping[float, str], axis: str
-) -> Element:
-    """A column is a title, the heights from 0 to 1 of its bar's ends, and whether it is alarming."""
+def _chart(columns: Sequence[_Column], ticks: Mapping[float, str], axis: str) -> Element:
     chart = tag("svg", viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=axis)
     middle, step = _middles(len(columns)), (_WIDTH - _LEFT) / len(columns)
     width = min(0.8 * step, _WIDEST_BAR)
-    for index, (title, low, high, alarming) in enumerate(columns):
-        x, kind = middle(index), "bar alarm" if alarming else "bar"
+    for index, (title, bars) in enumerate(columns):
+        x = middle(index)
         zone = tag("rect", class_="zone", x=x - step / 2, y=_TOP, width=step, height=_BOTTOM - _TOP)
-        bar = tag(
-            "rect", class_=kind, x=x - width / 2, y=_y(high), width=width, height=max(_y(low) - _y(high), 1)
-        )
-        chart.append(tag("g", tag("title", title), zone, bar))
+        chart.append(group := tag("g", tag("title", title), zone))
+        for kind, low, high in bars:
+            length = max(_y(low) - _y(high), 1)
+            group.append(tag("rect", class_=kind, x=x - width / 2, y=_y(high), width=width, height=length))
     for height, label in ticks.items():
         chart.append(tag("line", x1=_LEFT, x2=_WIDTH, y1=_y(height), y2=_y(height)))
         chart.append(tag("text", label, x=_LEFT - 8, y=_y(height) + 4, text_anchor="end"))

@@ -13,7 +13,7 @@ from sonnx_q.graph.source import ModelOrPath, Source
 from sonnx_q.report.clipping import ClipCounter
 from sonnx_q.report.distance import Distance, is_float_tensor
 from sonnx_q.report.findings import Comparison, LayerFinding, NonFinite, OutputFinding
-from sonnx_q.report.matching import layer_behind, match_ports, match_values, next_matched
+from sonnx_q.report.matching import corrected_products, layer_behind, match_ports, match_values, next_matched
 from sonnx_q.report.progress import Tracker
 from sonnx_q.sonnx.observe import Observer
 
@@ -51,7 +51,7 @@ class _Truth:
 
 class _Study:
     def __init__(self, original: Source, changed: Source) -> None:
-        self.original, self.changed = Observer(original.model()), Observer(changed.model())
+        self.original, self.changed = Observer(original.model()), Observer(new := changed.model())
         before, after = self.original.graph, self.changed.graph
         self._inputs = match_ports(_names(before.inputs), _names(after.inputs), "inputs")
         self._outputs = match_ports(_names(before.outputs), _names(after.outputs), "outputs")
@@ -62,6 +62,8 @@ class _Study:
             str(y.name): node for node in as_written for y in node.outputs if y.name in varying
         }
         self._matched, self._coded = match_values(self._producers, after)
+        for product in corrected_products(new, self.changed.is_constant):
+            self._matched.pop(product, None)
         self._matched |= {self._values[name]: old for name, old in (self._inputs | self._outputs).items()}
         self._clips = ClipCounter(after, self._coded)
         self._own: dict[str, Distance] = defaultdict(Distance)

@@ -8,6 +8,8 @@ import numpy as np
 
 from sonnx_q.formats.dtypes import Array, is_float
 
+_SMALLEST_MASK = 1e30
+
 
 def is_float_tensor(x: Any) -> TypeGuard[Array]:
     return isinstance(x, np.ndarray) and is_float(x.dtype)
@@ -42,6 +44,9 @@ class Distance:
             if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
                 return _APART
             a, b = a[finite], b[finite]
+        if (huge := np.abs(a) >= _SMALLEST_MASK).any():  # an intact mask would dwarf every error beside it
+            unmasked = ~huge | (a != b)
+            a, b = a[unmasked], b[unmasked]
         errors = np.abs(b - a)
         largest = float(errors.max(initial=0))
         return (

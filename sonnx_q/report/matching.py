@@ -1,6 +1,6 @@
 """Which value of a changed model stands for which of the original. Tools keep names, with a few habits."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -85,6 +85,18 @@ def _past_dropped_activation(node: ir.Node, names: Collection[str]) -> str | Non
     if len(readers) == 1 and readers[0].op_type in _SATURATING and readers[0].outputs[0].name not in names:
         return readers[0].outputs[0].name
     return None
+
+
+def corrected_products(changed: ir.Model, is_constant: Callable[[ir.Value], bool]) -> set[ir.Value]:
+    """Products whose error `quantize` made up for in their bias. Judged apart, that Add would look wrong."""
+    if "bias_correction" not in changed.metadata_props.get("sonnx_q.quantize", ""):
+        return set()
+    return {
+        y
+        for y in (node.outputs[0] for node in changed.graph if node.op_type == "MatMul")
+        if [reader.op_type for reader in y.consumers()] == ["Add"]
+        and any(map(is_constant, reads_of(y.consumers()[0])))
+    }
 
 
 def layer_behind(node: ir.Node, matched: Collection[str]) -> ir.Node:

@@ -24,10 +24,11 @@ summary { cursor: pointer; margin-top: 6px; }
 header { display: flex; flex-wrap: wrap; gap: 12px; }
 header div { flex: 1 1 220px; border: 1px solid var(--faint); border-radius: 8px; padding: 8px 14px; }
 header strong { font-size: 21px; }
-table { width: 100%; border-collapse: collapse; table-layout: fixed; font-variant-numeric: tabular-nums; }
+table { font-size: 13px; width: 100%; border-collapse: collapse; table-layout: fixed;
+  font-variant-numeric: tabular-nums; }
 th, td { padding: 3px 6px; border-bottom: 1px solid var(--faint); text-align: right;
   overflow-wrap: anywhere; }
-th:first-child, td:first-child { text-align: left; width: 46%; }
+th:first-child, td:first-child { text-align: left; width: 54%; }
 svg text { fill: var(--soft); font-size: 12px; }
 svg line { stroke: #8888; }
 svg polyline { fill: none; stroke: var(--line); stroke-width: 2; pointer-events: none; }
@@ -61,7 +62,7 @@ def page(found: Comparison, before: Cost, after: Cost, conditions: str) -> str:
         "header",
         _card("Error", f"{found.error:.3g}", "relative L2, at the worst output"),
         _card("Size", sizes, "of the weights"),
-        _card("Time", times, f"median on the first feed; {conditions}"),
+        _card("Time", times, f"first feed, {conditions}"),
     )
     alarm = [tag("p", str(found.first_non_finite), class_="alarm")] if found.first_non_finite else []
     body = tag("body", tag("h1", title), cards, *alarm, *_layers(found), *_ranges(found), *_outputs(found))
@@ -113,19 +114,19 @@ def _ranges(found: Comparison) -> list[Element]:
         return [heading, tag("p", "No activation is newly 16-bit, or passes through QuantizeLinear.")]
     legend = (
         "What each narrow tensor was asked to hold, after its scale and zero point. "
-        "Red ones clip some values; a short bar of integers wastes codes."
+        "Red is clipped. Floats are on a log scale."
     )
     rows = [
         (
             x.value,
             x.format,
-            f"{x.lowest:.4g} to {x.highest:.4g}",
-            f"{x.format_lowest:.5g} to {x.format_highest:.5g}",
+            f"{x.lowest:.4g}…{x.highest:.4g}",
+            f"{x.format_lowest:.5g}…{x.format_highest:.5g}",
             f"{x.clipped:.3%}",
         )
         for x in sorted(found.ranges, key=_tightness, reverse=True)
     ]
-    tightest = _table(["Tensor", "Format", "Values", "Format's range", "Clipped"], rows)
+    tightest = _table(["Tensor", "Format", "Values", "Limits", "Clipped"], rows)
     return [heading, tag("p", legend), range_chart(found.ranges), *tightest]
 
 

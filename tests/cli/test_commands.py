@@ -34,6 +34,10 @@ def test_help_has_examples(shell, command):
     assert f"  sonnx-q {command} model.onnx" in shell.text(f"{command} --help")
 
 
+def test_version(shell):
+    assert shell.text("--version").startswith("sonnx-q ")
+
+
 def test_the_manual_s_examples_run(shell):
     for folder in ("calibration", "test"):
         Path(folder).mkdir()
@@ -150,7 +154,9 @@ def test_names_stay_text(shell, command):
         ("bench model.onnx --size rows=3", "the named axes are batch"),
         ("bench model.onnx feed.npz --size batch=3", "cannot be used with data"),
         ("autocast model.onnx --exclude Conv -o out.onnx", "'Conv' matches no node"),
-        ("quantize model.onnx --scheme int8 -o out.onnx", "calibration"),
+        ("quantize model.onnx --scheme int8 -o out.onnx", "--no-activations quantizes"),
+        ("quantize model.onnx --scheme int4 --max-error 1 -o out.onnx", "--max-error needs calibration data"),
+        ("quantize model.onnx --scheme int4 --block-size 1 -o out.onnx", "--block-size is 1"),
         ("compare model.onnx sub.onnx feed.npz", "do not correspond"),
     ],
 )

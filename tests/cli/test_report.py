@@ -89,7 +89,7 @@ def test_in_a_browser(shell, pair, tmp_path):
     assert UNRULY in seen["cells"]
     assert "img" not in seen["tags"]
     assert "Layers to blame" in seen["headings"]
-    assert [height > 10 for height in seen["bars"]] == [True, True]
+    assert [height > 10 for height in seen["bars"]] == [True] * 3
     assert not seen["spills"]
     lowest, highest = seen["limits"]
     drawn = [255 * (y - lowest) / (highest - lowest) for y in seen["alarm"]]

@@ -125,3 +125,20 @@ def test_renamed_ports_match_by_position_and_integer_outputs_count():
         sonnx_q.compare(in_type(np.float32), changed, {"x": x})
     with pytest.raises(sonnx_q.InputError, match="inputs is empty"):
         sonnx_q.compare(original, original, [])
+
+
+def test_a_mask_does_not_hide_the_error_beside_it():
+    x, mask = np.float32([[3, 4, 5]]), np.float32([0, 0, np.finfo(np.float32).min])
+    nodes = [make_node("Add", ["x", "mask"], ["y"])]
+    original, changed = (network(nodes, x, {"mask": m}) for m in (mask, mask + np.float32([1, 0, 0])))
+    assert sonnx_q.compare(original, changed, {"x": x}).error == pytest.approx(1 / 5)
+
+
+def test_a_corrected_bias_is_not_blamed():
+    x, w, b = np.split(np.random.default_rng(0).standard_normal((97, 32), np.float32), [64, 96])
+    nodes = [make_node("MatMul", ["x", "w"], ["a"]), make_node("Add", ["a", "b"], ["y"])]
+    model, feeds = network(nodes, x, {"w": w, "b": b[0]}), [{"x": x + 5}]
+    report = sonnx_q.compare(
+        model, sonnx_q.quantize(model, "int4", feeds, algorithm="bias_correction"), feeds
+    )
+    assert [(x.op_type, x.output, x.own_error) for x in report.layers] == [("MatMul", "y", report.error)]
