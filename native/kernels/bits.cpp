@@ -20,6 +20,17 @@ void pack_signs(const char* from, Type type, int64_t count, uint8_t* to) {
   with_type<Type::f32, Type::f16, Type::bf16, Type::i8>(type, [=](auto known) {
     constexpr Type kType = decltype(known)::value;
     int64_t i = 0;
+    for (; kType == Type::i8 && i + 64 <= count; i += 64) {
+      uint8_t signs[64];
+      // Shifts bring the eight sign bits of a word together in its low byte.
+      for (int64_t j = i; j < i + 64; ++j) {
+        uint64_t bits = ~load<uint64_t>(from + 8 * j) >> 7 & 0x0101010101010101U;
+        bits |= bits >> 7;
+        bits |= bits >> 14;
+        signs[j - i] = static_cast<uint8_t>(bits | bits >> 28);
+      }
+      std::memcpy(to + i, signs, sizeof signs);
+    }
     for (; i + 2 <= count; i += 2) store(to + i, sixteen_signs<kType>(from + 8 * i * size_of(kType), 16));
     if (i < count) to[i] = static_cast<uint8_t>(sixteen_signs<kType>(from + 8 * i * size_of(kType), 8));
   });
@@ -96,18 +107,16 @@ void unpack_pairs(const uint8_t* from, int64_t count, bool is_signed, const floa
 
 // Sixteen codes to a 64-bit word, the first in its top four bits.
 void pack_range(const float* from, int64_t count, float lowest, float range, uint8_t* to) {
-  for (int64_t i = 0; i < count; i += 8, from += 16) {
-    uint8_t codes[16];
-    unroll<16 / kLanes>(SONNX_EACH(v) {
-      store_8(codes + v * kLanes, saturated(floor((load(from + v * kLanes) - lowest) * 15 / range), 0, 15));
-    });
-    const auto squeezed = [&](int first) {
-      uint64_t x = __builtin_bswap64(load<uint64_t>(codes + first));
-      x = (x | x >> 4) & 0x00FF00FF00FF00FFULL;
-      x = (x | x >> 8) & 0x0000FFFF0000FFFFULL;
-      return (x | x >> 16) & 0xFFFFFFFFULL;
-    };
-    store(to + i, squeezed(0) << 32 | squeezed(8));
+  constexpr int64_t kBatch = 256;
+  for (int64_t first = 0; first < count; first += kBatch) {
+    const int64_t bytes = least(kBatch, count - first);
+    uint8_t codes[2 * kBatch], pairs[kBatch];
+    for (int64_t i = 0; i < 2 * bytes; i += kLanes) {
+      fetch_ahead<sizeof(F32)>(from + 2 * first + i);
+      store_8(codes + i, to_int((load(from + 2 * first + i) - lowest) * 15 / range));
+    }
+    for (int64_t i = 0; i < bytes; ++i) pairs[i] = static_cast<uint8_t>(codes[2 * i] << 4 | codes[2 * i + 1]);
+    for (int64_t i = 0; i < bytes; i += 8) store(to + first + i, __builtin_bswap64(load<uint64_t>(pairs + i)));
   }
 }
 

@@ -50,7 +50,7 @@ enum class Op : uint8_t {
 
 enum class Reduction : uint8_t { sum, max, min, peak };
 
-// A stretch of a row that is contiguous. Its length counts words: one float, or four 8-bit integers.
+// A stretch of a row that is contiguous. Its length counts words: one float, or four integers.
 struct Piece {
   int64_t offset;  // bytes from the row's start
   int64_t words;
@@ -137,6 +137,7 @@ struct Scores {
 };
 
 struct Turn {
+  static constexpr int64_t kSide = 64;  // the most rows and columns
   const char* from;
   char* to;
   int64_t rows, columns, from_stride, to_stride;  // in elements
@@ -145,7 +146,8 @@ struct Turn {
 struct Kernels {
   const char* name;
   int lanes, panel;
-  int dot_offset;  // what `multiply_integers` takes from every unsigned row entry
+  Type row_integers;  // how `multiply_integers` wants the bytes of its rows: uint8 or uint16
+  int dot_offset;     // what `multiply_integers` takes from every unsigned row entry
 
   void (*multiply_floats)(const Tile&);
   void (*multiply_integers)(const Tile&);
@@ -165,6 +167,8 @@ struct Kernels {
   void (*map)(Op, const float* a, const float* b, const float* c, int64_t count, float* to);
 
   void (*reduce_rows)(Reduction, const float* from, int64_t rows, int64_t count, float* to);
+  // Of at least one value. Both are NaN if any value is not finite.
+  void (*ends)(const float* from, int64_t count, float* least, float* greatest);
   void (*softmax)(const float* from, int64_t count, const Scores&, float* to);
   void (*normalize)(const float* from, int64_t count, bool center, float epsilon, const float* gain, const float* bias,
                     float* to);

@@ -9,16 +9,10 @@ namespace sonnx::SONNX_TARGET {
 constexpr float kE2m1[16] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
 constexpr float kInt4[16] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
 constexpr float kUint4[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-// Hardware prefetch alone leaves a single stream well short of the memory's bandwidth.
-constexpr int kFetchAhead = 4096;
 
 SONNX_INLINE const float* values_of(Type codes) {
   if (codes == Type::e2m1) return kE2m1;
   return codes == Type::i4 ? kInt4 : kUint4;
-}
-
-template <int Bytes> SONNX_INLINE void fetch_ahead(const char* at) {
-  unroll<(Bytes + 63) / 64>(SONNX_EACH(line) { __builtin_prefetch(at + kFetchAhead + 64 * line); });
 }
 
 // The scales and zero points at the head of a block.

@@ -5,18 +5,27 @@
 namespace sonnx::SONNX_TARGET {
 namespace {
 
+// A word of weights takes `kPasses` words of a row, and one pass over the sums for each.
 struct Floats {
   using Word = float;
   using Vector = F32;
-  static constexpr int kRows = kFloatRows;
+  static constexpr int kRows = kFloatRows, kPasses = 1;
+  template <int> static SONNX_INLINE F32 weights(F32 w) { return w; }
   static SONNX_INLINE F32 step(F32 sum, F32 x, F32 w) { return fma(x, w, sum); }
 };
 
 struct Integers {
   using Word = int32_t;
   using Vector = I32;
-  static constexpr int kRows = kIntegerRows;
+#ifdef SONNX_PAIRS
+  static constexpr int kRows = kIntegerRows, kPasses = 2;
+  template <int Pass> static SONNX_INLINE I32 weights(I32 w) { return signed_pair<Pass>(w); }
+  static SONNX_INLINE I32 step(I32 sum, I32 x, I32 w) { return dot2(sum, x, w); }
+#else
+  static constexpr int kRows = kIntegerRows, kPasses = 1;
+  template <int> static SONNX_INLINE I32 weights(I32 w) { return w; }
   static SONNX_INLINE I32 step(I32 sum, I32 x, I32 w) { return dot4(sum, x, w); }
+#endif
 };
 
 // Fetches `fetch_step` bytes further into `upcoming` for each word.
@@ -36,13 +45,18 @@ __attribute__((noinline)) void multiply_registers(const Tile& tile, int first, c
   const char* weights = tile.weights;
   const int64_t stride = tile.weight_stride;
   for (const Piece* piece = tile.pieces; piece != tile.pieces + tile.piece_count; ++piece) {
-    for (int64_t at = piece->offset, end = at + 4 * piece->words; at != end; at += 4) {
-      Vector w[Vectors];
-      unroll<Vectors>(SONNX_EACH(v) { w[v] = load<Vector>(weights + v * sizeof(Vector)); });
+    for (int64_t at = piece->offset, end = at + 4 * Kind::kPasses * piece->words; at != end; at += 4 * Kind::kPasses) {
       __builtin_prefetch(upcoming, 0, 2);
-      unroll<Rows>(SONNX_EACH(r) {
-        const Vector x = splat(load<Word>(rows[r] + at));
-        unroll<Vectors>(SONNX_EACH(v) { sums[r * Vectors + v] = Kind::step(sums[r * Vectors + v], x, w[v]); });
+      unroll<Kind::kPasses>(SONNX_EACH(pass) {
+        Vector w[Vectors];
+        if constexpr (pass > 0) asm("" : "+r"(weights));  // load again, since no register is free to keep them
+        unroll<Vectors>(SONNX_EACH(v) {
+          w[v] = Kind::template weights<decltype(pass)::value>(load<Vector>(weights + v * sizeof(Vector)));
+        });
+        unroll<Rows>(SONNX_EACH(r) {
+          const Vector x = splat(load<Word>(rows[r] + at + 4 * pass));
+          unroll<Vectors>(SONNX_EACH(v) { sums[r * Vectors + v] = Kind::step(sums[r * Vectors + v], x, w[v]); });
+        });
       });
       weights += stride;
       upcoming += fetch_step;
@@ -104,6 +118,7 @@ void pack_columns(const float* from, int64_t depth, int columns, int64_t depth_s
 
 void add_products(Kernels& kernels) {
   kernels.multiply_floats = multiply<Floats>;
+  kernels.row_integers = Integers::kPasses == 1 ? Type::u8 : Type::u16;
   kernels.multiply_integers = multiply<Integers>;
   kernels.pack_columns = pack_columns;
 }

@@ -6,7 +6,7 @@ namespace {
 
 // Weights become unsigned bytes by adding this. Each sum starts from minus as many times its row's total.
 constexpr int kOffset = 16;
-constexpr int kRows = kIntegerRows / 2;  // each sum needs an integer and a float register
+constexpr int kRows = kVectors == 2 ? 2 : kIntegerRows / 2;  // each sum needs an integer and a float register
 constexpr int kChunkDepth = 256, kShortestBlock = 16;
 
 void round_row(const float* row, int64_t blocks, int block, const RoundedRows& out) {
@@ -95,6 +95,19 @@ __attribute__((noinline)) void multiply_chunk(const Chunk& chunk, RoundedRows x,
     I32 sums[Rows * kVectors];
     unroll<Rows * kVectors>(SONNX_EACH(i) { sums[i] = splat(x.starts[i / kVectors * stride + b]); });
     const int8_t* codes = x.codes + b * Depth;
+#ifdef SONNX_PAIRS
+    for (int64_t four = 0; four < Depth / 4; four += 4) {
+      const auto* w = chunk.weights + b * Depth / 4 + four;
+      unroll<Rows>(SONNX_EACH(r) {
+        I32 entries[4];
+        unroll<4>(SONNX_EACH(i) { entries[i] = splat(load<int32_t>(codes + r * stride * Depth + 4 * (four + i))); });
+        unroll<kVectors>(SONNX_EACH(v) {
+          sums[r * kVectors + v] = dot16_tiny(sums[r * kVectors + v], {w[0][v], w[1][v], w[2][v], w[3][v]}, entries);
+        });
+        asm("" ::: "memory");  // weights are cheaper to load again than to keep
+      });
+    }
+#else
 #pragma GCC unroll 1
     for (int64_t four = 0; four < Depth / 4; ++four) {
       const I32* w = chunk.weights[b * Depth / 4 + four];
@@ -103,6 +116,7 @@ __attribute__((noinline)) void multiply_chunk(const Chunk& chunk, RoundedRows x,
         unroll<kVectors>(SONNX_EACH(v) { sums[r * kVectors + v] = dot4_small(sums[r * kVectors + v], w[v], entries); });
       });
     }
+#endif
     unroll<Rows * kVectors>(SONNX_EACH(i) {
       totals[i] =
           fma(to_float(sums[i]), chunk.scales[b][i % kVectors] * x.scales[i / kVectors * stride + b], totals[i]);

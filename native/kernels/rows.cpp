@@ -55,6 +55,32 @@ void reduce_rows(Reduction kind, const float* from, int64_t rows, int64_t count,
   for (int64_t r = 0; r < rows; ++r) to[r] = reduce(kind, from + r * count, count)[0];
 }
 
+void ends(const float* from, int64_t count, float* lowest, float* highest) {
+  F32 low[4], high[4];
+  I32 peak{};
+  unroll<4>(SONNX_EACH(j) { low[j] = high[j] = splat(from[0]); });
+  const auto take = [&](int chain, F32 x) __attribute__((always_inline)) {
+    low[chain] = at_most(low[chain], x);
+    high[chain] = at_least(high[chain], x);
+    return as<I32>(abs(x));
+  };
+  const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
+  int64_t first = 0;
+  for (; first + 4 * kLanes <= count; first += 4 * kLanes) {
+    fetch_ahead<4 * sizeof(F32)>(from + first);
+    I32 sizes[4];
+    unroll<4>(SONNX_EACH(j) { sizes[j] = take(j, load(from + first + j * kLanes)); });
+    peak = larger(peak, larger(larger(sizes[0], sizes[1]), larger(sizes[2], sizes[3])));
+  }
+  for (; first < count; first += kLanes) peak = larger(peak, take(0, load_some(from + first, count - first, from[0])));
+  const bool finite = across(peak, larger)[0] < as<int32_t>(kInfinity);
+  const auto of_all = [&](const F32(&chains)[4], auto pick) {
+    return finite ? across(pick(pick(chains[0], chains[1]), pick(chains[2], chains[3])), pick)[0] : __builtin_nanf("");
+  };
+  *lowest = of_all(low, [](F32 a, F32 b) { return at_most(a, b); });
+  *highest = of_all(high, [](F32 a, F32 b) { return at_least(a, b); });
+}
+
 template <Type Rounded> void softmax_as(const float* from, int64_t count, const Scores& scores, float* to) {
   const auto after = [stages = scores.stages](int stage, F32 x) {
     return stages >> stage & 1 ? round_to(Rounded, x) : x;
@@ -112,6 +138,7 @@ void rotate(const float* from, const float* cos, const float* sin, int64_t half,
 
 void add_rows(Kernels& kernels) {
   kernels.reduce_rows = reduce_rows;
+  kernels.ends = ends;
   kernels.softmax = softmax;
   kernels.normalize = normalize;
   kernels.rotate = rotate;

@@ -5,32 +5,36 @@
 namespace sonnx::SONNX_TARGET {
 namespace {
 
-void transpose_bytes(const Turn& turn) {
-  const char* from = turn.from;
-  char* to = turn.to;
-  const int64_t rows = turn.rows, columns = turn.columns, from_stride = turn.from_stride, to_stride = turn.to_stride;
-  using Sixteen = uint8_t __attribute__((vector_size(16)));
-  const int64_t whole_rows = rows / 16 * 16, whole_columns = columns / 16 * 16;
-  for (int64_t c = 0; c < whole_columns; c += 16) {
-    for (int64_t r = 0; r < whole_rows; r += 16) {
+using Sixteen = uint8_t __attribute__((vector_size(16)));
+
+template <int From, int... I> SONNX_INLINE Sixteen zip_bytes(Sixteen a, Sixteen b, std::integer_sequence<int, I...>) {
+  return __builtin_shufflevector(a, b, (From + I / 2 + I % 2 * 16)...);
+}
+
+// Whole lines go through buffers, because rows that are a power of two apart push each other out of the cache.
+void transpose_bytes(const Turn& given) {
+  constexpr auto kAll = std::make_integer_sequence<int, 16>{};
+  const Turn turn = given;
+  alignas(64) char before[Turn::kSide][Turn::kSide], after[Turn::kSide][Turn::kSide];
+  const auto copy_line = [](char* to, const char* from, int64_t count) {
+    count == Turn::kSide ? std::memcpy(to, from, Turn::kSide) : std::memcpy(to, from, count);
+  };
+  for (int64_t r = 0; r < turn.rows; ++r) copy_line(before[r], turn.from + r * turn.from_stride, turn.columns);
+  for (int64_t c = 0; c < turn.columns; c += 16) {
+    for (int64_t r = 0; r < turn.rows; r += 16) {
       Sixteen square[16], zipped[16];
-      unroll<16>(SONNX_EACH(i) { square[i] = load<Sixteen>(from + (r + i) * from_stride + c); });
+      unroll<16>(SONNX_EACH(i) { square[i] = load<Sixteen>(&before[r + i][c]); });
       for (int round = 0; round < 4; ++round) {
         unroll<8>(SONNX_EACH(i) {
-          zipped[2 * i] =
-              __builtin_shufflevector(square[i], square[i + 8], 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-          zipped[2 * i + 1] = __builtin_shufflevector(square[i], square[i + 8], 8, 24, 9, 25, 10, 26, 11, 27, 12, 28,
-                                                      13, 29, 14, 30, 15, 31);
+          zipped[2 * i] = zip_bytes<0>(square[i], square[i + 8], kAll);
+          zipped[2 * i + 1] = zip_bytes<8>(square[i], square[i + 8], kAll);
         });
         unroll<16>(SONNX_EACH(i) { square[i] = zipped[i]; });
       }
-      unroll<16>(SONNX_EACH(i) { store(to + (c + i) * to_stride + r, square[i]); });
+      unroll<16>(SONNX_EACH(i) { store(&after[c + i][r], square[i]); });
     }
   }
-  for (int64_t r = 0; r < rows; ++r) {
-    for (int64_t c = r < whole_rows ? whole_columns : 0; c < columns; ++c)
-      to[c * to_stride + r] = from[r * from_stride + c];
-  }
+  for (int64_t c = 0; c < turn.columns; ++c) copy_line(turn.to + c * turn.to_stride, after[c], turn.rows);
 }
 
 void transpose_words(const Turn& given) {

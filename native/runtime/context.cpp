@@ -47,7 +47,7 @@ int64_t contiguous_run(const Tensor& x, const Tensor& other, Dims& rest, int64_t
 
 // Where the two are contiguous along different axes, as between channels first and last.
 bool copy_transposing(Context& context, const Tensor& from, const Tensor& to) {
-  constexpr int64_t kSide = 64, kShortest = 8;
+  constexpr int64_t kSide = Turn::kSide, kShortest = 8;
   const int size = size_of(to.type);
   if ((size != 1 && size != 4) || to.count() < kSide * kShortest) return false;
   Dims rest = to.shape;

@@ -1,6 +1,7 @@
 #include "runtime/team.hpp"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -26,6 +27,30 @@ inline void relax() {
   asm volatile("yield");
 #endif
 }
+
+// The scheduler tends to wake a worker on the core that woke it, and may leave both there for a long time.
+class Placement {
+ public:
+#ifdef __linux__
+  static int core() { return sched_getcpu(); }
+
+  void leave(int taken) {
+    if (taken < 0 || taken != core() || std::chrono::steady_clock::now() < next_try_) return;
+    next_try_ = std::chrono::steady_clock::now() + std::chrono::milliseconds(5);
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+    cpu_set_t others = allowed;
+    CPU_CLR(taken, &others);
+    if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+  }
+
+ private:
+  std::chrono::steady_clock::time_point next_try_;
+#else
+  static int core() { return -1; }
+  void leave(int) {}
+#endif
+};
 
 }  // namespace
 
@@ -60,15 +85,19 @@ class Pool {
     threads = static_cast<int>(std::min<int64_t>(threads, count));
     job_.task = task;
     job_.call = call;
+    job_.core.store(Placement::core(), std::memory_order_relaxed);
     job_.threads.store(threads, std::memory_order_relaxed);
     job_.left.store(count, std::memory_order_relaxed);
+    bool woke = false;
     for (int t = threads - 1; t >= 0; --t) {
       seats_[t].range.store(static_cast<uint64_t>(count * t / threads) << 32 | count * (t + 1) / threads);
       if (seats_[t].asleep.load()) {
         const std::lock_guard lock(seats_[t].mutex);
         seats_[t].wake.notify_one();
+        woke = true;
       }
     }
+    if (woke) std::this_thread::yield();  // so that a worker that was put on this core can leave it
     work(0);
     for (int spins = 1; job_.left.load(std::memory_order_acquire) != 0; ++spins) {
       relax();
@@ -87,7 +116,7 @@ class Pool {
   struct alignas(128) Job {
     const void* task = nullptr;
     Team::Call call = nullptr;
-    std::atomic<int> threads{0};
+    std::atomic<int> threads{0}, core{-1};
     std::atomic<int64_t> left{0};
   };
 
@@ -117,11 +146,12 @@ class Pool {
     job_.left.fetch_sub(done, std::memory_order_release);
   }
 
-  static void await(Seat& seat) {
+  void await(Seat& seat, Placement& placement) const {
     std::chrono::steady_clock::time_point start;
     for (int spins = 1; !has_tasks(seat.range.load(std::memory_order_relaxed)); ++spins) {
       relax();
       if (spins % kSpinsBetweenChecks != 0) continue;
+      placement.leave(job_.core.load(std::memory_order_relaxed));
       std::this_thread::yield();
       const auto now = std::chrono::steady_clock::now();
       if (spins == kSpinsBetweenChecks) start = now;
@@ -135,8 +165,9 @@ class Pool {
   }
 
   [[noreturn]] void serve(int thread) {
-    for (;;) {
-      await(seats_[thread]);
+    for (Placement placement;;) {
+      await(seats_[thread], placement);
+      placement.leave(job_.core.load(std::memory_order_relaxed));
       work(thread);
     }
   }

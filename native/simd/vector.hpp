@@ -56,6 +56,11 @@ template <int Most, class Body> SONNX_INLINE void with_constant(int n, Body&& bo
   body(std::integral_constant<int, Most>{});
 }
 
+// Hardware prefetch alone leaves a single stream well short of the memory's bandwidth.
+template <int Bytes> SONNX_INLINE void fetch_ahead(const void* at) {
+  unroll<(Bytes + 63) / 64>(SONNX_EACH(line) { __builtin_prefetch(static_cast<const char*>(at) + 4096 + 64 * line); });
+}
+
 template <class T> SONNX_INLINE T least(T a, T b) { return a < b ? a : b; }
 
 }  // namespace sonnx::SONNX_TARGET
@@ -68,7 +73,7 @@ template <class T> SONNX_INLINE T least(T a, T b) { return a < b ? a : b; }
 //   store_8, store_16 (the low bits), store_f16
 //   store_codes(p, row, zero, flip)      a panel of saturate_u8(round(x) + zero) ^ flip, for x below 2^31
 //   sign_mask                            a bit per lane that is all ones
-//   dot4(sum, a, b)                      per lane, four (unsigned a - kDotOffset) times signed b; exact
+//   dot4(sum, a, b)                      per lane, four (unsigned a - kDotOffset) times signed b; or SONNX_PAIRS
 //   dot4_small(sum, a, b)                the same for a below 128, with no offset
 //   lookup(table, bytes)                 a table of 16 bytes, repeated to fill a vector
 //   Nibbles                              turns the eight nibbles of each lane into floats

@@ -60,7 +60,8 @@ Step convolution(const Settings& settings) {
     const Dims order = window.channels_last();
     const bool reads_past = w.kind == Weights::Kind::integers && w.length % 4 != 0;
     const int fill = is_byte(v[0].type) ? Product::zero_of(v) : 0;
-    const Tensor x = padded(context, product.as_operand(context, v[0]).permuted(order), fit, fill, reads_past);
+    const Tensor given = product.as_operand(context, v[0]).permuted(order);
+    const Tensor x = product.for_kernel(context, padded(context, given, fit, fill, reads_past));
 
     const int64_t size = size_of(x.type);
     const Dims steps = dense_strides(x.shape, Dims::counting(x.rank()));

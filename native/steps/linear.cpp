@@ -27,8 +27,8 @@ Step linear(const Settings& settings) {
     require(gemm ? v[0].rank() == 2 : v[0].rank() > 0, "a matrix");
     const Tensor given = transposed ? v[0].permuted({1, 0}) : v[0];
     require(given.shape[-1] == w.length, "rows as long as the weights' columns");
-    const Tensor operand = product.as_operand(context, given);
-    const Tensor x = whole_rows(context, operand, w.words * 4 / size_of(operand.type));
+    const int64_t padded = w.kind == Weights::Kind::integers ? 4 * w.words : w.words;
+    const Tensor x = product.for_kernel(context, whole_rows(context, product.as_operand(context, given), padded));
     const int leading = x.rank() - 1;
     Rows rows{x.data, x.type, x.shape.part(0, leading), x.strides.part(0, leading), {0}, 0};
     for (int64_t& stride : rows.strides) stride *= size_of(x.type);

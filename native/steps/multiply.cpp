@@ -88,7 +88,7 @@ class Multiplication {
       for (int64_t at = 0; at < w_.words;) {
         if (done % most == 0) chunks_.push_back({static_cast<int>(pieces_.size()), 0, done, 0});
         const int64_t words = std::min(w_.words - at, most - done % most);
-        pieces_.push_back({offset + 4 * at, words});
+        pieces_.push_back({offset + (rows_.type == Type::u16 ? 8 : 4) * at, words});
         ++chunks_.back().piece_count;
         chunks_.back().words += words;
         at += words;
@@ -121,7 +121,7 @@ class Multiplication {
       auto total = static_cast<uint32_t>(-zero_ * w_.segments * w_.length);
       for (const int64_t offset : rows_.segments) {
         const auto* bytes = reinterpret_cast<const uint8_t*>(block.starts[r] + offset);
-        total = std::accumulate(bytes, bytes + w_.length, total);
+        total = std::accumulate(bytes, bytes + w_.length * size_of(rows_.type), total);  // high bytes are 0
       }
       block.totals[r] = static_cast<int32_t>(total);
     }

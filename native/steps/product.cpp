@@ -71,6 +71,16 @@ Tensor Product::as_operand(Context& context, const Tensor& x) const {
   return to;
 }
 
+Tensor Product::for_kernel(Context& context, Tensor x) const {
+  if (weights_.kind != Weights::Kind::integers || context.kernels.row_integers == Type::u8) return x;
+  x = context.dense(x);
+  Tensor wide = context.allocate(Type::u16, x.shape);
+  context.ranges(x.count(), 1, [from = x.as<uint8_t>(), to = wide.as<uint16_t>()](int64_t first, int64_t last, int) {
+    std::copy(from + first, from + last, to + first);
+  });
+  return wide;
+}
+
 Tensor Product::operator()(Context& context, const Values& v, const Rows& rows, const Dims& shape,
                            const Dims& order) const {
   Finish f = finish_;

@@ -28,6 +28,8 @@ class Product {
   static int32_t zero_of(const Values& v);
   // x as the kernels read it: float32, or uint8.
   Tensor as_operand(Context& context, const Tensor& x) const;
+  // The same once it is laid out, and as wide as this target wants its integers.
+  Tensor for_kernel(Context& context, Tensor x) const;
   // The result has `shape`, laid out in `order` as a matrix of rows and columns.
   Tensor operator()(Context& context, const Values& v, const Rows& rows, const Dims& shape, const Dims& order) const;
 
