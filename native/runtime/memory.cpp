@@ -30,12 +30,17 @@ int class_of(int64_t bytes) {
   return (shift - 6) * 4 + static_cast<int>((bytes - 1) >> shift) - 3;
 }
 
+char* aligned(char* data, int64_t to) { return data + -reinterpret_cast<uintptr_t>(data) % to; }
+
+// Not aligned: glibc recycles large blocks from malloc, but maps aligned ones anew each time.
 char* from_heap(int64_t bytes) {
-  const bool huge = bytes >= kHugePage;
-  void* data = nullptr;
-  if (posix_memalign(&data, huge ? kHugePage : kLine, bytes) != 0) throw std::bad_alloc();
-  if (huge) prefer_huge_pages(data, bytes);
-  return static_cast<char*>(data);
+  auto* data = static_cast<char*>(std::malloc(bytes));
+  if (!data) throw std::bad_alloc();
+  if (bytes >= 2 * kHugePage) {
+    char* first = aligned(data, kHugePage);
+    prefer_huge_pages(first, (data + bytes - first) / kHugePage * kHugePage);
+  }
+  return data;
 }
 
 class TryLock {
@@ -83,7 +88,7 @@ Arena::~Arena() {
 
 std::shared_ptr<Storage> Arena::take(int64_t bytes, char*& data) {
   auto block = std::make_shared<Block>();
-  const int fitting = block->size_class = class_of(bytes + kLine);
+  const int fitting = block->size_class = class_of(bytes + 2 * kLine);
   if (const TryLock lock{busy_}) {
     for (int size_class = fitting; size_class < fitting + 4 && !block->data; ++size_class) {
       if (spares_[size_class].empty()) continue;
@@ -95,9 +100,9 @@ std::shared_ptr<Storage> Arena::take(int64_t bytes, char*& data) {
   if (!block->data) block->data = from_heap(bytes_of(fitting));
   block->home = weak_from_this();
   block->own_bytes = bytes_of(block->size_class);
-  data = block->data;
+  data = aligned(block->data, kLine);
 #ifdef __SANITIZE_ADDRESS__
-  __asan_poison_memory_region(data, block->own_bytes);
+  __asan_poison_memory_region(block->data, block->own_bytes);
   __asan_unpoison_memory_region(data, bytes + kLine);
 #endif
   return block;
@@ -127,7 +132,7 @@ char* WeightStore::take(int64_t bytes) {
     next_ = static_cast<char*>(data);
     end_ = next_ + size;
     if (huge) {
-      next_ += -reinterpret_cast<uintptr_t>(data) % kHugePage;
+      next_ = aligned(next_, kHugePage);
       prefer_huge_pages(next_, end_ - next_);
     }
   }
