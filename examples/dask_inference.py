@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from dask.distributed import Client, LocalCluster
 from numpy.typing import NDArray
+from onnx.backend.base import BackendRep
 
 import sonnx_q
-from sonnx_q.sonnx.rep import Rep
 
 
-def first_output(batch: NDArray[Any], rep: Rep) -> NDArray[Any]:
+def first_output(batch: NDArray[Any], rep: BackendRep) -> NDArray[Any]:
     return rep.run([batch])[0]
 
 
