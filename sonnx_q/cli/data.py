@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.autocast._feeds import read_npz
-from sonnx_q.cli.readers import read_json, read_npy, read_pb
+from sonnx_q.cli.readers import numbers_in, read_json, read_npy, read_pb
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import is_float
 from sonnx_q.report.distance import is_float_tensor
@@ -122,6 +122,8 @@ class Data:
 
     def _accept(self, port: Port, x: Any) -> Any:
         """Floats are rounded to the input's type, since a file may be unable to hold that type."""
+        if port.dtype is not None and port.dtype.kind != "O" and not isinstance(x, np.ndarray):
+            x = numbers_in(x, port.name)
         if port.dtype is not None and is_float(port.dtype) and is_float_tensor(x) and x.dtype != port.dtype:
             with np.errstate(all="ignore"):
                 given, x = x, x.astype(port.dtype)

@@ -17,6 +17,8 @@ from sonnx_q.errors import InputError, SonnxError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.sonnx.feeds import Port
 
+_MOST_AXES = 64  # NumPy's
+
 
 @contextmanager
 def _reading(path: Path, kind: str) -> Iterator[None]:
@@ -48,6 +50,19 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
         raise ValueError(f"key {repeated[0]!r} is given twice")
     return dict(pairs)
+
+
+def numbers_in(item: Any, name: str, depth: int = 0) -> Any:
+    """Nested lists from JSON, whose only text may be `run --json`'s words for what is not finite."""
+    if isinstance(item, list):
+        if depth == _MOST_AXES:
+            raise InputError(f"input {name!r} has more than {_MOST_AXES} axes")
+        return [numbers_in(each, name, depth + 1) for each in item]
+    if isinstance(item, int | float):
+        return item
+    if item in ("NaN", "Infinity", "-Infinity"):
+        return float(item)
+    raise InputError(f"input {name!r} holds {json.dumps(item)[:40]}; expected numbers, without quotes")
 
 
 def read_pb(path: Path, port_for: Callable[[str], Port]) -> tuple[str, Any]:

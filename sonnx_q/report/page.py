@@ -104,6 +104,10 @@ def _layers(found: Comparison) -> list[Element]:
     return [heading, tag("p", legend), error_chart(found.layers), tag("h2", "Layers to blame"), *blamed]
 
 
+def _span(low: float, high: float, digits: int) -> str:
+    return f"±{high:.{digits}g}" if -low == high > 0 else f"{low:.{digits}g}…{high:.{digits}g}"
+
+
 def _tightness(x: RangeFinding) -> tuple[float, float]:
     return x.clipped, (x.highest - x.lowest) / (x.format_highest - x.format_lowest)
 
@@ -120,8 +124,8 @@ def _ranges(found: Comparison) -> list[Element]:
         (
             x.value,
             x.format,
-            f"{x.lowest:.4g}…{x.highest:.4g}",
-            f"{x.format_lowest:.5g}…{x.format_highest:.5g}",
+            _span(x.lowest, x.highest, 4),
+            _span(x.format_lowest, x.format_highest, 5),
             f"{x.clipped:.3%}",
         )
         for x in sorted(found.ranges, key=_tightness, reverse=True)

@@ -31,6 +31,11 @@ def test_json_as_editors_save_it(shell, encoding):
     assert outputs(shell, "FEED.JSON") == [[4, 5]]
 
 
+def test_json_may_spell_infinity_as_run_does(shell):
+    Path("feed.json").write_text('{"a": ["Infinity", 3], "b": [1, "NaN"]}')
+    assert outputs(shell, "feed.json") == [["Infinity", "NaN"]]
+
+
 def test_folders_of_onnx_test_data_in_counting_order(shell):
     for number in (10, 2):
         (folder := Path(f"data/test_data_set_{number}")).mkdir(parents=True)
@@ -83,8 +88,11 @@ def test_floats_are_rounded_with_one_warning(shell):
         ("f.json", b'{"a": [1], "b": [1], "a": [2]}', "'a' is given twice"),
         ("f.json", b'{"a": [1], "B": [1]}', "no input 'B'"),
         ("f.json", b'{"a": [1, [2]], "b": [1]}', "'a' is not an array"),
+        ("f.json", b'{"a": [1, null], "b": [1]}', "'a' holds null"),
+        ("f.json", b'{"a": [1, "2.5"], "b": [1]}', "'a' holds \"2.5\""),
         ("f.json", b'{"a": [[1]], "b": [1]}', "has shape [1, 1]"),
         ("f.json", b'{"a": [1, 2], "b": [1, 2, 3]}', "Sub"),
+        pytest.param("f.json", b'{"b": [1], "a": ' + b"[" * 600 + b"]" * 600 + b"}", "64 axes", id="axes"),
         pytest.param("f.json", b"[" * 100_000, "not valid JSON", id="deep"),
     ],
 )
