@@ -29,7 +29,7 @@ CACHE = "TRT-8501-EntropyCalibration2\r\ninput:0: 3c010a14\n(Unnamed Layer* 1) [
 
 def by_definition_of_live_nodes(model, feed):
     """A plan never runs a node that no output needs, so neither does its oracle."""
-    graph = normalize(Source(model).model())
+    graph = normalize(Source(model).model(inner_types=False))
 
     live, needed = [], set(graph.outputs)
     for node in reversed(graph):
