@@ -158,6 +158,7 @@ struct Kernels {
 
   void (*decode)(const NarrowPanel&, float* weights);
   void (*multiply_narrow)(const NarrowPanel&, const float* row, float* sums);
+  bool rounds_one_row;  // false where `multiply_narrow` already keeps up with the memory
   void (*round_row)(const float* row, int64_t blocks, int block, const RoundedRows&);
   void (*multiply_rounded)(const NarrowPanel&, const RoundedRows&, int rows, float* sums);
 

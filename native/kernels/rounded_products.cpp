@@ -164,6 +164,7 @@ void multiply_rounded(const NarrowPanel& panel, const RoundedRows& x, int rows, 
 }  // namespace
 
 void add_rounded_products(Kernels& kernels) {
+  kernels.rounds_one_row = kLanes < 16;
   kernels.round_row = round_row;
   kernels.multiply_rounded = multiply_rounded;
 }

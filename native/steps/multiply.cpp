@@ -37,6 +37,7 @@ class Multiplication {
         panel_count_(weights.groups * weights.panels) {}
 
   void run(bool round_rows) {
+    round_rows &= row_count_ > 1 || kernels_.rounds_one_row;
     if (round_rows) round_all_rows();
     const bool direct = round_rows || (w_.kind == Kind::narrow && row_count_ <= kFewRows);
     if (!direct) cut_chunks();

@@ -14,7 +14,7 @@ Window::Window(const Settings& settings)
     return values;
   };
   require(rank > 0 && rank + 2 <= Dims::kMost, "1 to 6 spatial axes");
-  require(read("kernel", 1).product() <= INT32_MAX, "a smaller kernel");
+  require(read("kernel", 1).product() <= 1 << 20, "a smaller kernel");
   strides = read("strides", 1);
   dilations = read("dilations", 1);
   before = read("before", 0);

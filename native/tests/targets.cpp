@@ -132,6 +132,7 @@ void check_products(Checks& check) {
         check("linear", {{"kind", "narrow"}, {"weight_type", rounded}}, narrow, {x}, kRounding);
       }
       narrow["round_rows"] = one;
+      if (rows == 1 && !available_targets().back().rounds_one_row) continue;
       if (type == Type::e2m1 || type == Type::i4 || type == Type::u4)
         check("linear", {{"kind", "narrow"}}, narrow, {x}, kRounding);
     }
