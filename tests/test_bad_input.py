@@ -179,6 +179,12 @@ OVERLOOKED = [
         "bias",
     ),
     (
+        "y = QLinearConv(x, s, z, w, t, z, s, z)",
+        BYTES,
+        {"s": SCALE, "z": np.int8(0), "w": BYTES, "t": np.ones((1, 2), np.float32)},
+        r"got shape \(1, 2\)",
+    ),
+    (
         "y = com.microsoft.QLinearGlobalAveragePool(x, s, z, s, z, s)",
         BYTES,
         {"s": SCALE, "z": np.int8(0)},

@@ -115,6 +115,9 @@ def _integer_product(view: View, node: ir.Node) -> Core | None:
     core = _frame(node, x, w)
     if core is None or not view.is_constant(w) or not {dtype_of(x), dtype_of(w)} <= BYTES:
         return None
+    by_filter = (w_zero, w_scale) if qlinear else (w_zero,)
+    if core.kind == "convolution" and any(len(fixed_shape(p) or ()) > 1 for p in by_filter):
+        return None
     zeros = np.zeros(core.columns, np.int8) if w_zero is None else by_column(view, w_zero, core.columns)
     if zeros is None or (x_zero is not None and fixed_shape(x_zero) not in ((), (1,))):
         return None
