@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find native -name '*.[ch]pp')
 
-.PHONY: build demo test lint test-arm sanitize benchmark clean
+.PHONY: build demo test lint test-arm test-packaging sanitize benchmark clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -40,6 +40,9 @@ lint: .venv/with-test .venv/with-lint
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: .venv/with-build
 	$(BIN)/python -m tools.native arm
+
+test-packaging: | $(BIN)/python
+	$(BIN)/python -m tools.check_packaging
 
 sanitize: build .venv/with-test
 	$(BIN)/python -m tools.native memory
