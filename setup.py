@@ -45,6 +45,7 @@ def is_stale(output: Path) -> bool:
 class BuildEachTarget(build_ext):
     def build_extension(self, ext: Extension) -> None:
         # Portable objects come first, so that the linker keeps their copy of any shared inline function.
+        jobs: list[tuple[str, str, list[str]]]
         jobs = [("portable", source, []) for source in files("*.cpp", "runtime", "steps", "bindings")]
         for name, flags in targets(platform.machine()).items():
             jobs += [(name, source, flags) for source in files("*.cpp", "kernels")]

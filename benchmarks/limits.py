@@ -24,7 +24,7 @@ def work_of(path: Path, feed: Feed) -> tuple[int, int]:
     """The bytes of weights that are read whole, and the multiply-adds of all products."""
     observer, shapes = Observer(Source(path).model()), dict[str | None, tuple[int, ...]]()
     stored = observer.graph.initializers.values()
-    shapes |= {x.name: x.const_value.shape.numpy() for x in stored if x.const_value}
+    shapes |= {x.name: tuple(x.const_value.shape.numpy()) for x in stored if x.const_value}
     shapes |= {name: np.shape(x) for name, x in observer.values(feed)}
     products = 0
     for node in observer.graph:

@@ -21,7 +21,7 @@ from sonnx_q.formats.dtypes import Array
 Feed = dict[str, Array]
 FOLDER = Path(os.environ.get("SONNX_Q_MODELS", Path.home() / ".cache" / "sonnx_q" / "models"))
 MINILM, SMOLLM2 = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-_IMAGENET_MEAN, _IMAGENET_DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+_IMAGENET_MEAN, _IMAGENET_DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 def crops(count: int, seed: int = 0) -> Array:
@@ -96,7 +96,7 @@ def _smollm2(path: Path) -> None:
     net = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32, attn_implementation="eager")
 
     def step(ids: Any, *past: Any) -> list[Any]:
-        cache = DynamicCache()
+        cache: Any = DynamicCache()
         for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(keys, values, layer)
         everywhere = torch.arange(past[0].shape[2] + ids.shape[1])
@@ -145,7 +145,8 @@ _BUILDERS: dict[str, Callable[[Path], None]] = {
     "smollm2_fp32": _smollm2,
     "smollm2_int4": partial(_four_bits, "int4"),
     "smollm2_nvfp4": partial(_four_bits, "nvfp4"),
-} | {
+}
+_BUILDERS |= {
     f"{model}_{kind}": partial(_half, f"{model}_fp32", kind)
     for model in ("resnet50", "minilm", "smollm2")
     for kind in ("fp16", "bf16")

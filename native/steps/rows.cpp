@@ -16,7 +16,8 @@ Tensor of_floats(Tensor x) {
 Step softmax(const Settings& settings) {
   return [given = settings.integer("axis", -1)](Context& context, Values& v) {
     Dims swap = Dims::counting(v[0].rank());
-    std::swap(swap[v[0].axis(given)], swap[-1]);
+    const int axis = v[0].axis(given);
+    std::swap(swap[axis], swap[-1]);
     const Tensor x = context.dense_floats(of_floats(v[0]).permuted(swap)), y = context.allocate(Type::f32, x.shape);
     const int64_t width = x.shape[-1];
     context.each(width ? x.count() / width : 0, 4 * width, [&](int64_t r, int) {
