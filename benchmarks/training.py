@@ -81,7 +81,7 @@ def torch_resnet(w: Weights, x: torch.Tensor) -> torch.Tensor:
             w[f"{name}.normalization.{part}"] for part in ("running_mean", "running_var", "scale", "bias")
         )
         y = functional.conv2d(x, filters, None, stride, filters.shape[-1] // 2)
-        return functional.batch_norm(y, *states, training=True)  # type: ignore[misc, arg-type]
+        return functional.batch_norm(y, *states, training=True)
 
     x = functional.max_pool2d(conv_norm("stem", x, 2).relu_(), 3, 2, 1)
     for at in (f"blocks.{stage}.{position}" for stage in range(4) for position in range(2)):

@@ -72,7 +72,7 @@ def _export(
     examples = tuple(map(torch.from_numpy, feed.values()))
     names = {"input_names": list(feed), "output_names": outputs}
     options = {"dynamic_shapes": (tuple(axes),), "opset_version": 21, "verbose": False}
-    exported: Any = torch.onnx.export(Call().eval(), examples, **names, **options)  # type: ignore[arg-type]
+    exported: Any = torch.onnx.export(Call().eval(), examples, **names, **options)
     onnx.save(exported.model_proto, path, "protobuf")
 
 
