@@ -1,6 +1,6 @@
 """sonnx_q beside ONNX Runtime and OpenVINO, on real models that it downloads and builds. Linux only.
 
-python -m benchmarks.inference [WORD ...]     # only the rows whose model has one of the words
+python -m benchmarks.inference [WORD ...]     # only the rows whose name has one of the words
 """
 
 import argparse
@@ -107,12 +107,12 @@ def main() -> None:
         ["Model", *times, "Best peer / ours", "Limit reached", "Load, s", "Peak MB (leanest peer)"], True
     )
     for row in ROWS:
-        if any(word in row.model for word in args.words):
+        if any(word in f"{row.model} {row.feed}" for word in args.words):
             print_row(race(row, args.threads, args.rounds))
     print()
     print_row(["Model", "fp16 / fp32", "bf16 / fp32"], True)
     for model, feed in HALVES:
-        if any(word in f"{model}_fp16" for word in args.words):
+        if any(word in f"{model}_fp16 {feed}" for word in args.words):
             print_row(halves(model, feed, args.threads, args.rounds))
     print(f"\nLimits: memory {limits.bytes_per_second(args.threads) / 1e9:.0f} GB/s", end="")
     for name, integers in (("float32", False), ("int8", True)):

@@ -6,7 +6,7 @@ Needs torch, onnxscript, transformers and scikit-learn. SONNX_Q_MODELS names the
 import os
 import shutil
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -96,14 +96,14 @@ def _smollm2(path: Path) -> None:
     net = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32, attn_implementation="eager")
 
     def step(ids: Any, *past: Any) -> list[Any]:
-        cache: Any = DynamicCache()
+        held: Any = DynamicCache()
         for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
-            cache.update(keys, values, layer)
+            held.update(keys, values, layer)
         everywhere = torch.arange(past[0].shape[2] + ids.shape[1])
         here = torch.arange(ids.shape[1]) + past[0].shape[2]
         mask = torch.where(everywhere > here[:, None], torch.finfo(torch.float32).min, 0.0)
-        logits = net(ids, mask[None, None], here[None], cache).logits
-        return [logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))]
+        logits = net(ids, mask[None, None], here[None], held).logits
+        return [logits, *(part for layer in held.layers for part in (layer.keys, layer.values))]
 
     feed = decoder_feed(np.arange(4)[None], cached=8)
     past = list(feed)[1:]
@@ -161,11 +161,19 @@ def path_of(name: str) -> Path:
     return path
 
 
+@cache
+def _decoder_feeds() -> dict[str, Feed]:
+    """The cache is a real one: on noise, the model magnifies every rounding error."""
+    (ids,) = passages(SMOLLM2, topics["import"], 1, 129)
+    prompt = decoder_feed(ids[:, :128])
+    _, *present = sonnx_q.run_model(path_of("smollm2_fp32"), prompt)
+    return {"prefill128": prompt, "decode": dict(zip(prompt, [ids[:, 128:], *present], strict=True))}
+
+
 def feeds_of(name: str) -> dict[str, Feed]:
     """Typical inputs of a model, by a label."""
     if name.startswith("minilm"):
         return {f"seq{n}": encoder_feed(passages(MINILM, topics["import"], 1, n)[0]) for n in (16, 128)}
     if name.startswith("smollm2"):
-        (ids,) = passages(SMOLLM2, topics["import"], 1, 128)
-        return {"prefill128": decoder_feed(ids), "decode": decoder_feed(ids[:, -1:], cached=128)}
+        return _decoder_feeds()
     return {f"batch{n}": {"image": crops(n)} for n in (1, 8)}
