@@ -12,7 +12,7 @@ from sonnx_q.core.registry import Operator, find
 from sonnx_q.core.tape import no_record
 from sonnx_q.core.tensor import Tensor, constant
 from sonnx_q.errors import InputError, InvalidModelError, SonnxError
-from sonnx_q.graph.nodes import attributes_of, captured_by, constant_of, describe
+from sonnx_q.graph.nodes import attributes_of, captured_by, constant_of, describe, subgraphs_of
 
 
 @contextmanager
@@ -67,6 +67,11 @@ def _bound(node: ir.Node) -> tuple[Operator, dict[str, Any], dict[str, list[ir.V
         captures = {name: captured_by(a) for name, a in attributes.items() if isinstance(a, ir.Graph)}
         node.meta["bound"] = find(node.op_type, node.domain), attributes, captures
     return node.meta["bound"]
+
+
+def can_fold(node: ir.Node) -> bool:
+    """Whether constant inputs are enough to make a node's outputs constant."""
+    return not find(node.op_type, node.domain).random and not any(True for _ in subgraphs_of(node))
 
 
 def replay_node(node: ir.Node, scope: MutableMapping[ir.Value, Tensor]) -> None:

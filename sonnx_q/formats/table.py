@@ -7,7 +7,7 @@ import numpy as np
 
 from sonnx_q._machine import run_step
 from sonnx_q.errors import InputError
-from sonnx_q.formats.dtypes import E2M1, E4M3, E8M0, FLOAT32, INT4, Array, DType, limits
+from sonnx_q.formats.dtypes import E2M1, E4M3, E8M0, FLOAT32, INT4, INT8, Array, DType, limits
 from sonnx_q.formats.linear import SMALLEST_NATIVE, dequantize, quantize
 
 
@@ -105,7 +105,7 @@ class NumberFormat:
 FORMATS = {
     row.name: row
     for row in (
-        NumberFormat("int8", np.dtype(np.int8), 0, _float_scales),
+        NumberFormat("int8", INT8, 0, _float_scales),
         NumberFormat("fp8", E4M3, 0, _float_scales),
         NumberFormat("int4", INT4, 32, _float_scales),
         NumberFormat("nvfp4", E2M1, 16, _two_level_scales),

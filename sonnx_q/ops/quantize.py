@@ -11,10 +11,8 @@ import numpy as np
 
 from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
-from sonnx_q.formats.dtypes import FLOAT32, Array, DType, is_integer, limits, numpy_type
+from sonnx_q.formats.dtypes import FLOAT32, UINT8, Array, DType, is_integer, limits, numpy_type
 from sonnx_q.formats.linear import dequantize, quantize, spread
-
-_UINT8 = np.dtype(np.uint8)
 
 
 def _check_zero_point(zero_point: Array | None, scale: Array, dtype: DType) -> None:
@@ -42,7 +40,7 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Array:
-    dtype = numpy_type(output_dtype) if output_dtype else _UINT8 if zero_point is None else zero_point.dtype
+    dtype = numpy_type(output_dtype) if output_dtype else UINT8 if zero_point is None else zero_point.dtype
     _check_zero_point(zero_point, scale, dtype)
     return quantize(
         x,
@@ -118,8 +116,8 @@ def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
     """An input of zeros has no range, and gets a scale of 1."""
     low, high = x.min(initial=0), x.max(initial=0)
     scale = np.array(1 if low == high else (high - low) / np.float32(255), FLOAT32)
-    zero_point = quantize(np.asarray(-low), scale, None, _UINT8)
-    return quantize(x, scale, zero_point, _UINT8), scale, zero_point
+    zero_point = quantize(np.asarray(-low), scale, None, UINT8)
+    return quantize(x, scale, zero_point, UINT8), scale, zero_point
 
 
 @dynamic_quantize_linear.gradient

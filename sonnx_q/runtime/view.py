@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from sonnx_q.core.infer import entries_of, sizes_of
 from sonnx_q.core.registry import find
-from sonnx_q.core.replay import replay_node
+from sonnx_q.core.replay import can_fold, replay_node
 from sonnx_q.core.tape import no_record
 from sonnx_q.core.tensor import constant
 from sonnx_q.formats.dtypes import Array, is_float, is_integer
-from sonnx_q.graph.nodes import attributes_of, constant_of, reads_of, subgraphs_of
+from sonnx_q.graph.nodes import attributes_of, constant_of, reads_of
 
 NOT_FOLDED = "not_folded"
 """In a node's `meta`: run it each time, because its result is much larger than what it reads."""
@@ -83,8 +83,7 @@ class View:
 
     def _fold(self, node: ir.Node) -> None:
         if all(x is None or self.is_constant(x) for x in node.inputs):
-            varies = find(node.op_type, node.domain).random or any(True for _ in subgraphs_of(node))
-            if not varies and NOT_FOLDED not in node.meta:
+            if can_fold(node) and NOT_FOLDED not in node.meta:
                 self._folded.update(node.outputs)
         elif node.outputs and "entries" in (value := node.outputs[0]).meta:
             entries = entries_of(value)

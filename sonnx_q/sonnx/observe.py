@@ -10,7 +10,7 @@ import onnx_ir as ir
 import sonnx_q.ops  # noqa: F401 (registers the operators)
 from sonnx_q.core.normalize import normalize
 from sonnx_q.core.registry import find
-from sonnx_q.core.replay import Subgraph, blaming, constant, read, replay_node
+from sonnx_q.core.replay import Subgraph, blaming, can_fold, constant, read, replay_node
 from sonnx_q.core.tape import no_record
 from sonnx_q.core.tensor import Tensor
 from sonnx_q.errors import InputError
@@ -67,8 +67,7 @@ class Observer:
         for node in self.graph:
             reads = reads_of(node)
             last_reader |= dict.fromkeys([*reads, *node.outputs], node)
-            varies = find(node.op_type, node.domain).random or any(True for _ in subgraphs_of(node))
-            if not varies and all(map(self.is_constant, reads)):
+            if can_fold(node) and all(map(self.is_constant, reads)):
                 self._fixed_nodes.add(node)
         self._ending_at: dict[ir.Node, list[ir.Value]] = {}
         for value, node in last_reader.items():

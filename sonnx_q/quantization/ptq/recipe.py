@@ -3,10 +3,8 @@
 from dataclasses import dataclass, field
 from numbers import Integral
 
-import numpy as np
-
 from sonnx_q.errors import InputError, UnsupportedError
-from sonnx_q.formats.dtypes import DType
+from sonnx_q.formats.dtypes import UINT8, DType
 from sonnx_q.formats.table import FORMATS, NumberFormat, number_format
 from sonnx_q.quantization.ptq.grid import Grid
 from sonnx_q.quantization.ptq.ranges import RANGES
@@ -82,7 +80,7 @@ class Recipe:
 
     @property
     def activation_type(self) -> DType:
-        return np.dtype(np.uint8) if self.is_integer and not self.target.symmetric else self.format.element
+        return UINT8 if self.is_integer and not self.target.symmetric else self.format.element
 
     @property
     def algorithm(self) -> str:
