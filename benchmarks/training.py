@@ -6,6 +6,7 @@ Both frameworks start from the same weights and take turns, so their losses must
 """
 
 import argparse
+import os
 import resource
 import statistics
 import time
@@ -172,6 +173,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     clock = time.process_time if arguments.threads == 1 else time.perf_counter
+    os.environ["OMP_NUM_THREADS"] = str(arguments.threads)
     torch.set_num_threads(arguments.threads)
     device.get_default_device().SetRandSeed(0)
     with threadpool_limits(arguments.threads):

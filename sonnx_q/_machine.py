@@ -11,7 +11,7 @@ import numpy as np
 from sonnx_q._native import Declined, Plan, TooLarge, targets
 from sonnx_q.errors import InputError, UnsupportedError
 
-__all__ = ["Declined", "TooLarge", "new_plan", "run_step"]
+__all__ = ["Declined", "TooLarge", "new_plan", "run_step", "try_step"]
 
 _MOST_THREADS = 256
 
@@ -50,12 +50,23 @@ def new_plan(input_count: int, threads: int | None = None) -> Plan:
     return Plan(instruction_set(), min(threads or default_threads(), _MOST_THREADS), input_count)
 
 
+def _threads_for_a_step() -> int | None:
+    """Outside a model nothing takes a `threads` argument, so the variable that BLAS obeys decides."""
+    wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(wanted) if wanted.isdecimal() else None
+
+
+def try_step(kind: str, /, *operands: Any, keep_layout: bool = True, **settings: Any) -> Any:
+    """One native step, outside any model. It may raise `Declined` or `TooLarge`."""
+    plan = new_plan(len(operands), _threads_for_a_step())
+    plan.seal([plan.add_step(kind, settings, range(len(operands)), 1, None)], keep_layout)
+    return plan.run([np.asarray(x) for x in operands])[0]
+
+
 def run_step(kind: str, /, *operands: Any, **settings: Any) -> Any:
-    """One native step, outside any model."""
-    plan = new_plan(len(operands))
+    """As `try_step`, for a caller with no other way to its result, which is in row-major order."""
     try:
-        plan.seal([plan.add_step(kind, settings, range(len(operands)), 1, None)])
-        return plan.run([np.asarray(x) for x in operands])[0]
+        return try_step(kind, *operands, keep_layout=False, **settings)
     except Declined as reason:
         raise InputError(str(reason)) from None
     except TooLarge:

@@ -107,7 +107,7 @@ PYBIND11_MODULE(_native, module) {
       .def("add_constant",
            [](Plan& plan, const py::object& value) { return plan.add_constant(sonnx::tensor_from(value)); })
       .def("add_step", sonnx::add_step)
-      .def("seal", [](Plan& plan, std::vector<int> outputs) { plan.seal(std::move(outputs)); })
+      .def("seal", &Plan::seal, py::arg("outputs"), py::arg("keep_layouts") = false)
       .def("run", [](const Plan& plan, const py::sequence& inputs) { return sonnx::run(plan, inputs, nullptr); })
       .def("profile", sonnx::profile);
 }

@@ -136,6 +136,11 @@ struct Scores {
   int stages;
 };
 
+struct Strided {
+  const float* data;
+  int64_t stride;  // floats from row to row
+};
+
 struct Turn {
   static constexpr int64_t kSide = 64;  // the most rows and columns
   const char* from;
@@ -175,9 +180,17 @@ struct Kernels {
                     float* to);
   void (*rotate)(const float* from, const float* cos, const float* sin, int64_t half, Type rounded, float* to);
 
+  // sums[c] += the sum over r of a[r][c] * b[r][c].
+  void (*add_column_products)(Strided a, Strided b, int64_t rows, int64_t columns, float* sums);
+  // Four rows, for the columns of two dense matrices: the means of x and z, the variances of x, and the covariances.
+  void (*column_moments)(const float* x, const float* z, int64_t rows, int64_t columns, float* to);
+
   // Over the channels that lie at each of `taps`.
   void (*pool_max)(const char* const* taps, int64_t tap_count, Type, int64_t channels, char* to);
   void (*pool_mean)(const char* const* taps, int64_t tap_count, Type, int64_t channels, float divisor, char* to);
+  // Adds `dy` to the first tap that holds the maximum, in a `dx` that is laid out as the `x` of the taps is.
+  void (*pool_max_gradient)(const char* const* taps, int64_t tap_count, int64_t channels, const float* dy,
+                            const float* x, float* dx);
   // A tile in which column c reads only channel c of each piece. Weights are floats; uint8 rows give int32 sums.
   void (*depthwise)(const Tile&, Type type, float input_zero);
 
@@ -204,6 +217,7 @@ void add_narrow_products(Kernels&);
 void add_rounded_products(Kernels&);
 void add_elementwise(Kernels&);
 void add_rows(Kernels&);
+void add_columns(Kernels&);
 void add_windows(Kernels&);
 void add_transposes(Kernels&);
 void add_bits(Kernels&);

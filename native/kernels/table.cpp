@@ -18,6 +18,7 @@ Kernels table() {
   add_rounded_products(kernels);
   add_elementwise(kernels);
   add_rows(kernels);
+  add_columns(kernels);
   add_windows(kernels);
   add_transposes(kernels);
   add_bits(kernels);

@@ -49,6 +49,22 @@ void pool_mean(const char* const* taps, int64_t tap_count, Type type, int64_t ch
   });
 }
 
+void pool_max_gradient(const char* const* taps, int64_t tap_count, int64_t channels, const float* dy, const float* x,
+                       float* dx) {
+  for (int64_t c = 0; c < channels; c += kLanes) {
+    const auto at = [&](int64_t t) { return reinterpret_cast<const float*>(taps[t]) + c; };
+    F32 peak = splat(-__builtin_inff()), left = load_some(dy + c, channels - c);
+    for (int64_t t = 0; t < tap_count; ++t) peak = maximum(peak, load_some(at(t), channels - c));
+    for (int64_t t = 0; t < tap_count; ++t) {
+      const F32 value = load_some(at(t), channels - c);
+      const I32 hit = (value == peak) | (value != value);
+      float* to = dx + (at(t) - x);
+      store_some(to, load_some(to, channels - c) + (hit ? left : F32{}), channels - c);
+      left = hit ? F32{} : left;
+    }
+  }
+}
+
 template <Type T, int Vectors> void depthwise_as(const Tile& tile, float input_zero) {
   for (int r = 0; r < tile.row_count; ++r) {
     F32 sums[Vectors] = {};
@@ -81,6 +97,7 @@ void depthwise(const Tile& tile, Type type, float input_zero) {
 void add_windows(Kernels& kernels) {
   kernels.pool_max = pool_max;
   kernels.pool_mean = pool_mean;
+  kernels.pool_max_gradient = pool_max_gradient;
   kernels.depthwise = depthwise;
 }
 

@@ -10,10 +10,11 @@ constexpr std::chrono::milliseconds kPollInterval{100};
 constexpr int kMostPorts = 1 << 20;
 
 // Handing over a small view would keep its whole block alive.
-bool can_hand_over(const Tensor& result) {
+bool can_hand_over(const Tensor& result, bool keep_layout) {
   const auto bytes = static_cast<size_t>(result.count() * size_of(result.type));
   const size_t held = result.storage->own_bytes;
-  return result.storage.use_count() == 1 && held > 0 && held <= 3 * bytes + 1024 && result.is_dense();
+  return result.storage.use_count() == 1 && held > 0 && held <= 3 * bytes + 1024 &&
+         (result.is_dense() || (keep_layout && result.permuted(result.memory_order()).is_dense()));
 }
 
 template <class Body> void within_memory(size_t step, const Body& body) {
@@ -56,8 +57,9 @@ int Plan::add_step(Step step, Step fallback, std::vector<int> inputs, int output
   return entry.outputs[0];
 }
 
-void Plan::seal(std::vector<int> outputs) {
+void Plan::seal(std::vector<int> outputs, bool keep_layouts) {
   check_open(outputs, 0);
+  keep_layouts_ = keep_layouts;
   outputs_ = std::move(outputs);
   std::vector<bool> needed_later(value_count_);
   for (const int value : outputs_) needed_later[value] = true;
@@ -134,7 +136,7 @@ std::vector<Tensor> Plan::run(const std::vector<Tensor>& inputs, const std::func
   for (const int value : outputs_) results.push_back(value >= 0 ? slots[value] : constants_[-2 - value]);
   slots.clear();
   for (Tensor& result : results) {
-    if (result.type != Type::opaque && !can_hand_over(result)) {
+    if (result.type != Type::opaque && !can_hand_over(result, keep_layouts_)) {
       within_memory(entries_.size(), [&] { result = call.copied(result); });
     }
   }

@@ -32,7 +32,8 @@ class Plan {
   int add_constant(Tensor value);
   // `fallback` runs where there is no `step` or it declines. An input of -1 is absent. Returns the first output.
   int add_step(Step step, Step fallback, std::vector<int> inputs, int output_count);
-  void seal(std::vector<int> outputs);
+  // With `keep_layouts`, a result may be dense in any order of its axes.
+  void seal(std::vector<int> outputs, bool keep_layouts = false);
 
   // Results are dense, and share memory with nothing. `poll` is called now and then, and may throw.
   std::vector<Tensor> run(const std::vector<Tensor>& inputs, const std::function<void()>& poll,
@@ -50,7 +51,7 @@ class Plan {
 
   const Kernels& kernels_;
   int threads_, input_count_, value_count_, slot_count_ = 0;
-  bool sealed_ = false;
+  bool sealed_ = false, keep_layouts_ = false;
   std::shared_ptr<Arena> arena_ = std::make_shared<Arena>();
   WeightStore store_;
   std::vector<Tensor> constants_;

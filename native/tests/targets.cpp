@@ -184,6 +184,15 @@ void check_rows(Checks& check) {
   check("pool", {}, {{"kernel", kernel}, {"average", check.list({1})}}, {x});
 }
 
+void check_gradients(Checks& check) {
+  const Tensor x = check.random(Type::f32, {2, 37, 6, 7}), dy = check.random(Type::f32, {2, 37, 5, 5});
+  const Tensor kernel = check.list({2, 3});
+  for (const int64_t groups : {1, 37})
+    check("filter_gradient", {}, {{"kernel", kernel}, {"groups", check.list({groups})}}, {x, dy}, kRounding);
+  check("pool_max_gradient", {}, {{"kernel", kernel}}, {x, dy});
+  check("moments", {}, {}, {x.permuted({0, 2, 3, 1}), check.random(Type::f32, {2, 6, 7, 37})}, kRounding);
+}
+
 void check_packing(Checks& check) {
   const Tensor bytes = check.random(Type::u8, {1, 37, 40});
   for (const Type type : {Type::f32, Type::f16, Type::bf16, Type::i8})
@@ -206,6 +215,7 @@ int main() {
   sonnx::check_products(check);
   sonnx::check_elementwise(check);
   sonnx::check_rows(check);
+  sonnx::check_gradients(check);
   sonnx::check_packing(check);
   check.concurrently();
   for (const sonnx::Kernels& target : sonnx::available_targets()) std::printf("%s ", target.name);

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sonnx_q.core.apply import leads_to_a_parameter, tuple_length
+from sonnx_q.core.formulas import plus
 from sonnx_q.core.replay import Subgraph
 from sonnx_q.core.tape import Link, Origin, Output, differentiating
 from sonnx_q.core.tensor import Tensor, array_from, constant
@@ -63,7 +64,7 @@ def _propagate(seeds: Iterable[tuple[Tensor, Array]]) -> dict[Tensor, Array]:
 
 
 def _accumulate(totals: dict[Any, Array], key: Any, gradient: Array) -> None:
-    totals[key] = np.asarray(totals[key] + gradient) if key in totals else gradient
+    totals[key] = np.asarray(plus(totals[key], gradient)) if key in totals else gradient
 
 
 def _step_back(link: Link, received: dict[int, Array]) -> Iterator[tuple[Origin, Array]]:

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from sonnx_q.core.formulas import fused
 from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import check_broadcasts, check_choice, check_one_type
-from sonnx_q.ops.elementwise import in_blocks, unary, unbroadcast
+from sonnx_q.ops.elementwise import unary, unbroadcast
 from sonnx_q.ops.erf import erf
 
 _GELU_CUBIC = 0.044715
@@ -26,7 +27,7 @@ def _mish_slope(x: Array, y: Array) -> Array:
 
 
 unary("Relu", lambda x: np.maximum(x, 0), lambda x, y: y > 0)
-unary("Sigmoid", lambda x: in_blocks(_logistic, x), lambda x, y: y * (1 - y))
+unary("Sigmoid", _logistic, lambda x, y: y * (1 - y))
 unary("Softplus", _softplus, lambda x, y: _logistic(x))
 unary("Softsign", lambda x: x / (1 + np.abs(x)), lambda x, y: (1 + np.abs(x)) ** -2)
 unary("Mish", lambda x: x * np.tanh(_softplus(x)), _mish_slope)
@@ -39,12 +40,12 @@ unary(
 
 @operator("LeakyRelu", widen=True)
 def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
-    return np.maximum(x, alpha * x) if 0 < alpha <= 1 else np.where(x < 0, alpha * x, x)
+    return fused(lambda x: np.where(x < 0, alpha * x, x))(x)
 
 
 @leaky_relu.gradient
 def _(dy: Array, y: Array, x: Array, *, alpha: float) -> Gradients:
-    return [np.where(x > 0, dy, alpha * dy)]
+    return [fused(lambda dy, x: np.where(x > 0, dy, alpha * dy))(dy, x)]
 
 
 @operator("PRelu", widen=True)
@@ -121,16 +122,17 @@ def _(dy: Array, y: Array, x: Array, *, bias: float, lambd: float) -> Gradients:
 
 @operator("Swish", widen=True)
 def swish(x: Array, *, alpha: float = 1.0) -> Array:
-    return in_blocks(lambda x: x / (1 + np.exp(-alpha * x)), x)
+    return fused(lambda x: x / (1 + np.exp(-alpha * x)))(x)
 
 
 @swish.gradient
 def _(dy: Array, y: Array, x: Array, *, alpha: float) -> Gradients:
+    @fused
     def formula(dy: Array, y: Array, x: Array) -> Array:
         gate = _logistic(alpha * x)
         return dy * (gate + alpha * y * (1 - gate))
 
-    return [in_blocks(formula, dy, y, x)]
+    return [formula(dy, y, x)]
 
 
 def _gelu_gate(x: Array, approximate: str) -> Array:
@@ -138,19 +140,18 @@ def _gelu_gate(x: Array, approximate: str) -> Array:
         gate = np.tanh(x * (_GELU_SLOPE + _GELU_SLOPE * _GELU_CUBIC * x * x))
     else:
         gate = erf(x * 0.5**0.5)
-    gate += 1
-    gate *= 0.5
-    return gate
+    return (gate + 1) * 0.5
 
 
 @operator("Gelu", widen=True)
 def gelu(x: Array, *, approximate: str = "none") -> Array:
     check_choice("approximate", approximate, ("none", "tanh"))
-    return in_blocks(lambda x: x * _gelu_gate(x, approximate), x)
+    return fused(lambda x: x * _gelu_gate(x, approximate))(x)
 
 
 @gelu.gradient
 def _(dy: Array, y: Array, x: Array, *, approximate: str) -> Gradients:
+    @fused
     def formula(dy: Array, x: Array) -> Array:
         gate = _gelu_gate(x, approximate)
         if approximate == "tanh":
@@ -159,4 +160,4 @@ def _(dy: Array, y: Array, x: Array, *, approximate: str) -> Gradients:
             density = np.exp(-0.5 * x * x) * (_GELU_SLOPE / 2)
         return dy * (gate + x * density)
 
-    return [in_blocks(formula, dy, x)]
+    return [formula(dy, x)]

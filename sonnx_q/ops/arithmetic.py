@@ -5,6 +5,7 @@ from functools import partial, reduce
 import numpy as np
 
 from sonnx_q.core.builder import Builder, Value
+from sonnx_q.core.formulas import fused, plus, times
 from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import Array, is_integer, limits
@@ -16,7 +17,7 @@ from sonnx_q.ops.elementwise import unbroadcast
 @operator("Add", widen=True)
 def add(a: Array, b: Array) -> Array:
     check_one_type(a, b)
-    return a + b
+    return plus(a, b)
 
 
 @add.gradient
@@ -38,12 +39,12 @@ def _(dy: Array, y: Array, a: Array, b: Array) -> Gradients:
 @operator("Mul", widen=True)
 def mul(a: Array, b: Array) -> Array:
     check_one_type(a, b)
-    return a * b
+    return times(a, b)
 
 
 @mul.gradient
 def _(dy: Array, y: Array, a: Array, b: Array) -> Gradients:
-    return [lambda: unbroadcast(dy * b, a.shape), lambda: unbroadcast(dy * a, b.shape)]
+    return [lambda: unbroadcast(times(dy, b), a.shape), lambda: unbroadcast(times(dy, a), b.shape)]
 
 
 def _check_divisor(a: Array, b: Array) -> None:
@@ -162,7 +163,10 @@ def _(dy: Array, y: Array, x: Array, low: Array | None = None, high: Array | Non
     def of_bound(bound: Array) -> Array:
         return np.reshape(dy.sum(where=(y != x) & (y == bound.item())), bound.shape)
 
-    return [dy * (x == y), *(None if bound is None else partial(of_bound, bound) for bound in (low, high))]
+    return [
+        fused(lambda dy, x, y: dy * (x == y))(dy, x, y),
+        *(None if bound is None else partial(of_bound, bound) for bound in (low, high)),
+    ]
 
 
 @clip.upgrade(before=11)

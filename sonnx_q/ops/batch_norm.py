@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from sonnx_q.core.builder import Builder, Value
+from sonnx_q.core.formulas import fused, times
 from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import UnsupportedError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import check_rank, check_shape, wide
-from sonnx_q.ops.channels import channel_sums, laid_out
+from sonnx_q.ops.channels import channel_moments, per_channel
 
 
 def _with_channels(x: Array) -> Array:
@@ -17,14 +18,18 @@ def _with_channels(x: Array) -> Array:
     return x[:, None] if x.ndim == 1 else x
 
 
-def _centred(x: Array, mean: Array, variance: Array, training_mode: int) -> tuple[Array, Array, Array]:
-    """A new array with `x` less the mean, and the mean and the variance that apply."""
-    if not training_mode:
-        return x - laid_out(mean.astype(x.dtype), x), mean, variance.astype(x.dtype)
-    count = x[:, :1].size
-    mean = channel_sums(x) / count
-    centred = x - laid_out(mean, x)
-    return centred, mean, channel_sums(centred, centred) / count
+@fused
+def _line(x: Array, origin: Array, slope: Array, offset: Array) -> Array:
+    return (x - origin) * slope + offset
+
+
+@fused
+def _plane(x: Array, x_origin: Array, x_slope: Array, z: Array, z_origin: Array, z_slope: Array) -> Array:
+    return (x - x_origin) * x_slope + (z - z_origin) * z_slope
+
+
+def _by_channel(x: Array, *vectors: Array) -> list[Array]:
+    return [x, *(per_channel(v.astype(x.dtype, copy=False), x) for v in vectors)]
 
 
 @operator("BatchNormalization")
@@ -47,9 +52,9 @@ def batch_normalization(
         ("the variance", variance),
     ):
         check_shape(name, vector, data.shape[1:2])
-    y, *statistics = _centred(data, mean, variance, training_mode)
-    y *= laid_out(scale.astype(y.dtype) / np.sqrt(statistics[1] + epsilon), y)
-    y += laid_out(bias.astype(y.dtype), y)
+    statistics = channel_moments(data, data)[::2] if training_mode else (mean, variance.astype(data.dtype))
+    slope = scale.astype(data.dtype) / np.sqrt(statistics[1] + epsilon)
+    y = _line(*_by_channel(data, statistics[0], slope, bias))
     running = [
         (wide(old) * momentum + new * (1 - momentum)).astype(old.dtype)
         for old, new in zip((mean, variance), statistics, strict=True)
@@ -75,17 +80,21 @@ def _(
     """The running statistics, old and new, are state: no gradient passes through them."""
     if dys[0] is None:
         return [None] * 5
-    dy = _with_channels(dys[0])
-    centred, _, variance = _centred(_with_channels(x), mean, variance, training_mode)
-    inverse = 1 / np.sqrt(variance + epsilon)
-    dbias, dscale = channel_sums(dy), channel_sums(dy, centred) * inverse
-    dx, count = centred, dy[:, :1].size
-    if training_mode:
-        dx *= laid_out(-dscale * inverse / count, dx)
-        dx -= laid_out(dbias / count, dx)
-        dx += dy
-    np.multiply(dx if training_mode else dy, laid_out(scale * inverse, dx), out=dx)
-    return [dx.reshape(x.shape), dscale, dbias, None, None]
+    data, dy = _with_channels(x), _with_channels(dys[0])
+    centre, dy_mean, spread, covariance = channel_moments(data, dy)
+    if not training_mode:
+        spread, covariance = variance, covariance + (centre - mean) * dy_mean
+    inverse, count = 1 / np.sqrt(spread + epsilon), dy[:, :1].size
+    slope = scale * inverse
+
+    def of_input() -> Array:
+        if not training_mode:
+            return times(*_by_channel(dy, slope))
+        pull = -slope * inverse * inverse * covariance
+        return _plane(*_by_channel(data, centre, pull), *_by_channel(dy, dy_mean, slope))
+
+    sums = [each * count if count else np.zeros_like(each) for each in (covariance * inverse, dy_mean)]
+    return [lambda: of_input().reshape(x.shape), *sums, None, None]
 
 
 @batch_normalization.upgrade(before=14)

@@ -1,9 +1,9 @@
-"""Arithmetic by channel on [N, C, ...] tensors, quick whether the channels lie first or last in memory."""
-
-import math
+"""Arithmetic by channel on [N, C, ...] tensors."""
 
 import numpy as np
 
+from sonnx_q._machine import try_step
+from sonnx_q.core.borrowing import borrows
 from sonnx_q.formats.dtypes import Array
 
 
@@ -12,20 +12,21 @@ def per_channel(values: Array, x: Array) -> Array:
     return values.reshape(len(values), *[1] * (x.ndim - 2))
 
 
-def laid_out(values: Array, x: Array) -> Array:
-    """As `per_channel`, but written out along the last axis if NumPy would otherwise loop over short runs."""
-    if x.ndim < 3 or x.flags.c_contiguous:
-        return per_channel(values, x)
-    row = np.empty_like(x, shape=(1, x.shape[1], *[1] * (x.ndim - 3), x.shape[-1]))
-    row[...] = per_channel(values, x)
-    return row
+def _native_moments(x: Array, z: Array) -> Array:
+    return try_step("moments", np.moveaxis(x, 1, -1), np.moveaxis(z, 1, -1))
 
 
-def channel_sums(x: Array, factor: Array | None = None) -> Array:
-    """Of `x`, or of `x * factor`. Each image is summed by itself, so that long sums do not drift."""
-    shape = (len(x), x.shape[1], math.prod(x.shape[2:]))
-    if factor is None:
-        partial = x.reshape(shape) @ np.ones(shape[2], x.dtype)
-    else:
-        partial = np.einsum("ncp,ncp->nc", x.reshape(shape), factor.reshape(shape))
-    return partial.sum(0, np.float64).astype(x.dtype)
+@borrows(lambda x: _native_moments(x, x)[0] * np.float32(x[:, 0].size))
+def channel_sums(x: Array) -> Array:
+    """Summed in float64, so that long sums do not drift."""
+    return x.sum((0, *range(2, x.ndim)), np.float64).astype(x.dtype)
+
+
+@borrows(_native_moments)
+def channel_moments(x: Array, z: Array) -> Array:
+    """Four rows: the means of `x` and of `z`, the variance of `x`, and the covariance of the two."""
+    count = x[:, :1].size
+    x_mean, z_mean = channel_sums(x) / count, channel_sums(z) / count
+    centred = x - per_channel(x_mean, x)
+    others = centred, z - per_channel(z_mean, z)
+    return np.stack([x_mean, z_mean, *(channel_sums(centred * other) / count for other in others)])

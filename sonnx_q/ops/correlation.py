@@ -11,7 +11,10 @@ from dataclasses import replace
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from sonnx_q.core.borrowing import borrows
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.ops.kernels import windows as kernels
+from sonnx_q.ops.kernels.windows import is_depthwise
 from sonnx_q.ops.windows import Windows
 
 _PATCH_ELEMENTS = 1 << 19  # at a time: enough for an efficient product, and few enough to stay in the cache
@@ -78,10 +81,6 @@ def _budget(filter_elements: int) -> int:
     return max(_PATCH_ELEMENTS, 4 * filter_elements)
 
 
-def _depthwise(w_shape: tuple[int, ...], group: int) -> bool:
-    return group > 1 and w_shape[:2] == (group, 1)
-
-
 def _subscripts(rank: int) -> tuple[list[int], list[int], list[int]]:
     """Of patches, a depthwise filter and the output, for `einsum`."""
     axes = list(range(2 * rank + 2))
@@ -95,7 +94,7 @@ def _filtered(x: Array, filters: Array, windows: Windows, bias: Array | None = N
     if not (x.size and y.size):
         y[...] = 0 if bias is None else bias
         return _first(y)
-    if depthwise := _depthwise((group * width, x.shape[1] // group), group):
+    if depthwise := is_depthwise((group * width, x.shape[1] // group), group):
         filters = np.ascontiguousarray(filters.T).reshape(*(s.kernel for s in windows), group)
     of_patches, of_filters, of_output = _subscripts(len(windows))
     for piece, view in _patch_views(x, windows, _budget(filters.size)):
@@ -108,12 +107,14 @@ def _filtered(x: Array, filters: Array, windows: Windows, bias: Array | None = N
     return _first(y)
 
 
+@borrows(kernels.correlate)
 def correlate(x: Array, w: Array, windows: Windows, group: int, bias: Array | None = None) -> Array:
     """[N, C, *sizes] and [M, C / group, *kernel] give [N, M, *counts]."""
     filters = np.ascontiguousarray(_last(w)).reshape(group, len(w) // group, math.prod(w.shape[1:]))
     return _filtered(x, filters.mT, windows, bias)
 
 
+@borrows(kernels.filter_gradient)
 def filter_gradient(x: Array, dy: Array, windows: Windows, group: int) -> Array:
     """The transpose of `correlate` in its filters."""
     shape = (dy.shape[1], x.shape[1] // group, *(s.kernel for s in windows))
@@ -123,7 +124,7 @@ def filter_gradient(x: Array, dy: Array, windows: Windows, group: int) -> Array:
     total = None
     for piece, view in _patch_views(x, windows, _budget(math.prod(shape))):
         part = np.ascontiguousarray(_last(dy)[piece])
-        if _depthwise(shape, group):
+        if is_depthwise(shape, group):
             term = np.moveaxis(np.einsum(view, of_patches, part, of_output, of_filters), -1, 0)
         else:
             term = _by_group(part, group).mT @ _patch_matrices(view, group)
@@ -132,6 +133,7 @@ def filter_gradient(x: Array, dy: Array, windows: Windows, group: int) -> Array:
     return np.ascontiguousarray(_first(total.reshape(shape[0], *shape[2:], shape[1])))
 
 
+@borrows(kernels.spread_back)
 def spread_back(dy: Array, w: Array, windows: Windows, group: int) -> Array:
     """The transpose of `correlate` in its input: [N, M, *counts] gives [N, C, *sizes]."""
     channels, taps = group * w.shape[1], tuple(range(1, len(windows) + 1))
@@ -151,7 +153,7 @@ def spread_back(dy: Array, w: Array, windows: Windows, group: int) -> Array:
         part = np.ascontiguousarray(_last(dy)[images])
         term = np.empty((*part.shape[:-1], channels), dy.dtype)
         for tap, sources, targets in windows.taps():
-            if _depthwise(w.shape, group):
+            if is_depthwise(w.shape, group):
                 np.multiply(part, filters[tap].reshape(-1), out=term)
             else:
                 np.matmul(_by_group(part, group), filters[tap], out=_by_group(term, group))

@@ -1,14 +1,13 @@
-"""What elementwise operators share: gradients of broadcasting, and evaluation that stays in the cache."""
+"""What elementwise operators share: gradients of broadcasting, and a short way to define one."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from sonnx_q.core.formulas import fused
 from sonnx_q.core.registry import Gradients, Operator, operator
 from sonnx_q.formats.dtypes import Array
-
-_BLOCK = 32768  # elements: a handful of float32 temporaries fit a level 2 cache
 
 
 def unbroadcast(dy: Array, shape: tuple[int, ...]) -> Array:
@@ -20,26 +19,18 @@ def unbroadcast(dy: Array, shape: tuple[int, ...]) -> Array:
     return np.asarray(dy.sum(axes)).reshape(shape)
 
 
-def in_blocks(formula: Callable[..., Array], *operands: Array) -> Array:
-    """An elementwise formula of many steps, a block at a time. It is given 1-D arrays of one length."""
-    blocks = np.nditer([*operands, None], ["external_loop", "buffered", "zerosize_ok"], buffersize=_BLOCK)
-    with blocks:
-        for *inputs, output in blocks:
-            output[...] = formula(*inputs)
-        return blocks.operands[-1]
-
-
 def unary(
     name: str, function: Callable[[Array], Any], slope: Callable[[Array, Array], Any] | None
 ) -> Operator:
     """Define a plain operator from `y = function(x)` and its derivative `slope(x, y)`, if any."""
+    forward, backward = fused(function), slope and fused(lambda dy, x, y: dy * slope(x, y))
 
     @operator(name, widen=True)
     def op(x: Array) -> Array:
-        return function(x).astype(x.dtype, copy=False)
+        return forward(x).astype(x.dtype, copy=False)
 
     @op.gradient
     def _(dy: Array, y: Array, x: Array) -> Gradients:
-        return [None if slope is None else in_blocks(lambda dy, x, y: dy * slope(x, y), dy, x, y)]
+        return [None if backward is None else backward(dy, x, y)]
 
     return op

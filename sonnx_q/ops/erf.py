@@ -2,10 +2,12 @@
 
 import math
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.polynomial import hermite
 
+from sonnx_q.core.formulas import Term
 from sonnx_q.formats.dtypes import FLOAT32, Array
 
 # atanh(erf(x)) / x as a polynomial in x * x, highest power first: minimax on [0, 4] in erf's error.
@@ -25,8 +27,10 @@ _KNOTS_PER_UNIT = 64
 _TAYLOR_TERMS = 9
 
 
-def erf(x: Array) -> Array:
-    """Of a 1-D array. The relative error is below 3e-7 in float32 and 1e-15 in float64."""
+def erf(x: Array | Term) -> Any:
+    """The relative error is below 3e-7 in float32 and 1e-15 in float64."""
+    if isinstance(x, Term):
+        return Term("erf", x)
     return _single(x) if x.dtype == FLOAT32 else _double(x.astype(np.float64, copy=False))
 
 
@@ -39,7 +43,7 @@ def _single(x: Array) -> Array:
         y *= square
     y += _FIT[-1]
     y *= x
-    return np.tanh(y, out=y)
+    return np.tanh(y)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sonnx_q.ops.elementwise import in_blocks, unary
+from sonnx_q.ops.elementwise import unary
 from sonnx_q.ops.erf import erf
 
 unary("Abs", np.abs, lambda x, y: np.sign(x))
@@ -13,7 +13,7 @@ unary("Exp", np.exp, lambda x, y: y)
 unary("Expm1", np.expm1, lambda x, y: np.exp(x))
 unary("Log", np.log, lambda x, y: 1 / x)
 unary("Log1p", np.log1p, lambda x, y: 1 / (1 + x))
-unary("Erf", lambda x: in_blocks(erf, x), lambda x, y: 2 / np.pi**0.5 * np.exp(-x * x))
+unary("Erf", erf, lambda x, y: 2 / np.pi**0.5 * np.exp(-x * x))
 
 unary("Sin", np.sin, lambda x, y: np.cos(x))
 unary("Cos", np.cos, lambda x, y: -np.sin(x))

@@ -4,11 +4,20 @@ import math
 
 import numpy as np
 
+from sonnx_q.core.borrowing import borrows
 from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import check_broadcasts, check_one_type, check_rank
 from sonnx_q.ops.elementwise import unbroadcast
+from sonnx_q.ops.kernels import products as kernels
+
+_product = borrows(kernels.product)(np.matmul)
+
+
+@borrows(kernels.summed_over_rows)
+def _summed_over_rows(a: Array, b: Array) -> Array:
+    return a.T @ b
 
 
 def as_rows(x: Array) -> Array:
@@ -22,13 +31,14 @@ def matmul(a: Array, b: Array) -> Array:
     if not (a.ndim and b.ndim and a.shape[-1] == b.shape[max(b.ndim - 2, 0)]):
         raise InputError(f"shapes {a.shape} and {b.shape} cannot be multiplied")
     if b.ndim == 2:  # one large product, where NumPy would make one for each batch
-        return (as_rows(a) @ b).reshape(*a.shape[:-1], b.shape[1])
-    return a @ b
+        return _product(as_rows(a), b).reshape(*a.shape[:-1], b.shape[1])
+    return _product(a, b)
 
 
 def _weight_gradient(dy: Array, a: Array, b: Array) -> Array:
     """Of the matrix in `a @ b`, laid out as `b` is: it is often the transposed view of a parameter."""
-    return as_rows(a).T @ as_rows(dy) if b.flags.c_contiguous else (as_rows(dy).T @ as_rows(a)).T
+    rows = as_rows(a), as_rows(dy)
+    return _summed_over_rows(*rows) if b.flags.c_contiguous else _summed_over_rows(*rows[::-1]).T
 
 
 @matmul.gradient
@@ -38,8 +48,8 @@ def _(dy: Array, y: Array, a: Array, b: Array) -> Gradients:
     right, dy = (b[:, None], dy[..., None]) if b.ndim == 1 else (b, dy)
     left, dy = (a[None], dy[..., None, :]) if a.ndim == 1 else (a, dy)
     return [
-        lambda: unbroadcast(dy @ right.mT, left.shape).reshape(a.shape),
-        lambda: unbroadcast(left.mT @ dy, right.shape).reshape(b.shape),
+        lambda: unbroadcast(_product(dy, right.mT), left.shape).reshape(a.shape),
+        lambda: unbroadcast(_product(left.mT, dy), right.shape).reshape(b.shape),
     ]
 
 

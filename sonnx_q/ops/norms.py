@@ -162,7 +162,7 @@ def _(
     standardized = _Standardized(_groups(x, num_groups or x.shape[1]), epsilon)
     return [
         lambda: standardized.gradient(dy * per_channel(scale, x)),
-        lambda: channel_sums(dy, standardized.rows.reshape(x.shape)),
+        lambda: channel_sums(dy * standardized.rows.reshape(x.shape)),
         lambda: channel_sums(dy),
     ]
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from sonnx_q.core.borrowing import borrows
 from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array, is_float, limits
 from sonnx_q.ops.arguments import check_choice, check_indices, check_rank, check_shape, sizes_in
+from sonnx_q.ops.kernels import windows as kernels
 from sonnx_q.ops.reductions import mean_over
 from sonnx_q.ops.windows import Sizes, Windows, windows_behind, windows_over
 
@@ -33,6 +35,11 @@ def _spread(dy: Array, x: Array, windows: Windows) -> Array:
     return dx
 
 
+@borrows(kernels.max_pool)
+def _maxima(x: Array, windows: Windows) -> Array:
+    return _pooled(np.maximum, -np.inf if is_float(x.dtype) else limits(x.dtype)[0], x, windows)
+
+
 def _first_maxima(x: Array, y: Array, windows: Windows) -> Any:
     """For each tap: its windows, its positions, and where it is the first to hold the window's maximum."""
     open_windows, has_nan = np.ones_like(y, bool), np.isnan(y).any()
@@ -43,6 +50,14 @@ def _first_maxima(x: Array, y: Array, windows: Windows) -> Any:
         hit &= open_windows[outputs]
         open_windows[outputs] ^= hit
         yield outputs, inputs, hit
+
+
+@borrows(kernels.max_pool_gradient)
+def _to_first_maxima(dy: Array, y: Array, x: Array, windows: Windows) -> Array:
+    dx = np.zeros_like(x, dy.dtype)
+    for outputs, inputs, hit in _first_maxima(x, y, windows):
+        dx[inputs] += np.where(hit, dy[outputs], 0)
+    return dx
 
 
 @operator("MaxPool", widen=True)
@@ -68,7 +83,7 @@ def max_pool(
         pads=pads,
         strides=strides,
     )
-    y = _pooled(np.maximum, -np.inf if is_float(x.dtype) else limits(x.dtype)[0], x, windows)
+    y = _maxima(x, windows)
     if output_count < 2:
         return (y,)
     pixels = math.prod(windows.sizes)
@@ -89,11 +104,7 @@ def _check_storage_order(*inputs: Any, storage_order: int, **others: Any) -> Non
 def _(
     dy: tuple[Array, ...], y: tuple[Array, ...], x: Array, *, storage_order: int, **placing: Any
 ) -> Gradients:
-    windows, dx = windows_over(x.shape[2:], **placing), np.zeros_like(x, dy[0].dtype)
-    for image in (slice(n, n + 1) for n in range(len(x))) if x[:1].size > 1 << 15 else [slice(None)]:
-        for outputs, inputs, hit in _first_maxima(x[image], y[0][image], windows):
-            dx[image][inputs] += dy[0][image][outputs] * hit
-    return [dx]
+    return [_to_first_maxima(dy[0], y[0], x, windows_over(x.shape[2:], **placing))]
 
 
 @operator("MaxUnpool")

@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from sonnx_q._machine import try_step
+from sonnx_q.core.borrowing import borrows
 from sonnx_q.core.builder import Builder, Value
+from sonnx_q.core.formulas import fused
 from sonnx_q.core.infer import sizes_of
 from sonnx_q.core.registry import Gradients, Operator, operator
 from sonnx_q.formats.dtypes import Array
@@ -14,6 +17,7 @@ def _shifted(x: Array, axis: int) -> Array:
 
 
 @operator("Softmax", widen=True)
+@borrows(lambda x, axis=-1: try_step("softmax", x, axis=axis))
 def softmax(x: Array, *, axis: int = -1) -> Array:
     weights = _shifted(x, axis)
     np.exp(weights, out=weights)
@@ -23,9 +27,8 @@ def softmax(x: Array, *, axis: int = -1) -> Array:
 
 @softmax.gradient
 def _(dy: Array, y: Array, x: Array, *, axis: int) -> Gradients:
-    dx = dy - np.expand_dims(np.vecdot(np.moveaxis(dy, axis, -1), np.moveaxis(y, axis, -1)), axis)
-    dx *= y
-    return [dx]
+    mean = np.expand_dims(np.vecdot(np.moveaxis(dy, axis, -1), np.moveaxis(y, axis, -1)), axis)
+    return [fused(lambda dy, y, mean: (dy - mean) * y)(dy, y, mean)]
 
 
 @operator("LogSoftmax", widen=True)

@@ -34,6 +34,11 @@ class Slide:
     def span(self) -> int:
         return (self.kernel - 1) * self.dilation + 1
 
+    @property
+    def overhang(self) -> int:
+        """How far the last window reaches past the end of the input."""
+        return (self.count - 1) * self.stride + self.span - self.before - self.size
+
     def positions(self) -> Array:
         """By window and tap."""
         return (

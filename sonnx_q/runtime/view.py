@@ -1,5 +1,6 @@
 """What rules ask of a graph: which values are constant, and what produces the others."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from sonnx_q.core.borrowing import borrowing_from
 from sonnx_q.core.infer import entries_of, sizes_of
 from sonnx_q.core.registry import find
 from sonnx_q.core.replay import can_fold, replay_node
@@ -173,7 +175,7 @@ class View:
         self, nodes: Collection[ir.Node], given: dict[ir.Value, Any], wanted: Sequence[ir.Value]
     ) -> list[Any]:
         scope = {value: constant(data) for value, data in given.items()}
-        with no_record():
+        with no_record(), borrowing_from(math.inf):
             for node in nodes:
                 known = [x for x in reads_of(node) if x in self._cache or self._is_outer_constant(x)]
                 scope.update({x: constant(self.array(x)) for x in known if x not in scope})

@@ -1,5 +1,7 @@
 """One node with its operands, as a row of a table, and the ways to check it."""
 
+import copy
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -59,9 +61,30 @@ def table(*cases):
     return pytest.mark.parametrize("case", cases, ids=str)
 
 
+_WEIGHTS_AND_ZEROS = {
+    **dict.fromkeys(("MatMulInteger", "ConvInteger"), (1, 3)),
+    **dict.fromkeys(("QLinearMatMul", "QLinearConv", "QGemm"), (3, 5)),
+    "MatMulIntegerToFloat": (1, 5),
+}
+
+
+def _with_unsigned_weights(case):
+    """The same product. Without VNNI, ONNX Runtime's sums of uint8 times int8 saturate."""
+    weights, zeros = _WEIGHTS_AND_ZEROS.get(case.op_type, (0, 0))
+    if not weights or (case.inputs[0].dtype, case.inputs[weights].dtype) != (np.uint8, np.int8):
+        return case
+    twin = copy.copy(case)
+    twin.inputs = [*case.inputs, *[None] * (zeros + 1 - len(case.inputs))]
+    for i in (weights, zeros):
+        signed = 0 if twin.inputs[i] is None else twin.inputs[i].astype(int)
+        twin.inputs[i] = np.asarray(signed + 128, np.uint8)
+    return twin
+
+
 def check_against_onnxruntime(case, steps=0):
     """Floats agree to rounding error, and integers to within `steps`."""
-    for actual, expected in zip(case.run(), run_onnxruntime(*case.model()), strict=True):
+    oracle = run_onnxruntime(*_with_unsigned_weights(case).model())
+    for actual, expected in zip(case.run(), oracle, strict=True):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         if expected.dtype.kind == "f":
             tolerance = {2: 2e-3, 4: 1e-5, 8: 1e-12}[expected.itemsize]

@@ -5,6 +5,7 @@ import numpy as np
 import onnx.parser
 
 import sonnx_q
+from sonnx_q.core.borrowing import borrowing_from
 from sonnx_q.core.normalize import normalize
 from sonnx_q.core.replay import replay
 from sonnx_q.core.tensor import constant
@@ -27,7 +28,8 @@ def graph(text, feed, weights=None, outputs=("y",), dynamic=False):
 
 def by_definition(model, feed):
     normal = normalize(Source(model).model())
-    return [y.data for y in replay(normal, {x: constant(feed[x.name]) for x in normal.inputs})]
+    with borrowing_from(np.inf):
+        return [y.data for y in replay(normal, {x: constant(feed[x.name]) for x in normal.inputs})]
 
 
 def kernels_of(rep, feed):

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from sonnx_q.formats.dtypes import FLOAT32, Array
 from sonnx_q.graph.nodes import dtype_of
+from sonnx_q.ops.kernels.windows import depthwise_segments, is_depthwise, segments
 from sonnx_q.runtime.rules.matrices import (
     as_signed,
     block_for,
@@ -63,22 +64,14 @@ def _frame(node: ir.Node, x: ir.Value, weights: ir.Value) -> Core | None:
     groups, window = known.get("group", 1), window_of(node, shape[2:])
     if len(shape) < 3 or window is None or groups < 1 or shape[0] % groups:
         return None
-    outputs, channels, taps = shape[0], shape[1], math.prod(shape[2:])
-    core = Core("convolution", x, outputs, len(shape) - 2, window)
-    if 1 < groups == outputs and channels == 1 and taps <= _MOST_DEPTHWISE_TAPS:
+    core = Core("convolution", x, shape[0], len(shape) - 2, window)
+    if is_depthwise(shape, groups) and math.prod(shape[2:]) <= _MOST_DEPTHWISE_TAPS:
         core.settings["kind"] = "depthwise"
-        core.arrange = lambda w: w.reshape(outputs, taps).T[None, :, None].astype(FLOAT32)
+        core.arrange = lambda w: depthwise_segments(w).astype(FLOAT32)
         return core
     # Along the last axis, neighbouring taps are one contiguous stretch of a channels-last input.
     joined = shape[-1] if groups == 1 and (window["dilations"] or (1,))[-1] == 1 else 1
-
-    def arrange(w: Array) -> Array:
-        by_tap = w.reshape(groups, outputs // groups, channels, taps).swapaxes(2, 3)
-        return by_tap.reshape(groups, outputs // groups, taps // joined, joined * channels).transpose(
-            0, 2, 3, 1
-        )
-
-    core.arrange = arrange
+    core.arrange = lambda w: segments(w, groups, joined)
     return core
 
 

@@ -11,6 +11,7 @@ from onnx import numpy_helper
 from onnx.helper import make_node
 
 import sonnx_q
+from sonnx_q import _native
 from tests.networks import (
     distance,
     error_of,
@@ -50,6 +51,8 @@ def run_openvino(model, feed):
         "INFERENCE_PRECISION_HINT": "f32",
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
     }
+    if "avx512" not in _native.targets():  # without VNNI its integer kernels saturate, so it must use floats
+        config["LP_TRANSFORMS_MODE"] = False
     return core.compile_model(core.read_model(model.SerializeToString()), "CPU", config)(feed).to_tuple()
 
 

@@ -1,0 +1,180 @@
+// The gradient of a convolution's filters: each is the sum of all patches, weighted by its output's gradient.
+// The pixels are summed in parts that depend on the shapes alone, so any number of threads gives the same bits.
+#include "steps/patches.hpp"
+
+namespace sonnx {
+namespace {
+
+// A task multiplies a chunk of pixels at a time. These keep its operands and its sums in the second-level cache.
+constexpr int64_t kChunk = 256, kMostFilters = 96, kMostColumns = 640;
+constexpr int64_t kTurnedStride = kChunk + 16;  // so that rows fall in different cache sets
+constexpr int64_t kEnoughTasks = 24;
+
+class FilterGradient {
+ public:
+  // `dy` is dense, with its channels last.
+  FilterGradient(Context& context, const Rows& patches, const Tensor& dy, int64_t groups, int64_t length)
+      : context_(context),
+        kernels_(context.kernels),
+        patches_(patches),
+        dy_(dy.as<float>()),
+        groups_(groups),
+        filters_(dy.shape[-1]),
+        pixels_(patches.shape.product()),
+        segments_(static_cast<int64_t>(patches.segments.size())),
+        length_(length),
+        width_(round_up(length, kernels_.lanes)) {}
+
+  // Into [filter, channel, tap].
+  void dense(const Tensor& y) {
+    const int64_t each = filters_ / groups_, blocks = divide_up(each, kMostFilters);
+    const int64_t panels = segments_ * divide_up(width_, kernels_.panel);
+    const int64_t slices = divide_up(segments_ * width_, kMostColumns), tasks = groups_ * blocks * slices;
+    cut_parts(tasks, times(filters_, segments_ * width_));
+    const Scratch scratch = context_.scratch(kMostFilters * kTurnedStride + kChunk * kernels_.panel);
+    context_.team.run(parts_ * tasks, [&](int64_t task, int thread) {
+      const int64_t slice = task % slices, block = task / slices % blocks, group = task % tasks / (slices * blocks);
+      const Range filters = share(each, block, blocks, group * each);
+      multiply(task / tasks, group, filters, share(panels, slice, slices), scratch.of(thread));
+    });
+    gather_filters(y);
+  }
+
+  // For filters of one channel each, into [channel, tap].
+  void depthwise(const Tensor& y) {
+    cut_parts(1, times(segments_, filters_));
+    context_.team.run(parts_, [&](int64_t part, int) {
+      float* sums = sums_.as<float>() + part * part_size_;
+      std::fill_n(sums, part_size_, 0);
+      each_line(share(pixels_, part, parts_), 0, [&](int64_t pixel, int64_t count, const char* start) {
+        for (int64_t tap = 0; tap < segments_; ++tap) {
+          const Strided x{reinterpret_cast<const float*>(start + patches_.segments[tap]), patches_.strides[-1] / 4};
+          kernels_.add_column_products(x, {dy_ + pixel * filters_, filters_}, count, filters_, sums + tap * filters_);
+        }
+      });
+    });
+    const Tensor total = context_.allocate(Type::f32, {segments_, filters_});
+    add_parts(0, part_size_, total.as<float>());
+    context_.copy(total.permuted({1, 0}), context_.reshaped(y, {filters_, segments_}));
+  }
+
+ private:
+  struct Range {
+    int64_t first, last;
+  };
+
+  static Range share(int64_t total, int64_t index, int64_t shares, int64_t start = 0) {
+    return {start + total * index / shares, start + total * (index + 1) / shares};
+  }
+
+  void cut_parts(int64_t tasks, int64_t part_size) {
+    parts_ = std::clamp<int64_t>(pixels_ / (2 * kChunk), 1, divide_up(kEnoughTasks, tasks));
+    part_size_ = part_size;
+    sums_ = context_.allocate(Type::f32, {parts_, part_size});
+  }
+
+  // Calls `body(pixel, count, start)` for each run of evenly spaced patches.
+  template <class Body> void each_line(Range pixels, int64_t group, const Body& body) const {
+    const int64_t line = patches_.shape[-1];
+    for (int64_t pixel = pixels.first, count = 0; pixel < pixels.last; pixel += count) {
+      count = std::min(line - pixel % line, pixels.last - pixel);
+      const char* start = nullptr;
+      patches_.locate(pixel, 1, group, &start);
+      body(pixel, count, start);
+    }
+  }
+
+  void multiply(int64_t part, int64_t group, Range filters, Range panels, float* turned) const {
+    struct Line {
+      const char* start;
+      int64_t count;
+    };
+    const int height = static_cast<int>(filters.last - filters.first);
+    const int64_t panel = kernels_.panel, per_segment = divide_up(width_, panel), stride = segments_ * width_;
+    float* packed = turned + kMostFilters * kTurnedStride;
+    float* sums = sums_.as<float>() + part * part_size_ + filters.first * stride;
+    const char* rows[kMostFilters];
+    for (int r = 0; r < height; ++r) rows[r] = reinterpret_cast<const char*>(turned + r * kTurnedStride);
+
+    const Range own = share(pixels_, part, parts_);
+    const int64_t chunks = divide_up(own.last - own.first, kChunk);
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      const Range pixels = share(own.last - own.first, chunk, chunks, own.first);
+      const Piece depth{0, pixels.last - pixels.first};
+      kernels_.pack_columns(dy_ + pixels.first * filters_ + filters.first, height, static_cast<int>(depth.words), 1,
+                            filters_, turned, kTurnedStride);
+      Line lines[kChunk], *end = lines;
+      each_line(pixels, group, [&](int64_t, int64_t count, const char* start) { *end++ = {start, count}; });
+      for (int64_t p = panels.first; p < panels.last; ++p) {
+        const int64_t segment = p / per_segment, column = p % per_segment * panel;
+        const int columns = static_cast<int>(std::min(panel, width_ - column));
+        float* to = packed;
+        for (const Line* line = lines; line != end; to += line++->count * columns) {
+          kernels_.pack_columns(reinterpret_cast<const float*>(line->start + patches_.segments[segment]) + column,
+                                line->count, columns, patches_.strides[-1] / 4, 1, to, columns);
+        }
+        kernels_.multiply_floats({rows, height, &depth, 1, reinterpret_cast<const char*>(packed), int64_t{4} * columns,
+                                  columns, sums + segment * width_ + column, stride, chunk > 0, nullptr});
+      }
+    }
+  }
+
+  void add_parts(int64_t first, int64_t count, float* to) const {
+    const char* parts[kEnoughTasks];
+    for (int64_t part = 0; part < parts_; ++part) parts[part] = sums_.at(part * part_size_ + first);
+    kernels_.pool_mean(parts, parts_, Type::f32, count, 1, reinterpret_cast<char*>(to));
+  }
+
+  void gather_filters(const Tensor& y) const {
+    const int64_t channels = y.shape[1], joined = length_ / channels, taps = segments_ * joined;
+    const int64_t stride = segments_ * width_;
+    context_.each(filters_, stride * (parts_ + 1), [&](int64_t filter, int) {
+      float *total = sums_.as<float>() + filter * stride, *to = y.as<float>() + filter * channels * taps;
+      if (parts_ > 1) add_parts(filter * stride, stride, total);
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        const float* from = total + tap / joined * width_ + tap % joined * channels;
+        for (int64_t c = 0; c < channels; ++c) to[c * taps + tap] = from[c];
+      }
+    });
+  }
+
+  Context& context_;
+  const Kernels& kernels_;
+  const Rows& patches_;
+  const float* dy_;
+  int64_t groups_, filters_, pixels_, segments_, length_, width_;
+  int64_t parts_ = 1, part_size_ = 0;
+  Tensor sums_;
+};
+
+// Inputs: a convolution's input, and the gradient of its output. Settings: those of `Window`, and "groups".
+Step filter_gradient(const Settings& settings) {
+  const Window window(settings);
+  const int64_t groups = settings.integer("groups", 1);
+  require(groups > 0 && !window.ceil, "the window and the groups of a convolution");
+  return [=](Context& context, Values& v) {
+    const Window::Fit fit = window.fit(v[0]);
+    require(v[0].type == Type::f32 && v[1].type == Type::f32, "float32");
+    require(
+        v[1].rank() == v[0].rank() && v[1].count() > 0 && v[1].shape == Dims{v[0].shape[0], v[1].shape[1]} + fit.output,
+        "a gradient of the output's shape");
+    const int64_t channels = v[0].shape[1] / groups, filters = v[1].shape[1];
+    require(v[0].shape[1] % groups == 0 && filters % groups == 0, "channels that divide into the groups");
+    const bool depthwise = groups > 1 && groups == filters && channels == 1;
+    const int64_t joined = groups == 1 && window.dilations[-1] == 1 ? window.kernel[-1] : 1, length = joined * channels;
+    const bool reads_past = !depthwise && length % context.kernels.lanes != 0;
+
+    const Tensor x = padded(context, v[0].permuted(window.channels_last()), fit, 0, reads_past);
+    const Tensor dy = context.dense(v[1].permuted(window.channels_last()));
+    const Tensor y = context.allocate(Type::f32, Dims{filters, channels} + window.kernel);
+    const Rows patches = patches_of(x, window, fit, joined, groups);
+    FilterGradient gradient(context, patches, dy, groups, length);
+    depthwise ? gradient.depthwise(y) : gradient.dense(y);
+    v.set(y);
+  };
+}
+
+const StepKind kind{"filter_gradient", filter_gradient};
+
+}  // namespace
+}  // namespace sonnx

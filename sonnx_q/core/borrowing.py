@@ -1,0 +1,43 @@
+"""NumPy functions that hand large float32 operands to a native kernel, which is threaded."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+import numpy as np
+
+from sonnx_q._machine import Declined
+from sonnx_q.formats.dtypes import FLOAT32, Array
+
+smallest_borrowed: ContextVar[float] = ContextVar("smallest_borrowed", default=2**16)
+"""In elements of the largest operand. Below it, NumPy is done before a step is built."""
+
+
+@contextmanager
+def borrowing_from(size: float) -> Iterator[None]:
+    """With infinity, this thread computes by the definitions alone, as a reference for the kernels must."""
+    token = smallest_borrowed.set(size)
+    try:
+        yield
+    finally:
+        smallest_borrowed.reset(token)
+
+
+def borrows(kernel: Callable[..., Array]) -> Callable[[Callable[..., Any]], Callable[..., Array]]:
+    """`kernel` takes the function's arguments, and gives the same result to rounding or raises `Declined`."""
+
+    def decorate(definition: Callable[..., Any]) -> Callable[..., Array]:
+        @wraps(definition)
+        def either(*arguments: Any, **options: Any) -> Array:
+            arrays = [x for x in arguments if isinstance(x, np.ndarray | np.generic)]
+            least = smallest_borrowed.get()
+            if any(x.size >= least for x in arrays) and all(x.dtype == FLOAT32 for x in arrays):
+                with suppress(Declined, MemoryError):
+                    return kernel(*arguments, **options)
+            return definition(*arguments, **options)
+
+        return either
+
+    return decorate

@@ -1,0 +1,151 @@
+"""The kernels that definitions borrow, against those definitions in float64."""
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from sonnx_q import _machine
+from sonnx_q.core.apply import tuple_length
+from sonnx_q.core.borrowing import borrowing_from
+from sonnx_q.core.formulas import fused
+from sonnx_q.core.registry import find
+from sonnx_q.ops import channels, correlation
+from sonnx_q.ops.kernels import products, windows
+from sonnx_q.ops.windows import windows_over
+from tests.ops.cases import Case, gradients_of, normal, table
+from tests.ops.test_gradients import CASES
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+
+@pytest.fixture
+def threads_asked(monkeypatch):
+    """Of each step that is built."""
+    asked, new_plan = [], _machine.new_plan
+    monkeypatch.setattr(_machine, "new_plan", lambda count, n: asked.append(n) or new_plan(count, n))
+    return asked
+
+
+def doubles(*values):
+    return [x.astype(np.float64) if getattr(x, "dtype", None) == np.float32 else x for x in values]
+
+
+def assert_close(actual, expected, error=3e-6):
+    assert (actual.dtype, actual.shape) == (np.float32, expected.shape)
+    np.testing.assert_allclose(actual, expected, 0, error * np.abs(expected).max(initial=1))
+
+
+def both_ways(case):
+    op = find(case.op_type)
+    ys = op.compute(case.inputs, case.attributes, max(case.outputs, tuple_length(op) or 0))
+    dys = [normal(*y.shape, seed=5) if i < case.outputs else None for i, y in enumerate(ys)]
+    return [*ys, *gradients_of(op, case.inputs, case.attributes, ys, dys)]
+
+
+@table(*CASES)
+def test_borrowing_changes_no_value_or_gradient(case):
+    with borrowing_from(0):
+        borrowed = both_ways(case)
+    for actual, expected in zip(borrowed, both_ways(case), strict=True):
+        if expected is not None:
+            np.testing.assert_allclose(actual, expected, 2e-5, 2e-5, strict=True)
+
+
+def check_convolution(x, w, group, **placing):
+    placed = windows_over(x.shape[2:], w.shape[2:], **placing)
+    dy = normal(len(x), len(w), *placed.counts, seed=1)
+    for name, *operands in ("correlate", x, w), ("filter_gradient", x, dy), ("spread_back", dy, w):
+        expected = getattr(correlation, name)(*doubles(*operands), placed, group)
+        assert_close(getattr(windows, name)(*operands, placed, group), expected)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=80)
+@given(st.data())
+def test_convolutions_of_any_geometry(data):
+    rank = data.draw(st.integers(1, 3))
+
+    def sizes(least, most, count=rank):
+        return data.draw(st.tuples(*[st.integers(least, most)] * count))
+
+    group, inputs, outputs = data.draw(
+        st.sampled_from([(1, 3, 5), (1, 33, 17), (2, 9, 1), (3, 1, 2), (19, 1, 1), (1, 1, 1)])
+    )
+    x = normal(2, *sizes(5, 8), group * inputs)
+    x = np.moveaxis(x, -1, 1).copy(data.draw(st.sampled_from("CK")))
+    placing = {"strides": sizes(1, 3), "dilations": sizes(1, 2), "pads": sizes(0, 3, 2 * rank)}
+    check_convolution(x, normal(group * outputs, inputs, *sizes(1, 3)), group, **placing)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "group"),
+    [
+        ((3, 5, 40, 31), (7, 5, 3, 3), 1),
+        ((1, 150, 19, 17), (200, 75, 3, 3), 2),
+        ((3, 35, 40, 31), (35, 1, 3, 3), 35),
+    ],
+)
+def test_convolutions_of_several_parts_blocks_and_chunks(x_shape, w_shape, group):
+    check_convolution(normal(*x_shape), normal(*w_shape), group, pads=(1, 1, 1, 1))
+
+
+def test_the_number_of_threads_changes_no_bit(monkeypatch, threads_asked):
+    case = Case("Conv", normal(4, 16, 40, 40), normal(48, 16, 3, 3), normal(48))
+    results = []
+    for threads in ("1", "3"):
+        monkeypatch.setenv("OMP_NUM_THREADS", threads)
+        results.append(both_ways(case))
+    assert threads_asked == [1] * 4 + [3] * 4
+    np.testing.assert_equal(*results)
+
+
+@pytest.mark.parametrize("rows", [2, 130, 1100])
+def test_products(rows):
+    a, b, c = normal(rows, 37), normal(21, 37).T, normal(rows, 101)
+    assert_close(products.product(a, b), np.matmul(*doubles(a, b)))
+    assert_close(products.product(c.T, a), np.matmul(*doubles(c.T, a)))
+    assert_close(products.summed_over_rows(a, c), np.matmul(*doubles(a.T, c)))
+
+
+def test_a_maximum_pool_gives_ties_and_nans_to_the_first():
+    x = np.rint(normal(2, 19, 7, 8))
+    x[0, :, 2:4, 3] = np.nan
+    x[1, :, :2, :2] = -np.inf
+    placing = {"kernel_shape": (3, 2), "strides": (2, 1), "pads": (1, 1, 1, 0), "ceil_mode": 1}
+    y, indices = find("MaxPool").compute([x], placing, 2)
+    dy, placed = np.rint(9 * normal(*y.shape)), windows_over(x.shape[2:], **placing)
+    np.testing.assert_array_equal(windows.max_pool(x, placed), y)
+    expected = np.bincount(indices.ravel(), dy.ravel(), x.size).reshape(x.shape)
+    np.testing.assert_array_equal(windows.max_pool_gradient(dy, y, x, placed), expected)
+
+
+@pytest.mark.parametrize("shape", [(9, 3, 70, 70), (50, 37, 9, 9), (300, 531)])
+def test_moments_survive_a_large_mean(shape, threads_asked):
+    x, z = 1000 + normal(*shape), normal(*shape) + normal(*shape, seed=1)
+    a, b = (np.moveaxis(each, 1, 0).reshape(shape[1], -1) for each in doubles(x, z))
+    expected = [a.mean(1), b.mean(1), a.var(1), (a * b).mean(1) - a.mean(1) * b.mean(1)]
+    for actual, wanted in zip(channels.channel_moments(x, z), expected, strict=True):
+        assert_close(actual, wanted, 1e-5)
+    assert len(threads_asked) == 1
+
+
+def test_a_formula_is_one_step_that_keeps_the_layout(threads_asked):
+    def formula(x, row, slope):
+        inner = np.clip(x - row, -1, 2)
+        return np.where(x >= 0, inner * inner, slope / np.exp(inner))
+
+    x, row = normal(300, 400).T, normal(300)
+    y = fused(formula)(x, row, 0.25)
+    assert_close(y, formula(*doubles(x, row), 0.25))
+    assert (y.strides, len(threads_asked)) == (x.strides, 1)
+
+
+def test_what_no_kernel_takes_is_left_to_numpy(threads_asked):
+    x = normal(300, 400)
+    np.testing.assert_array_equal(fused(lambda x: np.arctan(x) + 1)(x), np.arctan(x) + 1)
+    assert fused(np.exp)(x.astype(np.float64)).dtype == np.float64
+    with borrowing_from(np.inf):
+        fused(np.exp)(x)
+    assert not threads_asked
+    with pytest.raises(ValueError, match="broadcast"):
+        fused(np.add)(x, x.T)
