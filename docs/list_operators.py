@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-import sonnx_q  # noqa: F401 (registers the operators)
+import sonnx_q.ops  # noqa: F401 (registers the operators)
 from sonnx_q.core.functions import schema_with_body
 from sonnx_q.core.opsets import OLDEST_OPSET
 from sonnx_q.core.registry import OPERATORS

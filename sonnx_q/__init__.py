@@ -10,8 +10,10 @@ if TYPE_CHECKING:
         autocast,
         autograd,
         device,
+        initializer,
         layer,
         model,
+        module,
         opt,
         pack,
         quantization,
@@ -34,8 +36,10 @@ __all__ = [
     "autograd",
     "compare",
     "device",
+    "initializer",
     "layer",
     "model",
+    "module",
     "opt",
     "pack",
     "prepare",
@@ -67,8 +71,8 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
         """Import on first use, so that `sonnx-q --help` does not wait for NumPy and ONNX."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{__name__}.{_HOMES_OF_FUNCTIONS.get(name, name)}")
-        globals()[name] = found = getattr(module, name) if name in _HOMES_OF_FUNCTIONS else module
+        home = importlib.import_module(f"{__name__}.{_HOMES_OF_FUNCTIONS.get(name, name)}")
+        globals()[name] = found = getattr(home, name) if name in _HOMES_OF_FUNCTIONS else home
         return found
 
 

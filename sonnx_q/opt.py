@@ -107,6 +107,9 @@ class Optimizer:
     def step(self) -> None:
         self.step_counter += 1
 
+    def device_check(self, *inputs: Tensor) -> None:
+        """No effect: there is one device."""
+
     def apply(self, param_name: str | None, param_value: Tensor, param_grad: Tensor) -> None:
         """Update one parameter. Call `step` when all have had their turn."""
         gradient, dtype = array_from(param_grad), param_value.data.dtype

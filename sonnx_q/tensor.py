@@ -1,16 +1,18 @@
 """SINGA's `tensor` module. Unlike SINGA's, these functions are recorded, for gradients and for export."""
 
 import math
-from collections.abc import Sequence
+import string
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from sonnx_q import autograd
-from sonnx_q.autograd import abs, ceil, exp, log, pow, sigmoid, sign, sqrt, tanh
+from sonnx_q.autograd import abs, ceil, exp, log, sigmoid, sign, sqrt, tanh
 from sonnx_q.core.device import Device
-from sonnx_q.core.eager import alike, as_tensor, call
+from sonnx_q.core.eager import alike, as_tensor, call, line_of
 from sonnx_q.core.tensor import Tensor, array_from, element_type
+from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import BFLOAT16, Array
 
 __all__ = [
@@ -18,12 +20,16 @@ __all__ = [
     "Tensor",
     "abs",
     "add",
+    "add_column",
+    "add_row",
     "average",
     "axpy",
     "bernoulli",
     "bfloat16",
     "ceil",
     "concatenate",
+    "contiguous",
+    "copy_data_to_from",
     "div",
     "einsum",
     "eltwise_mult",
@@ -33,6 +39,7 @@ __all__ = [
     "float32",
     "from_numpy",
     "from_raw_tensor",
+    "from_raw_tensors",
     "gaussian",
     "ge",
     "gt",
@@ -47,6 +54,7 @@ __all__ = [
     "pow",
     "product",
     "random",
+    "repeat",
     "reshape",
     "sigmoid",
     "sign",
@@ -56,7 +64,10 @@ __all__ = [
     "square",
     "sub",
     "sum",
+    "sum_columns",
+    "sum_rows",
     "tanh",
+    "tensordot",
     "to_host",
     "to_numpy",
     "transpose",
@@ -72,8 +83,29 @@ PlaceHolder = Tensor
 _NARROWER = {np.dtype(np.float64): float32, int64: int32}
 
 reshape, transpose, to_host = Tensor.reshape, Tensor.transpose, Tensor.clone
-add, sub, eltwise_mult, div = Tensor.__add__, Tensor.__sub__, Tensor.__mul__, Tensor.__truediv__
+contiguous, repeat = Tensor.contiguous, Tensor.repeat
 lt, le, gt, ge, eq = Tensor.__lt__, Tensor.__le__, Tensor.__gt__, Tensor.__ge__, Tensor.__eq__
+
+
+def _stored(y: Tensor, out: Tensor | None) -> Tensor:
+    return y if out is None else out.copy_from(y)
+
+
+def _storing(method: Callable[[Tensor, Any], Tensor]) -> Callable[..., Tensor]:
+    def function(self: Tensor, other: Any, ret: Tensor | None = None) -> Tensor:
+        """The result is also copied into `ret`, if that is given."""
+        return _stored(method(self, other), ret)
+
+    return function
+
+
+add, sub, eltwise_mult, div = map(
+    _storing, (Tensor.__add__, Tensor.__sub__, Tensor.__mul__, Tensor.__truediv__)
+)
+
+
+def pow(a: Any, b: Any, out: Tensor | None = None) -> Tensor:
+    return _stored(autograd.pow(a, b), out)
 
 
 def from_numpy(np_array: Array, dev: Device | None = None) -> Tensor:
@@ -85,6 +117,20 @@ def from_numpy(np_array: Array, dev: Device | None = None) -> Tensor:
 def from_raw_tensor(t: Array) -> Tensor:
     """A Tensor from another's `data`."""
     return Tensor(data=t)
+
+
+def from_raw_tensors(tt: Iterable[Array]) -> list[Tensor]:
+    return list(map(from_raw_tensor, tt))
+
+
+def copy_data_to_from(dst: Tensor, src: Tensor, size: int, dst_offset: int = 0, src_offset: int = 0) -> None:
+    """Copy a run of elements, counted in row-major order."""
+    for name, x, offset in ("dst", dst, dst_offset), ("src", src, src_offset):
+        if not 0 <= offset <= offset + size <= x.size():
+            raise InputError(f"{name} has {x.size()} elements, so not {size} from offset {offset} on")
+    values, run = dst.data.flatten(), src.data.reshape(-1)[src_offset : src_offset + size]
+    values[dst_offset : dst_offset + size] = Tensor((size,), dtype=dst.dtype).copy_from(run).data
+    dst.copy_from(values)
 
 
 def to_numpy(t: Tensor) -> Array:
@@ -136,19 +182,45 @@ def square(t: Tensor) -> Tensor:
     return t * t
 
 
-def softmax(t: Tensor) -> Tensor:
+def softmax(t: Tensor, out: Tensor | None = None) -> Tensor:
     """Along the last axis."""
-    return call("Softmax", t)
+    return _stored(call("Softmax", t), out)
 
 
 def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
     return autograd.cat(tensors, axis)
 
 
-def sum(t: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
+def sum(t: Tensor, axis: int | Sequence[int] | None = None, out: Tensor | None = None) -> Tensor:
     """Without the summed axes. A total has shape (1,)."""
     y = autograd.reduce_sum(t, axis, keepdims=0)
-    return y if y.shape else y.reshape([1])
+    return _stored(y if y.shape else y.reshape([1]), out)
+
+
+def sum_rows(M: Tensor) -> Tensor:
+    """The sum of a matrix's rows, as a matrix of one row."""
+    return autograd.reduce_sum(M, 0)
+
+
+def sum_columns(M: Tensor) -> Tensor:
+    """The sum of a matrix's columns, as a matrix of one column."""
+    return autograd.reduce_sum(M, 1)
+
+
+def add_row(alpha: float, v: Tensor, beta: float, M: Tensor) -> Tensor:
+    """Each row of M becomes alpha * v + beta * row."""
+    return _add_line(alpha * line_of(M, v, 1), beta, M)
+
+
+def add_column(alpha: float, v: Tensor, beta: float, M: Tensor) -> Tensor:
+    """Each column of M becomes alpha * v + beta * column."""
+    return _add_line(alpha * line_of(M, v, 0), beta, M)
+
+
+def _add_line(line: Tensor, beta: float, M: Tensor) -> Tensor:
+    M *= beta
+    M += line
+    return M
 
 
 def average(t: Tensor, axis: int | None = None) -> Tensor | float:
@@ -165,6 +237,22 @@ def mult(A: Tensor, B: Tensor, C: Tensor | None = None, alpha: float = 1.0, beta
 
 def einsum(ops: str, *args: Tensor) -> Tensor:
     return call("Einsum", *alike(*args), equation=ops)
+
+
+def tensordot(A: Tensor, B: Tensor, axes: int | Sequence[Any] = 2) -> Tensor:
+    """As NumPy's. A total has shape (1, 1), as in SINGA."""
+    summed = (range(-axes, 0), range(axes)) if isinstance(axes, int) else [np.ravel(x).tolist() for x in axes]
+    left, right = list(string.ascii_lowercase[: A.ndim()]), list(string.ascii_uppercase[: B.ndim()])
+    try:
+        for i, j in zip(*summed, strict=True):
+            if A.shape[i] != B.shape[j] or right[j].islower() or left[i] in right:
+                raise ValueError
+            right[j] = left[i]
+    except (ValueError, IndexError):
+        raise InputError(f"shapes {A.shape} and {B.shape} cannot be summed over axes {axes}") from None
+    kept = [letter for letter in left + right if letter not in left or letter not in right]
+    y = einsum(f"{''.join(left)},{''.join(right)}->{''.join(kept)}", A, B)
+    return y if kept else y.reshape([1, 1])
 
 
 def axpy(alpha: float, x: Tensor, y: Tensor) -> Tensor:

@@ -143,3 +143,62 @@ def test_copies_are_leaves():
     for duplicate in (y.clone(), copy.deepcopy(y), pickle.loads(pickle.dumps(y))):
         assert duplicate.creator is None
         assert duplicate.data.tolist() == y.data.tolist()
+
+
+@pytest.mark.parametrize(("repeats", "axis"), [(2, None), (3, 0), (0, 1), ([2, 0, 1], -1)])
+def test_repeat(repeats, axis):
+    y = tensor.repeat(Tensor(data=A), repeats, axis)
+    np.testing.assert_array_equal(y.data, A.repeat(repeats, axis), strict=True)
+
+
+def test_a_repeated_axis_may_be_dynamic():
+    x, other = noise(2, 3), noise(5, 3)
+    check_file(exported([x], [x.repeat(2, 0)], dynamic_axes={x: [0]}), [other], [other.repeat(2, 0)])
+
+
+@pytest.mark.parametrize("axes", [0, 1, 2, ([0, -1], [2, 0]), (1, 1)])
+def test_tensordot(axes):
+    a, b = noise(2, 3, 3), noise(3, 3, 2)
+    np.testing.assert_allclose(
+        tensor.tensordot(a, b, axes).data, np.tensordot(a.data, b.data, axes), 1e-5, 1e-6
+    )
+
+
+@pytest.mark.parametrize("name", ["add", "mult", "div"])
+def test_rows_and_columns_in_place(name):
+    combine, x = {"add": np.add, "mult": np.multiply, "div": np.divide}[name], Tensor(data=A)
+    getattr(x, f"{name}_row")(Tensor(data=A[0]))
+    getattr(x, f"{name}_column")(Tensor(data=A[:, 0]))
+    np.testing.assert_array_equal(x.data, combine(combine(A, A[0]), A[:, :1]))
+
+
+def test_helpers_that_write_into_a_tensor():
+    x, out = Tensor(data=A), Tensor((2, 3))
+    assert tensor.add(x, 1, out) is tensor.add_row(2, tensor.sum_rows(x), 3, out) is out
+    np.testing.assert_array_equal(out.data, 2 * A.sum(0) + 3 * (A + 1))
+    tensor.add_column(2, tensor.sum_columns(x), 0, out)
+    tensor.copy_data_to_from(out, x.T(), 2, dst_offset=2, src_offset=1)
+    assert out.data.tolist() == [[5, 5, 4], [-2, -3, -3]]
+    np.testing.assert_array_equal(tensor.pow(x, 2, out=out).data, A * A)
+    out.reset_like(tensor.from_numpy(np.arange(2)))
+    assert (out.shape, out.dtype, out.is_empty(), Tensor().is_empty()) == ((2,), tensor.int32, False, True)
+    assert (x.T().is_transpose(), x.T().contiguous().is_transpose()) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (lambda x: x.repeat([1, 2], 1), "cannot be repeated"),
+        (lambda x: x.repeat(-1), "cannot be repeated"),
+        (lambda x: x.add_row(x[:, 0]), "no row of a matrix"),
+        (lambda x: tensor.add_column(1, x[0], 0, x), "no column of a matrix"),
+        (lambda x: tensor.tensordot(x, x, 1), "cannot be summed"),
+        (lambda x: tensor.tensordot(x, x, ([0, 0], [0, 0])), "cannot be summed"),
+        (lambda x: tensor.copy_data_to_from(x, x, 4, 3), "dst has 6 elements"),
+    ],
+)
+def test_a_refused_helper_changes_nothing(action, message):
+    x = Tensor(data=A)
+    with pytest.raises(InputError, match=message):
+        action(x)
+    np.testing.assert_array_equal(x.data, A)

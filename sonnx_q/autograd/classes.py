@@ -1,18 +1,26 @@
 """The class form of each function: `Reshape(shape)(x)` is `(reshape(x, shape),)`."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 from sonnx_q.autograd import elementwise, losses, network, shapes
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.core.apply import apply
+from sonnx_q.core.eager import as_tensor
+from sonnx_q.core.tensor import Tensor, array_from
 from sonnx_q.errors import InputError, UnsupportedError
+from sonnx_q.formats.dtypes import Array
+from sonnx_q.ops.contrib.custom import custom
 
 
 class Operator:
-    """Takes settings when it is made and Tensors when it is called, and returns a tuple of Tensors."""
+    """Takes settings when it is made and Tensors when it is called, and returns a tuple of Tensors.
+
+    A program's own subclass writes `forward` and `backward` on NumPy arrays. It trains, but is not exported.
+    """
 
     function: Callable[..., Any]
-    settings: tuple[str, ...] = ()
+    settings: tuple[str, ...] = ("name",)
 
     def __init__(self, *values: Any, **named: Any) -> None:
         if len(values) > len(self.settings) or not named.keys() <= set(self.settings[len(values) :]):
@@ -21,13 +29,27 @@ class Operator:
 
     def __call__(self, *xs: Tensor) -> tuple[Tensor, ...]:
         if not hasattr(self, "function"):
-            raise UnsupportedError(
-                f"{type(self).__name__} has its own forward and backward, which cannot be exported; "
-                "write it with autograd's functions, and its gradient follows"
-            )
+            return self._call_own(list(map(as_tensor, xs)))
         given = {name: value for name, value in vars(self).items() if name in self.settings}
         result = type(self).function(*xs, **given)
         return result if isinstance(result, tuple) else (result,)
+
+    def _call_own(self, xs: list[Tensor]) -> tuple[Tensor, ...]:
+        """Arrays are copied both ways, so that the subclass may write to them."""
+        self.requires_grad = any(x.requires_grad for x in xs)
+        given = self.forward(*(x.data.copy() for x in xs))
+        results = [array_from(y).copy() for y in (given if isinstance(given, tuple) else [given])]
+        # The copy keeps what this call stored for `backward`, if the instance is called again before that.
+        attributes = {"operation": copy.copy(self), "take_results": [results].pop}
+        return tuple(apply(custom, xs, attributes, len(results)))
+
+    def forward(self, *xs: Array) -> Any:
+        """An array, or a tuple of them."""
+        raise UnsupportedError(f"{type(self).__name__} has no forward on arrays; call it with Tensors")
+
+    def backward(self, *dys: Array) -> Any:
+        """The gradient of each input, or None, from that of each result."""
+        raise UnsupportedError(f"{type(self).__name__} has no backward of its own; use autograd.backward")
 
 
 _PLAIN = (

@@ -64,7 +64,7 @@ def leads_to_a_parameter(x: Tensor) -> bool:
     if not x.requires_grad:
         return False
     if x.stores_grad:
-        return is_float(x.data.dtype)
+        return isinstance(x.data, list) or is_float(x.data.dtype)
     return x.creator is not None and x.creator.carries[x.output_index]
 
 

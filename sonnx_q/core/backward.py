@@ -63,11 +63,15 @@ def _propagate(seeds: Iterable[tuple[Tensor, Array]]) -> dict[Tensor, Array]:
     return found
 
 
-def _accumulate(totals: dict[Any, Array], key: Any, gradient: Array) -> None:
-    totals[key] = np.asarray(plus(totals[key], gradient)) if key in totals else gradient
+def _accumulate(totals: dict[Any, Any], key: Any, gradient: Any) -> None:
+    if isinstance(gradient, dict):
+        for position, item in gradient.items():
+            _accumulate(totals.setdefault(key, {}), position, item)
+    else:
+        totals[key] = np.asarray(plus(totals[key], gradient)) if key in totals else gradient
 
 
-def _step_back(link: Link, received: dict[int, Array]) -> Iterator[tuple[Origin, Array]]:
+def _step_back(link: Link, received: dict[int, Array]) -> Iterator[tuple[Origin, Any]]:
     op = link.op
     if op.gradient_rule is None and op.name not in UNROLLED:
         where = f" (it makes {link.labels[0].name!r})" if 0 in link.labels else ""
@@ -87,17 +91,21 @@ def _step_back(link: Link, received: dict[int, Array]) -> Iterator[tuple[Origin,
     given = op.gradient_rule(dy, y, *inputs, **{**op.form.defaults, **link.attributes})
     for origin, wanted, gradient in zip(link.sources, link.wanted, given, strict=False):
         if origin is not None and wanted and gradient is not None:
-            yield origin, _widened(np.asarray(gradient() if callable(gradient) else gradient))
+            value = gradient() if callable(gradient) else gradient
+            if not isinstance(value, dict):
+                yield origin, _widened(np.asarray(value))
+            elif value:
+                yield origin, value
 
 
 def _through_subgraphs(
     link: Link, inputs: list[Any], received: dict[int, Array]
-) -> Iterator[tuple[Origin, Array]]:
+) -> Iterator[tuple[Origin, Any]]:
     bodies = {key: x for key, x in link.attributes.items() if isinstance(x, Subgraph)}
     outer = {value: x.data for body in bodies.values() for value, x in body.captured.items()}
     leaves = [constant(x) for x in (*inputs, *(outer[value] for value in link.captured))]
     for leaf, wanted in zip(leaves, link.wanted, strict=True):
-        leaf.requires_grad = leaf.stores_grad = wanted and isinstance(leaf.data, np.ndarray)
+        leaf.requires_grad = leaf.stores_grad = wanted and leaf.data is not None
     captured = dict(zip(link.captured, leaves[len(inputs) :], strict=True))
     operands = [None if x is None else leaf for x, leaf in zip(inputs, leaves, strict=False)]
     attributes = {**link.attributes, **{key: Subgraph(body.graph, captured) for key, body in bodies.items()}}

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from sonnx_q.errors import InputError
+
 
 class Device:
     """SINGA's device interface. Operators run at once, so there is no graph and nothing to wait for."""
@@ -46,3 +48,8 @@ class Device:
 
 
 CPU = Device()
+
+
+def check_device(device: Device) -> None:
+    if device is not CPU:
+        raise InputError(f"{device!r} is not a device; expected device.get_default_device()")

@@ -114,3 +114,24 @@ def _bounds(key: slice) -> tuple[Any, Any, int]:
     step = 1 if key.step is None else int(key.step)
     first, past = (0, _LAST) if step > 0 else (_LAST, -_LAST)
     return first if key.start is None else key.start, past if key.stop is None else key.stop, step
+
+
+def line_of(matrix: Tensor, vector: Any, axis: int) -> Tensor:
+    """A vector as a column (axis 0) or a row (axis 1) that fits a matrix."""
+    line = as_tensor(vector)
+    if matrix.ndim() != 2 or line.size() != matrix.shape[axis]:
+        kind = "row" if axis else "column"
+        raise InputError(f"shape {line.shape} is no {kind} of a matrix of shape {matrix.shape}")
+    return line.reshape([1, -1] if axis else [-1, 1])
+
+
+def repeat(x: Tensor, repeats: int | Sequence[int], axis: int | None) -> Tensor:
+    x, axis = (x.reshape([-1]), 0) if axis is None else (x, axis)
+    counts = whole(repeats).data
+    if not -x.ndim() <= axis < x.ndim() or counts.shape not in ((), (x.shape[axis],)) or (counts < 0).any():
+        raise InputError(f"shape {x.shape} cannot be repeated {repeats} times along axis {axis}")
+    if counts.ndim or not counts:
+        return call("Gather", x, np.arange(x.shape[axis]).repeat(counts), axis=axis)
+    # From the size at run time, so that the axis may be exported as a dynamic one.
+    positions = call("Range", np.int64(0), call("Shape", x)[axis] * counts, np.int64(1))
+    return call("Gather", x, call("Div", positions, counts), axis=axis)

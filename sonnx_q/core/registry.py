@@ -13,8 +13,8 @@ from sonnx_q.errors import InputError, InvalidModelError, SonnxError, Unsupporte
 from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, DType, is_float
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Gradient: TypeAlias = Array | Callable[[], Array] | None
-"""For one input: its gradient, a function that gives it when it is needed, or None."""
+Gradient: TypeAlias = Array | dict[int, Array] | Callable[[], Array] | None
+"""For one input: its gradient (by position, for a sequence), a function that gives it, or None."""
 Gradients: TypeAlias = Sequence[Gradient]
 TypeRule: TypeAlias = Callable[..., Sequence[DType | None]]
 

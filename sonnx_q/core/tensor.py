@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from sonnx_q.core.device import CPU, Device
+from sonnx_q.core.device import CPU, Device, check_device
 from sonnx_q.core.tape import Link, Origin, Output, no_record
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT16, FLOAT32, Array, DType, is_integer, onnx_type
@@ -63,6 +63,13 @@ def _in_place(name: str) -> Callable[["Tensor", Any], "Tensor"]:
                 return self.copy_from(_eager().python_operator(name, self, other))
         # Earlier links hold the old creator, so an intermediate value can simply move on.
         return self._become(_eager().python_operator(name, self, other))
+
+    return method
+
+
+def _by_line(name: str, axis: int) -> Callable[["Tensor", "Tensor"], None]:
+    def method(self: "Tensor", v: "Tensor") -> None:
+        _in_place(name)(self, _eager().line_of(self, v, axis))
 
     return method
 
@@ -132,6 +139,14 @@ class Tensor:
     def memsize(self) -> int:
         return self.data.nbytes
 
+    def is_empty(self) -> bool:
+        """Whether it has no axes, as a Tensor that was made without a shape."""
+        return not self.shape
+
+    def is_transpose(self) -> bool:
+        """Whether its elements lie in another order than row by row."""
+        return not self.data.flags.c_contiguous
+
     def l1(self) -> float:
         """The mean magnitude."""
         return float(np.abs(self.data.astype(np.float64)).mean())
@@ -141,8 +156,7 @@ class Tensor:
         return float(np.linalg.norm(self.data.astype(np.float64).ravel())) / self.size()
 
     def to_device(self, device: Device) -> None:
-        if device is not CPU:
-            raise InputError(f"{device!r} is not a device; expected device.get_default_device()")
+        check_device(device)
 
     def to_host(self) -> None:
         """No effect: every tensor is on the host."""
@@ -160,6 +174,10 @@ class Tensor:
         return self
 
     copy_from_numpy = copy_data = copy_from
+
+    def reset_like(self, t: "Tensor") -> None:
+        """Become zeros of another's shape and type."""
+        self.data, self.creator = np.zeros(t.shape, t.data.dtype), None
 
     def set_value(self, x: float) -> Self:
         return self.copy_from(np.broadcast_to(x, self.shape))
@@ -188,6 +206,13 @@ class Tensor:
         """A new leaf with the same values."""
         return Tensor(data=self)
 
+    copy = deepcopy = clone
+
+    def contiguous(self) -> "Tensor":
+        y = _eager().call("Identity", self)
+        y.data = np.asarray(y.data, order="C")
+        return y
+
     def detach(self) -> "Tensor":
         """The same value, through which no gradient flows. Unlike a clone, it is exported as computed."""
         y = _eager().call("Identity", self)
@@ -209,6 +234,13 @@ class Tensor:
 
     def T(self) -> "Tensor":
         return self.transpose()
+
+    def repeat(self, repeats: int | Sequence[int], axis: int | None = None) -> "Tensor":
+        """As NumPy's: each slice along the axis, or each element, so many times in a row."""
+        return _eager().repeat(self, repeats, axis)
+
+    add_row, mult_row, div_row = (_by_line(name, 1) for name in ("Add", "Mul", "Div"))
+    add_column, mult_column, div_column = (_by_line(name, 0) for name in ("Add", "Mul", "Div"))
 
     def __getitem__(self, key: Any) -> "Tensor":
         return _eager().index(self, key)

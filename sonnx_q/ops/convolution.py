@@ -48,7 +48,7 @@ def conv(
 
 
 @conv.gradient
-def _(
+def conv_gradients(
     dy: Array,
     y: Array,
     x: Array,

@@ -42,7 +42,7 @@ def _weight_gradient(dy: Array, a: Array, b: Array) -> Array:
 
 
 @matmul.gradient
-def _(dy: Array, y: Array, a: Array, b: Array) -> Gradients:
+def matmul_gradients(dy: Array, y: Array, a: Array, b: Array) -> Gradients:
     if b.ndim == 2:
         return [lambda: matmul(dy, b.T), lambda: _weight_gradient(dy, a, b)]
     right, dy = (b[:, None], dy[..., None]) if b.ndim == 1 else (b, dy)

@@ -54,11 +54,11 @@ def quantize_linear(
     )
 
 
-def _unclipped_range(dtype: DType) -> tuple[float, float]:
+def is_unclipped(levels: Array, dtype: DType) -> Array:
     """Up to half a step beyond the last code, a value is only rounded to it."""
     low, high = limits(dtype)
     step = 1 if is_integer(dtype) else 2 ** math.floor(math.log2(high)) * float(ml_dtypes.finfo(dtype).eps)
-    return low - step / 2, high + step / 2
+    return (levels >= low - step / 2) & (levels <= high + step / 2)
 
 
 @quantize_linear.gradient
@@ -77,8 +77,7 @@ def _(
     levels = x / step
     if zero_point is not None:
         levels = levels + spread(zero_point.astype(FLOAT32), x.shape, axis, block_size)
-    low, high = _unclipped_range(y.dtype)
-    return [dy / np.where(step == 0, 1, step) * ((levels >= low) & (levels <= high)), None, None]
+    return [dy / np.where(step == 0, 1, step) * is_unclipped(levels, y.dtype), None, None]
 
 
 @operator("DequantizeLinear")

@@ -1,13 +1,18 @@
-"""Sequences, which are lists of arrays, and optionals, which are their content or None."""
+"""Sequences, which are lists of arrays, and optionals, which are their content or None.
 
-from typing import Any
+The gradient of a sequence is a dict by position, without the items that have none.
+"""
+
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from sonnx_q.core.registry import operator
+from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.core.replay import Subgraph
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array
+
+ByPosition: TypeAlias = dict[int, Array]
 
 
 def _position(position: Array | None, sequence: list[Array], last: int) -> int:
@@ -27,6 +32,11 @@ def sequence_construct(*items: Array) -> list[Array]:
     return list(items)
 
 
+@sequence_construct.gradient
+def _(dy: ByPosition, y: list[Array], *items: Array) -> Gradients:
+    return [dy.get(i) for i in range(len(items))]
+
+
 @operator("SequenceLength")
 def sequence_length(sequence: list[Array]) -> Array:
     return np.array(len(sequence), np.int64)
@@ -37,10 +47,23 @@ def sequence_at(sequence: list[Array], position: Array) -> Array:
     return sequence[_position(position, sequence, len(sequence) - 1)]
 
 
+@sequence_at.gradient
+def _(dy: Array, y: Array, sequence: list[Array], position: Array) -> Gradients:
+    return [{position.item() % len(sequence): dy}]
+
+
 @operator("SequenceInsert")
 def sequence_insert(sequence: list[Array], item: Array, position: Array | None = None) -> list[Array]:
     index = _position(position, sequence, len(sequence))
     return [*sequence[:index], item, *sequence[index:]]
+
+
+@sequence_insert.gradient
+def _(
+    dy: ByPosition, y: list[Array], sequence: list[Array], item: Array, position: Array | None = None
+) -> Gradients:
+    index = _position(position, sequence, len(sequence))
+    return [{i - (i > index): each for i, each in dy.items() if i != index}, dy.get(index)]
 
 
 @operator("SequenceErase")
@@ -49,9 +72,22 @@ def sequence_erase(sequence: list[Array], position: Array | None = None) -> list
     return sequence[:index] + sequence[index + 1 :]
 
 
+@sequence_erase.gradient
+def _(dy: ByPosition, y: list[Array], sequence: list[Array], position: Array | None = None) -> Gradients:
+    index = _position(position, sequence, len(sequence) - 1)
+    return [{i + (i >= index): each for i, each in dy.items()}]
+
+
 @operator("ConcatFromSequence")
 def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
     return np.stack(sequence, axis) if new_axis else np.concatenate(sequence, axis)
+
+
+@concat_from_sequence.gradient
+def _(dy: Array, y: Array, sequence: list[Array], *, axis: int, new_axis: int) -> Gradients:
+    ends = np.cumsum([1 if new_axis else x.shape[axis] for x in sequence])
+    parts = zip(np.split(dy, ends[:-1], axis), sequence, strict=True)
+    return [{i: part.reshape(x.shape) for i, (part, x) in enumerate(parts)}]
 
 
 @operator("SplitToSequence")
@@ -70,6 +106,15 @@ def split_to_sequence(
             raise InputError(f"the lengths {lengths} do not split an axis of {size}")
     parts = np.split(x, np.cumsum(lengths, dtype=np.int64), axis)[:-1]
     return [part.squeeze(axis) for part in parts] if split is None and not keepdims else parts
+
+
+@split_to_sequence.gradient
+def _(
+    dy: ByPosition, y: list[Array], x: Array, split: Array | None = None, *, axis: int, keepdims: int
+) -> Gradients:
+    dtype = next(iter(dy.values())).dtype
+    parts = [dy[i] if i in dy else np.zeros(part.shape, dtype) for i, part in enumerate(y)]
+    return [concat_from_sequence(parts, axis=axis, new_axis=y[0].ndim < x.ndim)]
 
 
 @operator("SequenceMap")
@@ -94,3 +139,9 @@ def optional_get_element(content: Any) -> Any:
     if content is None:
         raise InputError("the optional is empty")
     return content
+
+
+@optional.gradient
+@optional_get_element.gradient
+def _(dy: Any, *_: Any, **__: Any) -> Gradients:
+    return [dy]

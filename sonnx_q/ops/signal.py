@@ -6,9 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.registry import operator
+from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array, DType, numpy_type
+from sonnx_q.ops.slicing import sum_by_index
 
 
 def _from_pairs(x: Array) -> Array:
@@ -31,23 +32,79 @@ def dft(
     return _to_pairs(transform(_from_pairs(x), None if length is None else length.item(), along), x.dtype)
 
 
+@dft.gradient
+def _(
+    dy: Array,
+    y: Array,
+    x: Array,
+    length: Array | None = None,
+    axis: Array | None = None,
+    *,
+    inverse: int,
+    onesided: int,
+) -> Gradients:
+    along = range(x.ndim)[-2 if axis is None else axis.item()]
+    size = y.shape[along] if inverse else x.shape[along] if length is None else length.item()
+    back = np.moveaxis(_from_pairs(dy), along, -1)
+    if not inverse:
+        back = np.fft.ifft(back, size, norm="forward")
+    elif onesided:
+        back = np.fft.rfft(back, norm="forward")
+        back[..., 1 : (size + 1) // 2] *= 2  # these stood for their mirror images too
+    else:
+        back = np.fft.fft(back, norm="forward")
+    dx = np.zeros_like(back, shape=(*back.shape[:-1], x.shape[along]))
+    dx[..., : back.shape[-1]] = back[..., : x.shape[along]]
+    return [_to_pairs(np.moveaxis(dx, -1, along), dy.dtype)[..., : x.shape[-1]]]
+
+
 @dft.upgrade(before=20)
 def _(g: Builder, x: Value, length: Value | None = None, *, axis: int = 1, **attributes: Any) -> Value:
     return g("DFT", x, length, np.int64(axis), **attributes)
+
+
+def _frames(x: Array, step: Array, window: Array | None, length: Array | None) -> Array:
+    """The positions in the signal, by frame."""
+    size = length.item() if length is not None else x.shape[1] if window is None else len(window)
+    if step.item() <= 0:
+        raise InputError(f"frame_step is {step.item()}; expected a positive number")
+    return np.lib.stride_tricks.sliding_window_view(np.arange(x.shape[1]), size)[:: step.item()]
+
+
+def _signal(x: Array) -> Array:
+    return _from_pairs(x) if x.ndim == 3 else x  # PyTorch leaves the last axis out
 
 
 @operator("STFT", widen=True)
 def stft(
     x: Array, step: Array, window: Array | None = None, length: Array | None = None, *, onesided: int = 1
 ) -> Array:
-    signal = _from_pairs(x) if x.ndim == 3 else x  # PyTorch leaves the last axis out
-    size = length.item() if length is not None else signal.shape[1] if window is None else len(window)
-    if step.item() <= 0:
-        raise InputError(f"frame_step is {step.item()}; expected a positive number")
-    frames = np.lib.stride_tricks.sliding_window_view(signal, size, 1)[:, :: step.item()]
+    frames = _signal(x)[:, _frames(x, step, window, length)]
     if window is not None:
         frames = frames * window
-    return _to_pairs(np.fft.fft(frames)[..., : size // 2 + 1 if onesided else size], x.dtype)
+    return _to_pairs(np.fft.fft(frames)[..., : frames.shape[-1] // 2 + 1 if onesided else None], x.dtype)
+
+
+@stft.gradient
+def _(
+    dy: Array,
+    y: Array,
+    x: Array,
+    step: Array,
+    window: Array | None = None,
+    length: Array | None = None,
+    *,
+    onesided: int,
+) -> Gradients:
+    positions = _frames(x, step, window, length)
+    dframes = np.fft.ifft(_from_pairs(dy), positions.shape[1], norm="forward")
+    parts = (dframes if window is None else dframes * window).reshape(len(x), positions.size)
+    dx = _to_pairs(sum_by_index(parts, positions.reshape(-1), x.shape[1], 1), dy.dtype)
+    return [
+        dx[..., : x.shape[2]] if x.ndim == 3 else dx[..., 0],
+        None,
+        lambda: (dframes * _signal(x)[:, positions].conj()).real.sum((0, 1)).astype(dy.dtype),
+    ]
 
 
 @stft.types

@@ -7,19 +7,24 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from sonnx_q.core.device import CPU
 from sonnx_q.core.tensor import Tensor
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import onnx_type
 from sonnx_q.graph.source import ModelOrPath
+from sonnx_q.sonnx import bridge
 from sonnx_q.sonnx.rep import Outputs, Rep
 
 
-def supports_device(device: str) -> bool:
+def supports_device(device: Any) -> bool:
+    """Whether it is "CPU", or a CPU Device: ours, or Apache SINGA's."""
+    if callable(getattr(device, "id", None)):
+        return device.id() == CPU.id()
     return str(device).upper().partition(":")[0] == "CPU"
 
 
 def prepare(
-    model: ModelOrPath, device: str = "CPU", threads: int | None = None, precision: str = "exact"
+    model: ModelOrPath, device: Any = "CPU", threads: int | None = None, precision: str = "exact"
 ) -> Rep:
     """Compile a model, given as a ModelProto or a path. `threads` defaults to the CPUs the process may use.
 
@@ -31,14 +36,14 @@ def prepare(
     return Rep(model, threads, precision)
 
 
-def run_model(model: ModelOrPath, inputs: Any, device: str = "CPU", **options: Any) -> Outputs:
+def run_model(model: ModelOrPath, inputs: Any, device: Any = "CPU", **options: Any) -> Outputs:
     return prepare(model, device, **options).run(inputs)
 
 
 def run_node(
     node: onnx.NodeProto,
     inputs: Sequence[Any] | Mapping[str, Any],
-    device: str = "CPU",
+    device: Any = "CPU",
     outputs_info: Any = None,
     opset_version: int | None = None,
 ) -> Outputs:
@@ -71,7 +76,7 @@ def run_node(
 
 
 def _type_of(given: Any) -> onnx.TypeProto:
-    data = given.data if isinstance(given, Tensor) else given
+    data = given.data if isinstance(given, Tensor) else bridge.unwrapped(given)
     if data is None:
         return helper.make_optional_type_proto(helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None))
     if isinstance(data, Mapping):

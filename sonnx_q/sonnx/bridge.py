@@ -1,7 +1,7 @@
 """Apache SINGA's own tensors and recorded graphs. SINGA is never imported: its objects bring it along."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,16 @@ _INT32 = SINGA_TYPES[2]
 
 
 def is_singa_tensor(x: Any) -> bool:
-    return isinstance(x, getattr(sys.modules.get("singa.tensor"), "Tensor", ()))
+    kind = getattr(sys.modules.get("singa.tensor"), "Tensor", Tensor)  # ours, too, if it is an alias
+    return kind is not Tensor and isinstance(x, kind)
+
+
+def first_singa_tensor(values: Iterable[Any]) -> Any:
+    return next(filter(is_singa_tensor, values), None) if "singa.tensor" in sys.modules else None
+
+
+def unwrapped(x: Any) -> Any:
+    return array_of(x) if is_singa_tensor(x) else x
 
 
 def array_of(x: Any) -> Array:

@@ -11,6 +11,7 @@ from sonnx_q.core.tensor import Tensor
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.graph.repair import newest_opset
 from sonnx_q.graph.save import to_proto
+from sonnx_q.ops.contrib.custom import custom
 from sonnx_q.sonnx import bridge
 from sonnx_q.sonnx.export.graph import DynamicAxes, model_from_tape
 from sonnx_q.sonnx.export.trace import Trace, reads_of, sources_of
@@ -88,7 +89,11 @@ class SingaFrontend:
 def _written_alone(link: Link) -> Writer:
     if not isinstance(link, Link):
         raise InputError(f"expected the `creator` of a computed Tensor, not {type(link).__name__}")
-    writer = Writer(Trace([], []) if link.op.domain else Trace(reads_of(link), [Output(link, 0)]))
+    writer = Writer(
+        Trace([], [])
+        if link.op.domain and link.op is not custom
+        else Trace(reads_of(link), [Output(link, 0)])
+    )
     for position, x in enumerate([*sources_of(link), *link.captured.values()]):
         role = f"{link.name}:{role_of(link.op, position)}"
         if isinstance(x, Output):

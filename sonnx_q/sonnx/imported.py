@@ -1,7 +1,7 @@
 """An ONNX graph that runs on the tape, so that it can be trained and exported again."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from sonnx_q.errors import InputError
 from sonnx_q.graph.nodes import attributes_of, constant_of, reads_of
 from sonnx_q.graph.source import Source
 from sonnx_q.layer.quantizer import CONV, CONV_TRANSPOSE, MATMUL, Axes, Quantizer, gemm_axes
-from sonnx_q.ops.contrib.fake_quantize import fake_dequantize, master_of
+from sonnx_q.ops.contrib.fake_quantize import current_codes, master_of
 from sonnx_q.singa_wrap import BatchNormHandle
 from sonnx_q.sonnx.feeds import Port, by_name
 from sonnx_q.sonnx.weights import Weights
@@ -47,7 +47,8 @@ class ImportedGraph:
             for name, value in self.graph.initializers.items()
         }
         self.quantizers: dict[ir.Node, Quantizer] = {}
-        self._codes: dict[ir.Value | None, Tensor] = {}
+        self._grids = self.weights.grids()
+        self._codes: dict[ir.Value, Tensor] = {}
         self._has_parameters = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ImportedGraph":
@@ -87,26 +88,31 @@ class ImportedGraph:
             return
         self._has_parameters = True
         trained = [name for name, x in self.graph.initializers.items() if self.weights.is_float_weight(x)]
-        for node in filter(self.weights.reads_codes, self.graph):
-            if node.inputs[0] not in self._codes:
-                trained.append(self._make_master(node))
+        for value, (scale, zero_point) in self._grid_parameters(self._grids).items():
+            grid, stored = self._grids[value], self.tensors[str(value.name)]
+            zeros = None if zero_point is None else zero_point.data
+            with blaming(value.consumers()[0]):
+                master = master_of(stored.data, scale.data, zeros, grid.axis, grid.block_size)
+            self._codes[value], stored.data = constant(stored.data), master
+            trained.append(str(value.name))
         for name in trained:
             if np.isfinite(self.tensors[name].data).all():  # a mask is no weight
                 self.tensors[name].requires_grad = self.tensors[name].stores_grad = True
 
-    def _make_master(self, node: ir.Node) -> str:
+    def _grid_parameters(self, weights: Collection[ir.Value]) -> dict[ir.Value, tuple[Tensor, Tensor | None]]:
+        """The scale and the zero point of each."""
+        values = [x for weight in weights for x in self._grids[weight].values()]
         with no_record():
-            operands = self._computed([x for x in node.inputs if x is not None], {})
-        codes, scale, zero_point = (
-            operands[0].data,
-            operands[1].data,
-            operands[2].data if operands[2:] else None,
-        )
-        name, layout = str(operands[0].name), find(node.op_type).form.defaults | attributes_of(node)
-        with blaming(node):
-            master = master_of(codes, scale, zero_point, layout["axis"], layout["block_size"])
-        self._codes[node.inputs[0]], self.tensors[name].data = constant(codes), master
-        return name
+            known = dict(zip(values, self._computed(values, {}) if values else (), strict=True))
+        return {weight: self._grids[weight].parameters(known) for weight in weights}
+
+    def _constants(self, values: Collection[ir.Value]) -> dict[ir.Value, Tensor]:
+        """With the codes that each master has now."""
+        found = {x: self.tensors[str(x.name)] for x in values}
+        for x, parameters in self._grid_parameters([x for x in values if x in self._codes]).items():
+            layout = {"axis": self._grids[x].axis, "block_size": self._grids[x].block_size}
+            [found[x]] = apply(current_codes, [found[x], self._codes[x], *parameters], layout)
+        return found
 
     def run(self, inputs: Any, wanted: Sequence[str]) -> list[Tensor]:
         if unknown := [name for name in wanted if name not in self._values]:
@@ -133,9 +139,8 @@ class ImportedGraph:
                 last_read_here = set(reads_of(node)) - needed
                 needed |= last_read_here
                 steps.append((node, last_read_here))
-        for value in needed:
-            if value.const_value is not None:
-                scope.setdefault(value, self.tensors[str(value.name)])
+        stored = [x for x in self.graph.initializers.values() if x in needed and x not in scope]
+        scope.update(self._constants(stored))
         for node, spent in reversed(steps):
             self._apply(node, scope)
             for position, y in enumerate(node.outputs):
@@ -154,20 +159,16 @@ class ImportedGraph:
         ):
             scope[node.outputs[0]] = y
             return
-        has_master = bool(node.inputs) and node.inputs[0] in self._codes
-        if not has_master and node not in self.quantizers:
+        if node not in self.quantizers:
             replay_node(node, scope)
             return
         op, attributes = find(node.op_type), attributes_of(node)
         x, *others = (None if value is None else scope[value] for value in node.inputs)
         with blaming(node):
-            if has_master:
-                op, others = fake_dequantize, [self._codes[node.inputs[0]], *others]
-            else:
-                has_bias = bool(node.inputs[2:]) and self.weights.is_float(node.inputs[2])
-                axes = _axes_of(node.op_type, attributes)
-                x, w, b = self.quantizers[node](x, others[0], others[1] if has_bias else None, axes)
-                others = [w, b] if has_bias else [w, *others[1:]]
+            has_bias = bool(node.inputs[2:]) and self.weights.is_float(node.inputs[2])
+            axes = _axes_of(node.op_type, attributes)
+            x, w, b = self.quantizers[node](x, others[0], others[1] if has_bias else None, axes)
+            others = [w, b] if has_bias else [w, *others[1:]]
             [scope[node.outputs[0]]] = apply(op, [x, *others], attributes)
 
     def _as_layer(self, node: ir.Node, scope: Mapping[ir.Value, Tensor]) -> Tensor | None:

@@ -15,6 +15,7 @@ from sonnx_q.errors import InputError
 from sonnx_q.graph.source import ModelOrPath, Source
 from sonnx_q.runtime.profile import Profile
 from sonnx_q.runtime.program import Program
+from sonnx_q.sonnx import bridge
 from sonnx_q.sonnx.feeds import Port, by_name
 from sonnx_q.sonnx.imported import ImportedGraph
 
@@ -64,7 +65,7 @@ class Rep(onnx.backend.base.BackendRep):
         """Run on a list or dict of inputs. `outputs` names the values to return; inner ones are allowed.
 
         A dict may override initializers that the model lists as inputs. Arrays give arrays. Tensors give
-        Tensors, recorded node by node if any of them requires a gradient.
+        Tensors, recorded node by node if any of them requires a gradient. Apache SINGA's give Apache SINGA's.
         """
         feed = by_name(inputs, self._ports, self.input_names)
         wanted = (
@@ -72,12 +73,15 @@ class Rep(onnx.backend.base.BackendRep):
             if outputs is None
             else tuple([outputs] if isinstance(outputs, str) else outputs)
         )
+        if (foreign := bridge.first_singa_tensor(feed.values())) is not None:
+            arrays = self.run({name: bridge.unwrapped(x) for name, x in feed.items()}, wanted)
+            return Outputs([bridge.singa_tensor(np.asarray(y), foreign) for y in arrays], wanted)
         tensors = [x for x in feed.values() if isinstance(x, Tensor)]
         if any(x.requires_grad for x in tensors):
             self._on_tape = self._on_tape or ImportedGraph(self._source)
             return Outputs(self._on_tape.run(feed, wanted), wanted)
-        program, arrays = self._bind(feed, wanted)
-        results = program.run(arrays)
+        program, operands = self._bind(feed, wanted)
+        results = program.run(operands)
         return Outputs([constant(y) for y in results] if tensors else results, wanted)
 
     def profile(self, inputs: Any) -> Profile:

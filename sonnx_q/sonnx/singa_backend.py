@@ -7,11 +7,10 @@ from typing import Any
 import onnx
 import onnx.backend.base
 
-from sonnx_q.core.device import CPU
 from sonnx_q.core.tensor import Tensor
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.graph.source import ModelOrPath
-from sonnx_q.sonnx import backend, bridge
+from sonnx_q.sonnx import backend
 from sonnx_q.sonnx.nodes import NodeOperator, OnnxNode
 from sonnx_q.sonnx.singa_rep import SingaRep
 
@@ -19,8 +18,7 @@ from sonnx_q.sonnx.singa_rep import SingaRep
 class SingaBackend(onnx.backend.base.Backend):
     @classmethod
     def supports_device(cls, device: Any) -> bool:
-        """ "CPU", or a CPU Device: ours, or Apache SINGA's."""
-        return backend.supports_device(device) or (hasattr(device, "id") and device.id() == CPU.id())
+        return backend.supports_device(device)
 
     @classmethod
     def _check_device(cls, device: Any) -> None:
@@ -72,12 +70,9 @@ class SingaBackend(onnx.backend.base.Backend):
         if any(isinstance(x, Tensor) for x in inputs):
             outputs = operator(*inputs)
         else:
-            arrays = [bridge.array_of(x) if bridge.is_singa_tensor(x) else x for x in inputs]
             outputs = backend.run_node(
-                node.to_proto(), arrays, opset_version=None if node.domain else opset_version
+                node.to_proto(), inputs, opset_version=None if node.domain else opset_version
             )
-            if foreign := list(filter(bridge.is_singa_tensor, inputs)):
-                outputs = [bridge.singa_tensor(y, foreign[0]) for y in outputs]
         return OrderedDict(zip(filter(None, node.outputs), outputs, strict=True))
 
 

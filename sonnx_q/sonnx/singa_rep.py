@@ -141,9 +141,7 @@ class SingaRep(onnx.backend.base.BackendRep):
             if isinstance(inputs, list | tuple)
             else [inputs]
         )
-        foreign = next(filter(bridge.is_singa_tensor, given), None)
-        if foreign is not None:
-            given = [bridge.array_of(x) if bridge.is_singa_tensor(x) else x for x in given]
+        foreign, given = bridge.first_singa_tensor(given), list(map(bridge.unwrapped, given))
         feed = dict(zip(inputs, given, strict=True)) if isinstance(inputs, Mapping) else given
         if any(isinstance(x, Tensor) for x in given):
             results = self._on_tape(feed, wanted)

@@ -7,32 +7,37 @@ import onnx_ir as ir
 from sonnx_q.core.infer import sizes_of
 from sonnx_q.formats.dtypes import is_float
 from sonnx_q.graph.nodes import dtype_of, reads_of
+from sonnx_q.sonnx.grids import Grid, grid_of, scale_of_sums
 
 PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 
-_DATA_INPUTS = {
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "Clip", "Dropout", "Pad", "Pow", "Resize"), 1),
-    **dict.fromkeys(("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "RotaryEmbedding"), 1),
-    **dict.fromkeys(("Shape", "Size", "Range", "OneHot", "NonMaxSuppression", "ArgMax", "ArgMin"), 0),
-    **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"), 0),
-    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearGlobalAveragePool"), 1),
-    "BatchNormalization": 3,
+_DATA_INPUTS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "Clip", "Dropout", "Pad", "Pow", "Resize"), (0,)),
+    **dict.fromkeys(("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "RotaryEmbedding"), (0,)),
+    **dict.fromkeys(("Shape", "Size", "Range", "OneHot", "NonMaxSuppression", "ArgMax", "ArgMin"), ()),
+    **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"), ()),
+    "QLinearGlobalAveragePool": (0,),
+    "QLinearMatMul": (0, 3),
+    "QLinearConv": (0, 3, 8),
+    **dict.fromkeys(("MatMulInteger", "ConvInteger"), (0, 1)),
+    "BatchNormalization": (0, 1, 2),
 }
-"""How many of an operator's inputs are data. The rest are settings, scales or statistics."""
+"""Which of an operator's inputs are data. The rest are settings, scales or statistics."""
 
 
 class Weights:
     """Sorts the values of a normalized graph. `initializers` names those that the file itself stores."""
 
     def __init__(self, graph: ir.Graph, initializers: Collection[str]) -> None:
-        self._initializers = initializers
+        self._initializers, self._stored = initializers, list(graph.initializers.values())
         self._data, self._settings = set(graph.outputs), set[ir.Value | None]()
         for node in reversed(graph):
-            count = _DATA_INPUTS.get(node.op_type)
+            positions = _DATA_INPUTS.get(node.op_type)
+            data = [x for i, x in enumerate(node.inputs) if x is not None and i in (positions or ())]
             if not self._data.isdisjoint(node.outputs):
-                self._data.update(reads_of(node) if count is None else filter(None, node.inputs[:count]))
-            if count and (node.op_type == "BatchNormalization" or "Linear" in node.op_type):
-                self._settings.update(node.inputs[count:])
+                self._data.update(reads_of(node) if positions is None else data)
+            if positions and (node.op_type == "BatchNormalization" or "Linear" in node.op_type):
+                self._settings.update(x for i, x in enumerate(node.inputs) if i not in positions)
         self.fixed = set(graph.initializers.values())
         """What depends on no input."""
         self._rounded: set[ir.Value] = set()
@@ -41,6 +46,11 @@ class Weights:
                 self.fixed.update(node.outputs)
                 if node.op_type == "DequantizeLinear" or not self._rounded.isdisjoint(reads):
                     self._rounded.update(node.outputs)
+        scales = [scale_of_sums(node, self.fixed) for node in graph]
+        while scales:
+            if (scale := scales.pop()) is not None:
+                self._settings.add(scale)
+                scales += producer.inputs if (producer := scale.producer()) else ()
 
     def _is_stored_data(self, value: ir.Value | None) -> bool:
         """A number without axes is part of the formula, like an epsilon."""
@@ -56,19 +66,10 @@ class Weights:
         layers = (*PRODUCTS, "BatchNormalization", "LayerNormalization")
         return value.name in self._initializers or any(use.node.op_type in layers for use in value.uses())
 
-    def reads_codes(self, node: ir.Node) -> bool:
-        """Whether a node dequantizes a stored weight that nothing else reads."""
-        if node.op_type != "DequantizeLinear" or node.outputs[0] not in self.fixed:
-            return False
-        codes = node.inputs[0]
-        assert codes is not None
-        alike = all(
-            use.node.op_type == node.op_type
-            and use.node.inputs == node.inputs
-            and use.node.graph is node.graph
-            for use in codes.uses()
-        )
-        return self._is_stored_data(codes) and alike and not codes.is_graph_output()
+    def grids(self) -> dict[ir.Value, Grid]:
+        """Of each stored narrow weight."""
+        found = ((x, grid_of(x, self.fixed)) for x in self._stored if self._is_stored_data(x))
+        return {x: grid for x, grid in found if grid is not None}
 
     def is_float(self, value: ir.Value | None) -> bool:
         """Whether a value is computed from stored floats alone, and so may yet be quantized."""

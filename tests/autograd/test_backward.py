@@ -66,9 +66,9 @@ def test_many_elements_need_dy(w):
 
 def test_a_missing_gradient_is_named_and_nothing_is_updated(w):
     later = parameter(np.float32([3]))
-    spectrum = call("DFT", w.reshape([1, 2, 1]))
-    with pytest.raises(UnsupportedError, match="DFT has no gradient"):
-        opt.SGD()(tensor.sum(spectrum * later))
+    pooled = call("MaxRoiPool", w.reshape([1, 1, 1, 2]), np.zeros((1, 5), np.float32), pooled_shape=(1, 1))
+    with pytest.raises(UnsupportedError, match="MaxRoiPool has no gradient"):
+        opt.SGD()(tensor.sum(pooled * later))
     assert later.data.tolist() == [3]
 
 

@@ -10,6 +10,7 @@ X, OTHER, ROW, IMAGE = normal(2, 3, 4), normal(2, 3, 4, seed=1), normal(4), norm
 LAST = IMAGE.transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)  # as convolution leaves it in memory
 ZEROS = floats(2, 0, 3, 4, 0, 0, 1, 2, 1, 2, 3, 4).reshape(3, 4)
 LABELS, PICKS = ints(0, 2, 1, 1, 2, 2, 0, 1).reshape(2, 4), ints(0, 2, -1, 0, 1, 1, 2, 0).reshape(2, 2, 2)
+BOXES = floats(0.3, 0.6, 4.2, 3.9, -1.2, 1.1, 7.3, 2.8, 2, 2, 2, 2).reshape(3, 4)
 UNARY = """Abs Neg Exp Expm1 Erf Sin Cos Atan Sinh Cosh Tanh Asinh Sign Floor Ceil Round
     Relu Sigmoid Softplus Softsign Mish HardSwish Identity Gelu Selu"""
 REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "SumSquare", "L1", "L2", "LogSum", "LogSumExp")
@@ -191,8 +192,52 @@ CASES = [
         for x in (IMAGE, LAST, normal(5, 4))
         for mode in (0, 1)
     ),
+    *(
+        Case("GridSample", IMAGE, normal(2, 3, 4, 2), mode=mode, padding_mode=padding, align_corners=align)
+        for mode in ("nearest", "linear", "cubic")
+        for padding in ("zeros", "border", "reflection")
+        for align in (0, 1)
+    ),
+    Case(
+        "GridSample", normal(1, 2, 3, 1, 4), normal(1, 2, 2, 3, 3), padding_mode="reflection", align_corners=1
+    ),
+    *(
+        Case(
+            "RoiAlign",
+            IMAGE,
+            BOXES,
+            ints(1, 0, 1),
+            mode=mode,
+            output_height=2,
+            output_width=3,
+            sampling_ratio=ratio,
+        )
+        for mode in ("avg", "max")
+        for ratio in (0, 2)
+    ),
+    Case("Col2Im", normal(2, 12, 12), ints(5, 4), ints(3, 2), strides=(2, 1), pads=(1, 1, 1, 0)),
+    Case(
+        "DeformConv",
+        IMAGE,
+        normal(6, 2, 2, 3),
+        normal(2, 24, 2, 4),
+        normal(6),
+        normal(2, 12, 2, 4),
+        group=2,
+        offset_group=2,
+        strides=(2, 1),
+    ),
+    Case("DeformConv", IMAGE, normal(1, 4, 2, 2), normal(2, 8, 4, 5)),
+    *(
+        Case("DFT", normal(2, 5, 3, parts), length, np.int64(1), inverse=inverse, onesided=onesided)
+        for parts, inverse, onesided in ((1, 0, 0), (2, 0, 0), (1, 0, 1), (1, 1, 0), (2, 1, 0), (2, 1, 1))
+        for length in (None, np.int64(4), np.int64(11))
+    ),
+    Case("STFT", normal(2, 13), np.int64(3), normal(6)),
+    Case("STFT", normal(2, 13, 2), np.int64(2), positive(5), onesided=0),
+    Case("STFT", normal(2, 13, 1), np.int64(4), None, np.int64(5)),
 ]
-CONSTANT = {"BatchNormalization": (3, 4), "Dropout": (1,)}
+CONSTANT = {"BatchNormalization": (3, 4), "Dropout": (1,), "RoiAlign": (1,)}
 
 
 @table(*CASES)

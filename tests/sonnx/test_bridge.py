@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import sonnx_q
 from sonnx_q import UnsupportedError, sonnx
-from tests.support import run_onnxruntime
+from tests.support import model_of, run_onnxruntime
 from tests.training import exported, sizes_of, weights_of
 from tests.training import fresh_mode as fresh_mode
 
@@ -137,3 +138,16 @@ def test_an_operator_of_ones_own_is_named():
     x = noise(ROWS)
     with pytest.raises(UnsupportedError, match="operator Twice"):
         sonnx.to_onnx([x], Twice()(x))
+
+
+def test_the_onnx_backend_takes_and_gives_singa_tensors():
+    x = tensor.from_numpy(HOT - 0.5)
+    node = helper.make_node("Relu", ["x"], ["y"])
+    rep = sonnx_q.prepare(model_of([node], {"x": HOT}), x.device)
+    for [y] in (
+        rep.run([x]),
+        rep.run({"x": x}),
+        sonnx_q.run_node(node, [x]),
+        sonnx.run_node(node, [x]).values(),
+    ):
+        np.testing.assert_array_equal(tensor.to_numpy(y), HOT / 2)

@@ -301,3 +301,38 @@ def test_a_pickled_model_trains_on_as_the_original_does(form):
     assert train(twin, x, steps=3) == train(net, x, steps=3) < 1
     np.testing.assert_array_equal(twin(x)[0].data, net(x)[0].data)
     assert twin.get_params().keys() == net.get_params().keys()
+
+
+SEQUENCES = """
+<ir_version: 10, opset_import: ["": 21]>
+sequences (double[4, 3] x) => (double[M, N] y) <int64 one = {1}, int64 last = {-1}, int64[2] sizes = {1, 3}> {
+    rows = SplitToSequence<keepdims = 0>(x)
+    uneven = SplitToSequence(x, sizes)
+    row = SequenceAt(rows, last)
+    block = SequenceAt(uneven, one)
+    start = SequenceConstruct(row, row)
+    count = SequenceLength(rows)
+    grown = Loop<body = step (int64 i, bool go, seq(double[3]) found) => (bool on, seq(double[3]) more) {
+        on = Identity(go)
+        state = SequenceAt(found, last)
+        given = SequenceAt(rows, i)
+        product = MatMul(state, block)
+        next = Add(product, given)
+        more = SequenceInsert(found, next)
+    }>(count, , start)
+    inserted = SequenceInsert(grown, row, one)
+    fewer = SequenceErase(inserted, one)
+    maybe = Optional(fewer)
+    items = OptionalGetElement(maybe)
+    y = ConcatFromSequence<axis = -1, new_axis = 1>(items)
+}
+"""
+
+
+def test_gradients_pass_through_sequences():
+    net, x = (
+        sonnx.SONNXModel(onnx.parser.parse_model(SEQUENCES)),
+        parameter(noise(4, 3).as_type(np.float64).data),
+    )
+    check_gradients(lambda: net.forward(x)[0], [x])
+    check_file(exported([x], outputs := net.forward(x)), [x], outputs)

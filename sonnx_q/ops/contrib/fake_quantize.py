@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.registry import Gradients, find, operator
+from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.formats.dtypes import FLOAT32, Array
-from sonnx_q.formats.linear import dequantize, quantize
+from sonnx_q.formats.linear import dequantize, quantize, spread
 from sonnx_q.formats.table import Encoded, number_format, peaks_of
 
 DOMAIN = "sonnx_q.training"
@@ -50,17 +50,11 @@ def master_of(stored: Array, scale: Array, zero_point: Array | None, axis: int, 
     return dequantize(stored, scale, zero_point, FLOAT32, axis=axis, block_size=block_size)
 
 
+@operator("FakeQuantizeCodes", domain=DOMAIN)
 def current_codes(
-    master: Array,
-    stored: Array,
-    scale: Array,
-    zero_point: Array | None = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    **_: Any,
+    master: Array, stored: Array, scale: Array, zero_point: Array | None, *, axis: int, block_size: int
 ) -> Array:
-    """The codes nearest to `master` under the file's own scales.
+    """The codes of an imported weight: those nearest to `master` under the file's own scales.
 
     An entry that has not moved keeps its stored code, which rounding could lose: a large int32, or a code
     under a scale of 0.
@@ -73,15 +67,15 @@ def current_codes(
     return nearest
 
 
-@operator("FakeDequantize", domain=DOMAIN)
-def fake_dequantize(master: Array, stored: Array, *parameters: Array, **attributes: Any) -> Array:
-    """An imported DequantizeLinear whose codes follow a float master."""
-    codes = current_codes(master, stored, *parameters, **attributes)
-    return find("DequantizeLinear").compute([codes, *parameters], attributes)[0]
+@current_codes.gradient
+def _(
+    dy: Array, y: Array, master: Array, stored: Array, scale: Array, *_: Any, axis: int, block_size: int
+) -> Gradients:
+    step = scale.astype(FLOAT32)
+    return [dy / spread(np.where(step == 0, 1, step), dy.shape, axis, block_size)]
 
 
 @fake_quantize.gradient
 @fake_quantize_bias.gradient
-@fake_dequantize.gradient
 def _(dy: Array, *_: Any, **__: Any) -> Gradients:
     return [dy]

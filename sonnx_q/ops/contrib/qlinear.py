@@ -7,12 +7,12 @@ import numpy as np
 
 from sonnx_q.core.builder import Builder, Operand, Value
 from sonnx_q.core.infer import sizes_of
-from sonnx_q.core.registry import expansion, operator
+from sonnx_q.core.registry import Gradients, expansion, operator
 from sonnx_q.errors import InputError, InvalidModelError, UnsupportedError
 from sonnx_q.formats.dtypes import Array, DType
 from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.ops.arguments import check_one_type, check_rank, single
-from sonnx_q.ops.integer import requantize
+from sonnx_q.ops.integer import gradient_of_sums, requantize
 from sonnx_q.ops.softmax import over_trailing_axes
 from sonnx_q.ops.windows import Sizes
 
@@ -216,6 +216,17 @@ def qlinear_average_pool(
     return _to_channels_last(g, y, rank) if channels_last else y
 
 
+def _pooled_sums(
+    x: Array, x_scale: Array, x_zero: Array, y_scale: Array, channels_last: int
+) -> tuple[Array, Array]:
+    """And what turns them into codes."""
+    axes = tuple(range(1, x.ndim - 1) if channels_last else range(2, x.ndim))
+    if not (count := math.prod(x.shape[axis] for axis in axes)):
+        raise InputError(f"an input of shape {x.shape} has no pixels to average")
+    sums = x.sum(axes, np.int64, keepdims=True) - count * int(single("x_zero_point", x_zero))
+    return sums, single("x_scale", x_scale) / (single("y_scale", y_scale) * count)
+
+
 @operator("QLinearGlobalAveragePool", domain=_DOMAIN)
 def qlinear_global_average_pool(
     x: Array, x_scale: Array, x_zero: Array, y_scale: Array, y_zero: Array, *, channels_last: int = 0
@@ -225,11 +236,23 @@ def qlinear_global_average_pool(
         raise InputError(f"the input is {x.dtype}; expected int8 or uint8")
     check_rank("the input", x, 3)
     check_one_type(x, x_zero, y_zero)
-    axes = tuple(range(1, x.ndim - 1) if channels_last else range(2, x.ndim))
-    if not (count := math.prod(x.shape[axis] for axis in axes)):
-        raise InputError(f"an input of shape {x.shape} has no pixels to average")
-    sums = x.sum(axes, np.int64, keepdims=True) - count * int(single("x_zero_point", x_zero))
-    return requantize(sums, single("x_scale", x_scale) / (single("y_scale", y_scale) * count), y_zero)
+    return requantize(*_pooled_sums(x, x_scale, x_zero, y_scale, channels_last), y_zero)
+
+
+@qlinear_global_average_pool.gradient
+def _(
+    dy: Array,
+    y: Array,
+    x: Array,
+    x_scale: Array,
+    x_zero: Array,
+    y_scale: Array,
+    y_zero: Array,
+    *,
+    channels_last: int,
+) -> Gradients:
+    sums, multiplier = _pooled_sums(x, x_scale, x_zero, y_scale, channels_last)
+    return [np.broadcast_to(gradient_of_sums(dy, sums.astype(dy.dtype), multiplier, y_zero), x.shape)]
 
 
 @qlinear_global_average_pool.types

@@ -5,6 +5,7 @@ from typing import Any
 
 from sonnx_q.core.tape import Link, Origin, Output
 from sonnx_q.errors import UnsupportedError
+from sonnx_q.ops.contrib.custom import custom
 from sonnx_q.ops.contrib.fake_quantize import DOMAIN
 
 
@@ -23,6 +24,9 @@ class Trace:
         self.inputs = set(inputs)
         self._varying: set[Link] = set()
         for link in self._links_behind(outputs, through_codes=True):
+            if link.op is custom:
+                name = type(link.attributes["operation"]).__name__
+                raise UnsupportedError(f"{name} has its own forward; to export it, use autograd's functions")
             if link.op.random or any(map(self.varies, reads_of(link))):
                 self._varying.add(link)
         self.links = self._links_behind(outputs, through_codes=False)
@@ -60,6 +64,4 @@ class Trace:
                 found.add(link)
                 if through_codes or not self.is_stored(link):
                     waiting += reads_of(link)
-                elif link.op.name == "FakeDequantize":
-                    waiting += reads_of(link)[2:]  # the scale and the zero point stay as they were written
         return sorted(found, key=lambda link: link.serial)

@@ -18,7 +18,7 @@ from sonnx_q.formats.table import Encoded
 from sonnx_q.graph.nodes import attributes_of, constant_of, constant_value, make_attributes
 from sonnx_q.graph.repair import newest_opset
 from sonnx_q.graph.schemas import parameter_at, schema_of
-from sonnx_q.ops.contrib.fake_quantize import current_codes, encode_bias, encode_weight
+from sonnx_q.ops.contrib.fake_quantize import encode_bias, encode_weight
 from sonnx_q.sonnx.export.trace import Trace, sources_of
 
 _LARGEST_SHARED_CONSTANT = 64
@@ -118,8 +118,8 @@ class Writer:
     def _next_name(self, op: Operator) -> str:
         return f"{op.name}#{next(self._numbers)}"
 
-    def _operands(self, link: Link, name: str, skipped: int = 0) -> list[ir.Value | None]:
-        sources = list(enumerate(sources_of(link)))[skipped:]
+    def _operands(self, link: Link, name: str) -> list[ir.Value | None]:
+        sources = enumerate(sources_of(link))
         return [None if x is None else self.read(x, f"{name}:{role_of(link.op, i)}") for i, x in sources]
 
     def _applied(self, link: Link, name: str) -> Sequence[ir.Value]:
@@ -186,10 +186,6 @@ class Writer:
             elif link.op.name == "FakeQuantizeBias":
                 encoded_bias = encode_bias(*operands, **link.attributes)
                 self._shared[key] = self._dequantized(encoded_bias, operands[0], weight)
-            elif link.op.name == "FakeDequantize":
-                codes = self.constant(current_codes(*operands, **link.attributes), weight)
-                parameters = self._operands(link, name, skipped=2)
-                self._shared[key] = self.node("DequantizeLinear", codes, *parameters, **link.attributes)
             else:
                 self._shared[key] = self.constant(link.op.compute(operands, link.attributes)[0], weight)
         return self._shared[key]

@@ -1,0 +1,109 @@
+"""What the stored codes of an imported graph stand for, as the nodes that read them tell."""
+
+from collections.abc import Container, Iterator, Mapping
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from sonnx_q.core.infer import sizes_of
+from sonnx_q.core.registry import find
+from sonnx_q.core.tensor import Tensor, constant
+from sonnx_q.graph.nodes import attributes_of
+
+_MOVES = ("Gather", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Identity", "Expand")
+_INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
+
+
+class Grid(NamedTuple):
+    """A code stands for (code - zero point) times the product of `scales`."""
+
+    scales: tuple[ir.Value | None, ...]
+    zero_point: ir.Value | None
+    axis: int
+    block_size: int = 0
+
+    def values(self) -> list[ir.Value]:
+        return [x for x in (*self.scales, self.zero_point) if x is not None]
+
+    def parameters(self, known: Mapping[ir.Value, Tensor]) -> tuple[Tensor, Tensor | None]:
+        """The scale and the zero point, as DequantizeLinear takes them."""
+        scales = [known[x] for x in self.scales if x is not None]
+        zero_point = None if self.zero_point is None else known[self.zero_point]
+        if self.block_size or (len(scales) == 1 and all(known[x].ndim() < 2 for x in self.values())):
+            return scales[0], zero_point
+        scale = reduce(np.multiply, (x.data.reshape(-1) for x in scales))
+        return constant(scale), None if zero_point is None else constant(zero_point.data.reshape(-1))
+
+
+def _operand(node: ir.Node, position: int) -> ir.Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+def _is_a_line(x: ir.Value | None) -> bool:
+    """Whether an operand is absent, or has its entries along one axis."""
+    sizes = () if x is None else sizes_of(x)
+    return sizes is not None and sum(size != 1 for size in sizes) <= 1
+
+
+def scale_of_sums(node: ir.Node, fixed: Container[ir.Value | None]) -> ir.Value | None:
+    """An integer product has no scales of its own: its weights' is the fixed factor of what its sums meet."""
+    if node.op_type not in _INTEGER_PRODUCTS:
+        return None
+    sums = node.outputs[0]
+    while len(uses := sums.uses()) == 1:
+        [(reader, position)] = uses
+        if reader.op_type == "Mul" and (factor := reader.inputs[1 - position]) is not None:
+            producer = factor.producer()
+            factors = producer.inputs if producer is not None and producer.op_type == "Mul" else [factor]
+            if found := [x for x in factors if x in fixed]:
+                return found[-1]
+        elif reader.op_type not in ("Cast", "Add"):
+            return None
+        sums = reader.outputs[0]
+    return None
+
+
+def _grid_at(node: ir.Node, position: int, fixed: Container[ir.Value | None]) -> Grid | None:
+    channels = 0 if "Conv" in node.op_type else -1
+    match node.op_type, position:
+        case "DequantizeLinear", 0:
+            layout = find(node.op_type).form.defaults | attributes_of(node)
+            return Grid((node.inputs[1],), _operand(node, 2), layout["axis"], layout["block_size"])
+        case "QLinearConv" | "QLinearMatMul", 3:
+            grid = Grid((node.inputs[4],), node.inputs[5], channels)
+        case "QLinearMatMul", 0:
+            grid = Grid((node.inputs[1],), node.inputs[2], -2)
+        case "QLinearConv", 8:
+            grid = Grid((node.inputs[1], node.inputs[4]), None, 0)
+        case "MatMulInteger" | "ConvInteger", 1 if scale := scale_of_sums(node, fixed):
+            grid = Grid((scale,), _operand(node, 3), channels)
+        case _:
+            return None
+    return grid if all(map(_is_a_line, grid.values())) else None
+
+
+def _grids_of(codes: ir.Value, fixed: Container[ir.Value | None]) -> Iterator[Grid | None]:
+    """For each reader. Codes that are moved before they are read must have one scale for all."""
+    waiting = [codes]
+    while waiting:
+        value = waiting.pop()
+        if value.is_graph_output():
+            yield None
+        for node, position in value.uses():
+            if node.graph is not codes.graph:
+                yield None
+            elif node.op_type in _MOVES and position == 0:
+                waiting.append(node.outputs[0])
+            elif node.op_type not in ("Shape", "Size"):
+                grid = _grid_at(node, position, fixed)
+                is_uniform = grid is not None and all(sizes_of(x) in ((), (1,)) for x in grid.values())
+                yield grid if value is codes or is_uniform else None
+
+
+def grid_of(codes: ir.Value, fixed: Container[ir.Value | None]) -> Grid | None:
+    """That of the first reader, if every reader has one that depends on no input."""
+    grids = list(_grids_of(codes, fixed))
+    known = all(grid is not None and all(x in fixed for x in grid.values()) for grid in grids)
+    return grids[0] if grids and known else None
