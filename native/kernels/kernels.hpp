@@ -68,7 +68,8 @@ struct Tile {
   void* sums;
   int64_t sum_stride;  // words
   bool accumulate;
-  const char* upcoming;  // memory to fetch meanwhile, as much as `weights` holds; may be null
+  const char* upcoming;             // memory to fetch meanwhile, as much as `weights` holds; may be null
+  const int32_t* starts = nullptr;  // for each row: see `start_of_sums`
 };
 
 // How the weights of a panel are stored narrow. Each block of `block` rows holds a scale for each column,
@@ -151,11 +152,13 @@ struct Turn {
 struct Kernels {
   const char* name;
   int lanes, panel;
-  Type row_integers;  // how `multiply_integers` wants the bytes of its rows: uint8 or uint16
-  int dot_offset;     // what `multiply_integers` takes from every unsigned row entry
+  int dot_offset;  // what `multiply_integers` takes from every unsigned row entry
 
   void (*multiply_floats)(const Tile&);
   void (*multiply_integers)(const Tile&);
+  // Only on a target that multiplies in pairs. Its rows are bytes widened to uint16, its words of weights are in the
+  // order 0, 2, 1, 3, and its sums start from this and hold an excess for the column, of w0 w2 + w1 w3 over all words.
+  int32_t (*start_of_sums)(const char* row, const Piece* pieces, int piece_count);
   // Copies a [depth, columns] matrix with any strides into rows of `stride` floats, padded with zeros.
   void (*pack_columns)(const float* from, int64_t depth, int columns, int64_t depth_stride, int64_t column_stride,
                        float* to, int64_t stride);

@@ -5,28 +5,47 @@
 namespace sonnx::SONNX_TARGET {
 namespace {
 
-// A word of weights takes `kPasses` words of a row, and one pass over the sums for each.
+// A word of weights meets `kParts` 32-bit parts of a row, and is split into as many.
 struct Floats {
   using Word = float;
   using Vector = F32;
-  static constexpr int kRows = kFloatRows, kPasses = 1;
-  template <int> static SONNX_INLINE F32 weights(F32 w) { return w; }
-  static SONNX_INLINE F32 step(F32 sum, F32 x, F32 w) { return fma(x, w, sum); }
+  static constexpr int kRows = kFloatRows, kParts = 1;
+  template <int> static SONNX_INLINE F32 part(F32 w) { return w; }
+  static SONNX_INLINE F32 step(F32 sum, const F32* x, const F32* w) { return fma(*x, *w, sum); }
 };
 
 struct Integers {
   using Word = int32_t;
   using Vector = I32;
 #ifdef SONNX_PAIRS
-  static constexpr int kRows = kIntegerRows, kPasses = 2;
-  template <int Pass> static SONNX_INLINE I32 weights(I32 w) { return signed_pair<Pass>(w); }
-  static SONNX_INLINE I32 step(I32 sum, I32 x, I32 w) { return dot2(sum, x, w); }
+  // Winograd's inner product, which takes half the multiplications: (x0 + w2)(x2 + w0) + (x1 + w3)(x3 + w1) is the
+  // dot product, and an excess of x0 x2 + x1 x3 for the row and of w0 w2 + w1 w3 for the column.
+  static constexpr int kRows = kIntegerRows, kParts = 2;
+  template <int Part> static SONNX_INLINE I32 part(I32 w) { return Part == 0 ? odd_bytes(w) : even_bytes(w); }
+  static SONNX_INLINE I32 step(I32 sum, const I32* x, const I32* w) {
+    return dot2(sum, add_pairs(x[0], w[0]), add_pairs(x[1], w[1]));
+  }
 #else
-  static constexpr int kRows = kIntegerRows, kPasses = 1;
-  template <int> static SONNX_INLINE I32 weights(I32 w) { return w; }
-  static SONNX_INLINE I32 step(I32 sum, I32 x, I32 w) { return dot4(sum, x, w); }
+  static constexpr int kRows = kIntegerRows, kParts = 1;
+  template <int> static SONNX_INLINE I32 part(I32 w) { return w; }
+  static SONNX_INLINE I32 step(I32 sum, const I32* x, const I32* w) { return dot4(sum, *x, *w); }
 #endif
 };
+
+#ifdef SONNX_PAIRS
+int32_t start_of_sums(const char* row, const Piece* pieces, int piece_count) {
+  using Words = uint64_t __attribute__((vector_size(sizeof(I32))));
+  constexpr int64_t kWords = kLanes / 2;
+  I32 excess{};
+  const auto take = [&](Words x) { excess = dot2(excess, as<I32>(x), as<I32>(x >> 32)); };
+  for (const Piece* piece = pieces; piece != pieces + piece_count; ++piece) {
+    int64_t word = 0;
+    for (; word + kWords <= piece->words; word += kWords) take(load<Words>(row + piece->offset + 8 * word));
+    for (; word < piece->words; ++word) take(Words{load<uint64_t>(row + piece->offset + 8 * word)});
+  }
+  return static_cast<int32_t>(0U - sum_across(as<U32>(excess))[0]);
+}
+#endif
 
 // Fetches `fetch_step` bytes further into `upcoming` for each word.
 template <class Kind, int Rows, int Vectors>
@@ -34,29 +53,33 @@ __attribute__((noinline)) void multiply_registers(const Tile& tile, int first, c
                                                   int64_t fetch_step) {
   using Vector = typename Kind::Vector;
   using Word = typename Kind::Word;
+  constexpr int kParts = Kind::kParts;
   Word* out = static_cast<Word*>(tile.sums) + first * tile.sum_stride;
   const int64_t sum_stride = tile.sum_stride;
   Vector sums[Rows * Vectors];
   unroll<Rows * Vectors>(SONNX_EACH(i) {
-    sums[i] = tile.accumulate ? load<Vector>(out + i / Vectors * sum_stride + i % Vectors * kLanes) : Vector{};
+    if (tile.accumulate) {
+      sums[i] = load<Vector>(out + i / Vectors * sum_stride + i % Vectors * kLanes);
+    } else {
+      sums[i] = kParts == 1 ? Vector{} : as<Vector>(splat(tile.starts[first + i / Vectors]));
+    }
   });
   const char* rows[Rows];
   unroll<Rows>(SONNX_EACH(r) { rows[r] = tile.rows[first + r]; });
   const char* weights = tile.weights;
   const int64_t stride = tile.weight_stride;
   for (const Piece* piece = tile.pieces; piece != tile.pieces + tile.piece_count; ++piece) {
-    for (int64_t at = piece->offset, end = at + 4 * Kind::kPasses * piece->words; at != end; at += 4 * Kind::kPasses) {
+    for (int64_t at = piece->offset, end = at + 4 * kParts * piece->words; at != end; at += 4 * kParts) {
       __builtin_prefetch(upcoming, 0, 2);
-      unroll<Kind::kPasses>(SONNX_EACH(pass) {
-        Vector w[Vectors];
-        if constexpr (pass > 0) asm("" : "+r"(weights));  // load again, since no register is free to keep them
-        unroll<Vectors>(SONNX_EACH(v) {
-          w[v] = Kind::template weights<decltype(pass)::value>(load<Vector>(weights + v * sizeof(Vector)));
-        });
-        unroll<Rows>(SONNX_EACH(r) {
-          const Vector x = splat(load<Word>(rows[r] + at + 4 * pass));
-          unroll<Vectors>(SONNX_EACH(v) { sums[r * Vectors + v] = Kind::step(sums[r * Vectors + v], x, w[v]); });
-        });
+      Vector w[Vectors * kParts];
+      unroll<Vectors * kParts>(SONNX_EACH(i) {
+        w[i] = Kind::template part<decltype(i)::value % kParts>(load<Vector>(weights + i / kParts * sizeof(Vector)));
+      });
+      unroll<Rows>(SONNX_EACH(r) {
+        Vector x[kParts];
+        unroll<kParts>(SONNX_EACH(i) { x[i] = splat(load<Word>(rows[r] + at + 4 * i)); });
+        unroll<Vectors>(
+            SONNX_EACH(v) { sums[r * Vectors + v] = Kind::step(sums[r * Vectors + v], x, w + v * kParts); });
       });
       weights += stride;
       upcoming += fetch_step;
@@ -118,7 +141,9 @@ void pack_columns(const float* from, int64_t depth, int columns, int64_t depth_s
 
 void add_products(Kernels& kernels) {
   kernels.multiply_floats = multiply<Floats>;
-  kernels.row_integers = Integers::kPasses == 1 ? Type::u8 : Type::u16;
+#ifdef SONNX_PAIRS
+  kernels.start_of_sums = start_of_sums;
+#endif
   kernels.multiply_integers = multiply<Integers>;
   kernels.pack_columns = pack_columns;
 }

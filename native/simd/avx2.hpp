@@ -5,8 +5,8 @@
 
 namespace sonnx::SONNX_TARGET {
 
-// 12 sums, 2 weights, a broadcast and a product fill the 16 registers.
-constexpr int kVectors = 2, kFloatRows = 6, kIntegerRows = 6, kDotOffset = 0;
+// 12 sums, 2 weights and a broadcast fill the 16 registers. For integers: 8 sums, 4 weights, 2 broadcasts, 2 factors.
+constexpr int kVectors = 2, kFloatRows = 6, kIntegerRows = 4, kDotOffset = 0;
 constexpr bool kFusesFma = true;
 
 SONNX_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
@@ -49,10 +49,14 @@ SONNX_INLINE I32 dot4_small(I32 sum, I32 a, I32 b) {
 // In place of dot4, for which vpmaddubsw would saturate at 2 * 255 * 127: pairs of int16.
 #define SONNX_PAIRS
 SONNX_INLINE I32 dot2(I32 sum, I32 a, I32 b) {
-  sum += as<I32>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b)));
-  asm("" : "+x"(sum));  // or GCC computes all products first, and spills them
+  // Spelled out, or GCC computes all products first and spills them.
+  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b))));
   return sum;
 }
+SONNX_INLINE I32 add_pairs(I32 a, I32 b) { return as<I32>(_mm256_add_epi16(as<__m256i>(a), as<__m256i>(b))); }
+// Bytes 1 and 3 of each lane, and bytes 0 and 2, as int16.
+SONNX_INLINE I32 odd_bytes(I32 bytes) { return as<I32>(_mm256_srai_epi16(as<__m256i>(bytes), 8)); }
+SONNX_INLINE I32 even_bytes(I32 bytes) { return odd_bytes(as<I32>(_mm256_slli_epi16(as<__m256i>(bytes), 8))); }
 // Four times dot4_small, for a below 32.
 SONNX_INLINE I32 dot16_tiny(I32 sum, const I32 (&a)[4], const I32 (&b)[4]) {
   const auto pairs = [&](int i) { return _mm256_maddubs_epi16(as<__m256i>(a[i]), as<__m256i>(b[i])); };
@@ -62,11 +66,6 @@ SONNX_INLINE I32 dot16_tiny(I32 sum, const I32 (&a)[4], const I32 (&b)[4]) {
 
 SONNX_INLINE I32 lookup(I32 table, U32 bytes) {
   return as<I32>(_mm256_shuffle_epi8(as<__m256i>(table), as<__m256i>(bytes)));
-}
-// The first or the last two bytes of each lane, as int16.
-template <int Half> SONNX_INLINE I32 signed_pair(I32 bytes) {
-  const U32 order = U32{0, 4, 8, 12, 0, 4, 8, 12} * 0x01000100U + (0x01000000U + Half * 0x02000200U);
-  return as<I32>(_mm256_srai_epi16(as<__m256i>(lookup(bytes, order)), 8));
 }
 SONNX_INLINE U32 low_halves_first(U32 v) {
   const U32 order{0x05040100, 0x0D0C0908, 0x07060302, 0x0F0E0B0A, 0x05040100, 0x0D0C0908, 0x07060302, 0x0F0E0B0A};

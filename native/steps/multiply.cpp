@@ -41,6 +41,7 @@ class Multiplication {
     if (round_rows) round_all_rows();
     const bool direct = round_rows || (w_.kind == Kind::narrow && row_count_ <= kFewRows);
     if (!direct) cut_chunks();
+    if (w_.column_excess) find_starts();
 
     // A thread keeps to its own rows if they are the larger operand, and otherwise to its own panels.
     const int64_t threads = context_.team.size(), depth = w_.segments * w_.words;
@@ -48,7 +49,7 @@ class Multiplication {
     const int64_t worth = std::max<int64_t>(1, row_count_ * depth / kSmallestTask * panel_count_);
     int64_t blocks = divide_up(row_count_, by_rows ? kUsualRows : kMostRows);
     if (by_rows && worth > 1) blocks = round_up(blocks, threads);
-    const int64_t height = round_up(divide_up(row_count_, blocks), 6);
+    const int64_t height = round_up(divide_up(row_count_, blocks), w_.column_excess ? 4 : 6);
     blocks = divide_up(row_count_, height);
     const int64_t slices = std::min(panel_count_, divide_up(std::min(worth, 16 * threads), blocks));
 
@@ -75,7 +76,7 @@ class Multiplication {
     int64_t first;
     int count;
     float *sums, *decoded;
-    const char* starts[kMostRows];
+    const char* rows[kMostRows];
     int32_t totals[kMostRows];
   };
 
@@ -98,6 +99,20 @@ class Multiplication {
     }
   }
 
+  void find_starts() {
+    starts_ = context_.allocate(Type::i32, {w_.groups, row_count_});
+    const int64_t bands = divide_up(row_count_, kBand);
+    context_.each(w_.groups * bands, kBand * w_.segments * w_.words, [&](int64_t task, int) {
+      const int64_t group = task / bands, first = task % bands * kBand;
+      const int count = static_cast<int>(std::min<int64_t>(kBand, row_count_ - first));
+      const char* rows[kBand];
+      rows_.locate(first, count, group, rows);
+      int32_t* starts = starts_.as<int32_t>() + group * row_count_ + first;
+      for (int r = 0; r < count; ++r)
+        starts[r] = kernels_.start_of_sums(rows[r], pieces_.data(), static_cast<int>(pieces_.size()));
+    });
+  }
+
   void round_all_rows() {
     const int64_t blocks = w_.words / w_.encoding.block;
     rounded_memory_ = context_.allocate(Type::u8, {row_count_, w_.words + 8 * blocks});
@@ -117,11 +132,11 @@ class Multiplication {
   }
 
   void locate(Block& block, int64_t group) const {
-    rows_.locate(block.first, block.count, group, block.starts);
+    rows_.locate(block.first, block.count, group, block.rows);
     for (int r = 0; r < block.count && w_.weight_zero; ++r) {
       auto total = static_cast<uint32_t>(-zero_ * w_.segments * w_.length);
       for (const int64_t offset : rows_.segments) {
-        const auto* bytes = reinterpret_cast<const uint8_t*>(block.starts[r] + offset);
+        const auto* bytes = reinterpret_cast<const uint8_t*>(block.rows[r] + offset);
         total = std::accumulate(bytes, bytes + w_.length * size_of(rows_.type), total);  // high bytes are 0
       }
       block.totals[r] = static_cast<int32_t>(total);
@@ -147,7 +162,7 @@ class Multiplication {
     const NarrowPanel weights = narrow(panel, 0, w_.words);
     if (rounded_.codes) kernels_.multiply_rounded(weights, rounded_from(block.first), block.count, block.sums);
     for (int r = 0; r < block.count && !rounded_.codes; ++r) {
-      kernels_.multiply_narrow(weights, reinterpret_cast<const float*>(block.starts[r]), block.sums + r * w_.width);
+      kernels_.multiply_narrow(weights, reinterpret_cast<const float*>(block.rows[r]), block.sums + r * w_.width);
     }
     finish(block, panel, 0, block.count, block.sums);
   }
@@ -168,10 +183,11 @@ class Multiplication {
         count = block.count - first < kBand + 6 ? block.count - first : kBand;
         float* sums = block.sums + (chunks_.size() > 1 ? first * stride : 0);
         const char* upcoming = first == 0 ? following : nullptr;
-        const Tile tile{block.starts + first, count,   &pieces_[chunk.first_piece],
-                        chunk.piece_count,    weights, word_bytes,
-                        columns_of(panel),    sums,    stride,
-                        chunk.first_word > 0, upcoming};
+        const int64_t row = panel / w_.panels * row_count_ + block.first + first;
+        const Tile tile{block.rows + first,   count,    &pieces_[chunk.first_piece],
+                        chunk.piece_count,    weights,  word_bytes,
+                        columns_of(panel),    sums,     stride,
+                        chunk.first_word > 0, upcoming, starts_.data ? starts_.as<int32_t>() + row : nullptr};
         if (w_.kind == Kind::depthwise) {
           multiply_depthwise(tile, panel);
         } else {
@@ -198,7 +214,7 @@ class Multiplication {
   int64_t row_count_, panel_count_;
   std::vector<Piece> pieces_;
   std::vector<Chunk> chunks_;
-  Tensor rounded_memory_;
+  Tensor starts_, rounded_memory_;
   RoundedRows rounded_{};
 };
 

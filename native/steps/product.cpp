@@ -27,7 +27,9 @@ Product::Product(const Settings& settings) : weights_(settings), round_rows_(set
   require(weights_.kind == Weights::Kind::depthwise || integers == settings.has("offset"),
           "an offset for integer sums only");
   Finish& f = finish_;
-  f.offset = reinterpret_cast<const int32_t*>(by_column(settings, "offset", Type::i32, columns));
+  auto* offset = reinterpret_cast<uint32_t*>(by_column(settings, "offset", Type::i32, columns));
+  for (int64_t c = 0; c < columns && weights_.column_excess; ++c) offset[c] -= weights_.column_excess[c];
+  f.offset = reinterpret_cast<const int32_t*>(offset);
   f.column_total = weights_.column_total;
   f.weight_zero = weights_.weight_zero;
   f.scale = reinterpret_cast<const float*>(by_column(settings, "scale", Type::f32, columns));
@@ -72,9 +74,14 @@ Tensor Product::as_operand(Context& context, const Tensor& x) const {
 }
 
 Tensor Product::for_kernel(Context& context, Tensor x) const {
-  if (weights_.kind != Weights::Kind::integers || context.kernels.row_integers == Type::u8) return x;
+  if (weights_.kind != Weights::Kind::integers || !context.kernels.start_of_sums) return x;
   x = context.dense(x);
-  Tensor wide = context.allocate(Type::u16, x.shape);
+  // The last word of a row may reach past the end, and what it finds there must be a byte too.
+  constexpr int64_t kSlack = 3;
+  Tensor wide = context.allocate(Type::u16, {x.count() + kSlack});
+  std::fill_n(wide.as<uint16_t>() + x.count(), kSlack, 0);
+  wide.shape = x.shape;
+  wide.strides = dense_strides(x.shape, Dims::counting(x.rank()));
   context.ranges(x.count(), 1, [from = x.as<uint8_t>(), to = wide.as<uint16_t>()](int64_t first, int64_t last, int) {
     std::copy(from + first, from + last, to + first);
   });

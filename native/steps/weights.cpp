@@ -73,6 +73,8 @@ void Weights::pack_floats(const Settings& settings, const Tensor& given) {
 void Weights::pack_integers(const Settings& settings, const Tensor& given) {
   require(given.type == Type::i8, "int8 weights");
   auto* totals = reinterpret_cast<uint32_t*>(settings.store.take(4 * (all_columns() + settings.context.kernels.panel)));
+  auto* excess = reinterpret_cast<uint32_t*>(
+      settings.context.kernels.start_of_sums ? settings.store.take(4 * all_columns()) : nullptr);
   settings.context.each(groups * panels, panel_bytes, [&, stride = given.strides[2], count = length](int64_t p, int) {
     const int64_t group = p / panels, first = p % panels * width, row_bytes = 4 * width;
     for (int64_t c = first; c < std::min(first + width, columns); ++c) {
@@ -82,10 +84,16 @@ void Weights::pack_integers(const Settings& settings, const Tensor& given) {
             given.as<int8_t>() + group * given.strides[0] + s * given.strides[1] + c * given.strides[3];
         auto* to = reinterpret_cast<int8_t*>(data + p * panel_bytes + s * words * row_bytes + (c - first) * 4);
         for (int64_t k = 0; k < count; ++k) total += to[k / 4 * row_bytes + k % 4] = from[k * stride];
+        for (int64_t k = 0; excess && k < words; ++k) {
+          int8_t* word = to + k * row_bytes;
+          std::swap(word[1], word[2]);
+          excess[group * columns + c] += word[0] * word[1] + word[2] * word[3];
+        }
       }
       totals[group * columns + c] = total;
     }
   });
+  column_excess = excess;
   column_total = reinterpret_cast<const int32_t*>(totals);
   weight_zero = reinterpret_cast<const int32_t*>(by_column(settings, "weight_zero", Type::i32, all_columns()));
 }

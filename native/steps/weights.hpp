@@ -28,6 +28,7 @@ struct Weights {
   int64_t panel_bytes = 0;
   char* data = nullptr;
   const int32_t *column_total = nullptr, *weight_zero = nullptr;
+  const uint32_t* column_excess = nullptr;  // see `start_of_sums`
   Encoding encoding{};
   const float* factors = nullptr;
 
