@@ -25,15 +25,23 @@ def borrowing_from(size: float) -> Iterator[None]:
         smallest_borrowed.reset(token)
 
 
+def _are_large_float32(arguments: tuple[Any, ...]) -> bool:
+    largest = -1
+    for x in arguments:
+        if isinstance(x, (np.ndarray, np.generic)):
+            if x.dtype != FLOAT32:
+                return False
+            largest = max(largest, x.size)
+    return largest >= smallest_borrowed.get()
+
+
 def borrows(kernel: Callable[..., Array]) -> Callable[[Callable[..., Any]], Callable[..., Array]]:
     """`kernel` takes the function's arguments, and gives the same result to rounding or raises `Declined`."""
 
     def decorate(definition: Callable[..., Any]) -> Callable[..., Array]:
         @wraps(definition)
         def either(*arguments: Any, **options: Any) -> Array:
-            arrays = [x for x in arguments if isinstance(x, np.ndarray | np.generic)]
-            least = smallest_borrowed.get()
-            if any(x.size >= least for x in arrays) and all(x.dtype == FLOAT32 for x in arrays):
+            if _are_large_float32(arguments):
                 with suppress(Declined, MemoryError):
                     return kernel(*arguments, **options)
             return definition(*arguments, **options)

@@ -10,6 +10,8 @@ from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import FLOAT32, is_float
 from sonnx_q.formats.table import number_format
 
+_BOOKKEEPING = ("_registered", "_owned", "_parameters")
+
 
 def parameter(like: Tensor | None, *shape: int) -> Tensor:
     """Zeros to be trained, in the float type of `like`."""
@@ -36,9 +38,20 @@ def _initializing(forward: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: "Layer", *inputs: Any, **options: Any) -> Any:
         if not self._initialized:
             self.initialize(*inputs, **options)
-            self._initialized = True
-            self._name_members()
+            self._settle(inputs)
         return forward(self, *inputs, **options)
+
+    return wrapper
+
+
+def _settling(initialize: Callable[..., None]) -> Callable[..., None]:
+    """A layer that wraps another may initialize it by hand, and `forward` must not do that again."""
+
+    @functools.wraps(initialize)
+    def wrapper(self: "Layer", *inputs: Any, **options: Any) -> None:
+        initialize(self, *inputs, **options)
+        if type(self).initialize is wrapper:  # and not on the way through a subclass's
+            self._settle(inputs)
 
     return wrapper
 
@@ -58,9 +71,23 @@ class Layer:
         super().__init_subclass__(**options)
         if "forward" in vars(cls):
             cls.forward = _initializing(cls.forward)  # type: ignore[method-assign]
+        if "initialize" in vars(cls):
+            cls.initialize = _settling(cls.initialize)  # type: ignore[method-assign]
 
     def initialize(self, *inputs: Any, **options: Any) -> None:
         pass
+
+    def _settle(self, inputs: Collection[Any]) -> None:
+        """The layer has all its tensors now. Those that are no parameters get names too, for `get_states`."""
+        self._initialized = True
+        self._name_members()
+        for key, x in vars(self).items():
+            if (
+                isinstance(x, Tensor)
+                and x.name is x.creator is None
+                and all(x is not given for given in inputs)
+            ):
+                x.name = self._path(key)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         raise UnsupportedError(f"{type(self).__name__} does not define forward")
@@ -86,7 +113,7 @@ class Layer:
     def _members(self) -> Iterator[tuple[str, Any]]:
         """Each attribute, and each item of one that is a list or a dict, under its first key."""
         seen: set[int] = set()
-        public = [(key, x) for key, x in vars(self).items() if key not in ("_registered", "_owned")]
+        public = [(key, x) for key, x in vars(self).items() if key not in _BOOKKEEPING]
         for key, value in [*vars(self).get("_registered", {}).items(), *public]:
             items = (
                 value.items()
@@ -102,8 +129,12 @@ class Layer:
 
     def _holds(self, key: str, member: Any) -> bool:
         if isinstance(member, Tensor):
-            return member.stores_grad or key in self._state_names
+            return self._is_parameter(member) or key in self._state_names
         return isinstance(member, Layer)
+
+    def _is_parameter(self, x: Tensor) -> bool:
+        """One that is frozen by clearing `stores_grad` still counts, or a checkpoint would lose it."""
+        return x.stores_grad or any(x is known for known in vars(self).get("_parameters", {}).values())
 
     def _sublayers(self) -> list["Layer"]:
         return [member for _, member in self._members() if isinstance(member, Layer)]
@@ -123,7 +154,10 @@ class Layer:
                 continue
             if isinstance(member, Layer):
                 member.name = self._path(key)
-            elif member.name is None or owned.get(key) is member:
+                continue
+            if member.stores_grad:
+                vars(self).setdefault("_parameters", {})[key] = member
+            if member.name is None or owned.get(key) is member:
                 member.name, owned[key] = self._path(key), member
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -133,7 +167,7 @@ class Layer:
 
     def get_params(self) -> dict[str, Tensor]:
         """The parameters that exist so far, by dotted path."""
-        own = {name: x for name, x in self._tensors().items() if x.stores_grad}
+        own = {name: x for name, x in self._tensors().items() if self._is_parameter(x)}
         return _merged(own, *(sublayer.get_params() for sublayer in self._started()))
 
     def get_states(self) -> dict[str, Tensor]:

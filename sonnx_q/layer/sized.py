@@ -26,7 +26,6 @@ __all__ = [
 
 def _initialize(layer: Layer, *shape: int) -> None:
     layer.initialize(Tensor(shape))
-    layer._initialized = True
 
 
 class Linear(dense.Linear):

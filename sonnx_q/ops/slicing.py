@@ -188,7 +188,9 @@ def _(g: Builder, x: Value, *, pads: tuple[int, ...], mode: str = "constant", va
 def sum_by_index(parts: Array, indices: Array, size: int, axis: int) -> Array:
     """The transpose of `take` with a list of indices. `np.add.at` is slow on whole rows."""
     total = np.zeros((*parts.shape[:axis], size, *parts.shape[axis + 1 :]), parts.dtype)
-    if indices.size:
+    if indices.size == 1:
+        total[(slice(None),) * axis + (indices,)] = parts
+    elif indices.size:
         order = np.argsort(indices % size, kind="stable")
         targets, starts, counts = np.unique(indices[order] % size, return_index=True, return_counts=True)
         rows, sums = np.moveaxis(parts, axis, 0), np.moveaxis(total, axis, 0)

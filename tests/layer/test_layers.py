@@ -161,3 +161,26 @@ def test_a_frozen_embedding_gets_no_gradient():
     [(trained, gradient)] = autograd.backward(dense(table(tensor.from_numpy(np.array([3])))))
     assert trained is dense.W
     assert gradient.data.tolist() == [[6], [7]]
+
+
+class Adapted(layer.Layer):
+    """As SINGA's own LoRA layer is written."""
+
+    def __init__(self):
+        self.base = layer.Linear(3)
+
+    def initialize(self, x):
+        self.base.initialize(x)
+        self.base.W.requires_grad = self.base.W.stores_grad = False
+        self.gain, self.hidden, self.first = Tensor((3,), stores_grad=True), Tensor((3,)), x
+
+    def forward(self, x):
+        return self.base(x) * self.gain + self.hidden
+
+
+def test_a_sublayer_that_was_initialized_by_hand_and_frozen_keeps_its_weight():
+    net, x = Adapted(), noise(2, 4)
+    autograd.training = True
+    assert {w.name for w, _ in autograd.backward(autograd.reduce_sum(net(x)))} == {"gain", "base.b"}
+    assert net.get_params().keys() == net.get_states().keys() == {"gain", "base.b", "base.W"}
+    assert (net.hidden.name, x.name) == ("hidden", None)
