@@ -179,6 +179,9 @@ class Multiplication {
         weights = w_.panel(panel) + chunk.first_word * word_bytes;
         following = weights + chunk.words * word_bytes;
       }
+      // The store may end there, and fetching from pages that are not mapped is too slow to do for every block.
+      if (panel + 1 == panel_count_ && &chunk == &chunks_.back() && block.first + block.count < row_count_)
+        following = nullptr;
       for (int first = 0, count = 0; first < block.count; first += count) {
         count = block.count - first < kBand + 6 ? block.count - first : kBand;
         float* sums = block.sums + (chunks_.size() > 1 ? first * stride : 0);

@@ -49,34 +49,24 @@ class Term(NDArrayOperatorsMixin):
         return self.__array_ufunc__(function, "__call__", *operands, **options)
 
 
+def _after_their_operands(term: Any, found: dict[int, Any]) -> dict[int, Any]:
+    """Everything that a term is made of, and the term, by `id`."""
+    if id(term) not in found:
+        for operand in term.operands if isinstance(term, Term) and term.instruction else ():
+            _after_their_operands(operand, found)
+        found[id(term)] = term
+    return found
+
+
 def _run_traced(formula: Callable[..., Any], *arguments: Any) -> Array:
-    inputs: list[Array] = []
-    terms: list[Term] = []
-    places: dict[Any, tuple[list[Any], int]] = {}
-
-    def key(x: Any) -> Any:
-        return id(x) if isinstance(x, Term) else repr(float(x))
-
-    def visit(x: Any) -> None:
-        if key(x) in places:
-            return
-        if is_computed := isinstance(x, Term) and x.instruction:
-            for operand in x.operands:
-                visit(operand)
-        held: list[Any] = terms if is_computed else inputs
-        places[key(x)] = held, len(held)
-        held.append(x if is_computed else x.operands[0] if isinstance(x, Term) else np.float32(x))
-
-    def number(x: Any) -> str:
-        held, index = places[key(x)]
-        return str(index + len(inputs) * (held is terms))
-
-    leaves = [Term("", x) if isinstance(x, np.ndarray) else x for x in arguments]
-    for leaf in leaves:  # first, so that the result has the layout of the first and the shape of them all
-        if isinstance(leaf, Term):
-            visit(leaf)
-    visit(formula(*leaves))
-    program = "; ".join(" ".join([term.instruction, *map(number, term.operands)]) for term in terms)
+    given = [Term("", x) if isinstance(x, np.ndarray) else x for x in arguments]
+    # The arrays come first, so that the result has the layout of the first and the shape of them all.
+    parts = _after_their_operands(formula(*given), {id(x): x for x in given if isinstance(x, Term)}).values()
+    computed = [x for x in parts if isinstance(x, Term) and x.instruction]
+    leaves = [x for x in parts if not (isinstance(x, Term) and x.instruction)]
+    numbers = {id(x): str(number) for number, x in enumerate(leaves + computed)}
+    program = "; ".join(" ".join([x.instruction, *(numbers[id(y)] for y in x.operands)]) for x in computed)
+    inputs = [x.operands[0] if isinstance(x, Term) else np.float32(x) for x in leaves]
     return try_step("map", *inputs, inputs=len(inputs), program=program)
 
 
@@ -85,4 +75,4 @@ def fused(formula: Callable[..., Any]) -> Callable[..., Array]:
     return borrows(partial(_run_traced, formula))(formula)
 
 
-plus, times = fused(np.add), fused(np.multiply)
+plus, minus, times, exp = map(fused, (np.add, np.subtract, np.multiply, np.exp))

@@ -5,7 +5,7 @@ from functools import partial, reduce
 import numpy as np
 
 from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.formulas import fused, plus, times
+from sonnx_q.core.formulas import fused, minus, plus, times
 from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import Array, is_integer, limits
@@ -28,7 +28,7 @@ def _(dy: Array, y: Array, *terms: Array) -> Gradients:
 @operator("Sub", widen=True)
 def sub(a: Array, b: Array) -> Array:
     check_one_type(a, b)
-    return a - b
+    return minus(a, b)
 
 
 @sub.gradient

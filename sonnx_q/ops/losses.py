@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from sonnx_q.core.formulas import fused
 from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array
@@ -102,7 +103,7 @@ def _(
     logs = y[1] if len(y) > 1 and y[1] is not None else log_softmax(x, axis=1)
     dloss = np.zeros_like(y[0]) if dloss is None else dloss
     classes, slopes, dweights = _sample_gradients(dloss, y[0], logs, labels, weights, **attributes)
-    dx = np.exp(logs)
-    dx *= -slopes if dlogs is None else -slopes - dlogs.sum(1, keepdims=True)
+    pull = -slopes if dlogs is None else -slopes - dlogs.sum(1, keepdims=True)
+    dx = fused(lambda logs, pull: np.exp(logs) * pull)(logs, pull.astype(logs.dtype))
     np.put_along_axis(dx, classes, np.take_along_axis(dx, classes, 1) + slopes, 1)
     return [dx if dlogs is None else dx + dlogs, None, dweights]

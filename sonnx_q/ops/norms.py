@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sonnx_q.core.builder import Builder, Value
+from sonnx_q.core.formulas import fused, times
 from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import Array, numpy_type
@@ -28,12 +29,10 @@ class _Standardized:
 
     def gradient(self, dy: Array) -> Array:
         rows = dy.reshape(self.rows.shape)
-        dx = self.rows * (np.vecdot(rows, self.rows)[:, None] / -rows.shape[1])
-        dx += rows
-        if self._centre:
-            dx -= rows.sum(1, keepdims=True) / rows.shape[1]
-        dx *= self.inverse
-        return dx.reshape(dy.shape)
+        pull = np.vecdot(rows, self.rows)[:, None] / rows.shape[1]
+        mean = rows.sum(1, keepdims=True) / rows.shape[1] if self._centre else 0.0
+        formula = fused(lambda dy, y, pull, mean, inverse: (dy - y * pull - mean) * inverse)
+        return formula(rows, self.rows, pull, mean, self.inverse).reshape(dy.shape)
 
 
 def _trailing(x: Array, axis: int) -> Array:
@@ -54,8 +53,8 @@ def _trailing_gradients(
     dy: Array, standardized: _Standardized, scale: Array, bias: Array | None
 ) -> Gradients:
     return [
-        lambda: standardized.gradient(dy * scale),
-        lambda: unbroadcast(dy * standardized.rows.reshape(dy.shape), scale.shape),
+        lambda: standardized.gradient(times(dy, scale)),
+        lambda: unbroadcast(times(dy, standardized.rows.reshape(dy.shape)), scale.shape),
         None if bias is None else lambda: unbroadcast(dy, bias.shape),
     ]
 

@@ -5,7 +5,7 @@ import numpy as np
 from sonnx_q._machine import try_step
 from sonnx_q.core.borrowing import borrows
 from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.formulas import fused
+from sonnx_q.core.formulas import exp, fused, minus
 from sonnx_q.core.infer import sizes_of
 from sonnx_q.core.registry import Gradients, Operator, operator
 from sonnx_q.formats.dtypes import Array
@@ -13,7 +13,7 @@ from sonnx_q.ops.arguments import axis_of
 
 
 def _shifted(x: Array, axis: int) -> Array:
-    return x - x.max(axis_of(axis, x.ndim), keepdims=True, initial=-np.inf)
+    return minus(x, x.max(axis_of(axis, x.ndim), keepdims=True, initial=-np.inf))
 
 
 @operator("Softmax", widen=True)
@@ -34,7 +34,7 @@ def _(dy: Array, y: Array, x: Array, *, axis: int) -> Gradients:
 @operator("LogSoftmax", widen=True)
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
     shifted = _shifted(x, axis)
-    weights = np.exp(shifted)
+    weights = exp(shifted)
     if x.size:  # the largest is 1, and adding it would round a near-certain class's logarithm to 0
         np.put_along_axis(weights, x.argmax(axis, keepdims=True), 0, axis)
     shifted -= np.log1p(weights.sum(axis, keepdims=True))

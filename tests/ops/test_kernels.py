@@ -1,5 +1,8 @@
 """The kernels that definitions borrow, against those definitions in float64."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -149,3 +152,15 @@ def test_what_no_kernel_takes_is_left_to_numpy(threads_asked):
     assert not threads_asked
     with pytest.raises(ValueError, match="broadcast"):
         fused(np.add)(x, x.T)
+
+
+def test_a_formula_leaves_no_operand_to_the_garbage_collector():
+    x = normal(300, 400)
+    alive = weakref.ref(x)
+    gc.disable()
+    try:
+        fused(lambda x: x * x + 1)(x)
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()
