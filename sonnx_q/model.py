@@ -66,8 +66,9 @@ class Model(Layer):
         states, aux_states = checkpoint.read(Path(fpath))
         self.set_states(states)
         own = self.get_states().keys()
+        implied = {name for layer in self._descendants() for name in layer._complete(states)}
         for names, fault in (
-            (own - states.keys(), "lacks"),
+            (own - states.keys() - implied, "lacks"),
             (states.keys() - own, "has states that the model lacks:"),
         ):
             if names:

@@ -28,17 +28,21 @@ class Operator:
         vars(self).update(zip(self.settings, values, strict=False), **named)
 
     def __call__(self, *xs: Tensor) -> tuple[Tensor, ...]:
-        if not hasattr(self, "function"):
+        kind = type(self)
+        if not hasattr(kind, "function") or (kind.forward, kind.backward) != (
+            Operator.forward,
+            Operator.backward,
+        ):
             return self._call_own(list(map(as_tensor, xs)))
         given = {name: value for name, value in vars(self).items() if name in self.settings}
-        result = type(self).function(*xs, **given)
+        result = kind.function(*xs, **given)
         return result if isinstance(result, tuple) else (result,)
 
     def _call_own(self, xs: list[Tensor]) -> tuple[Tensor, ...]:
         """Arrays are copied both ways, so that the subclass may write to them."""
         self.requires_grad = any(x.requires_grad for x in xs)
         given = self.forward(*(x.data.copy() for x in xs))
-        results = [array_from(y).copy() for y in (given if isinstance(given, tuple) else [given])]
+        results = [array_from(y).copy() for y in (given if isinstance(given, tuple | list) else [given])]
         # The copy keeps what this call stored for `backward`, if the instance is called again before that.
         attributes = {"operation": copy.copy(self), "take_results": [results].pop}
         return tuple(apply(custom, xs, attributes, len(results)))

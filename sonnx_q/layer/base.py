@@ -10,7 +10,7 @@ from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import FLOAT32, is_float
 from sonnx_q.formats.table import number_format
 
-_BOOKKEEPING = ("_registered", "_owned", "_parameters")
+_BOOKKEEPING = ("_registered", "_owned", "_ever_trained")
 
 
 def parameter(like: Tensor | None, *shape: int) -> Tensor:
@@ -38,7 +38,7 @@ def _initializing(forward: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: "Layer", *inputs: Any, **options: Any) -> Any:
         if not self._initialized:
             self.initialize(*inputs, **options)
-            self._settle(inputs)
+            self._settle()
         return forward(self, *inputs, **options)
 
     return wrapper
@@ -50,8 +50,8 @@ def _settling(initialize: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(initialize)
     def wrapper(self: "Layer", *inputs: Any, **options: Any) -> None:
         initialize(self, *inputs, **options)
-        if type(self).initialize is wrapper:  # and not on the way through a subclass's
-            self._settle(inputs)
+        if inputs and type(self).initialize is wrapper:  # and not on the way through a subclass's
+            self._settle()
 
     return wrapper
 
@@ -77,17 +77,9 @@ class Layer:
     def initialize(self, *inputs: Any, **options: Any) -> None:
         pass
 
-    def _settle(self, inputs: Collection[Any]) -> None:
-        """The layer has all its tensors now. Those that are no parameters get names too, for `get_states`."""
+    def _settle(self) -> None:
         self._initialized = True
         self._name_members()
-        for key, x in vars(self).items():
-            if (
-                isinstance(x, Tensor)
-                and x.name is x.creator is None
-                and all(x is not given for given in inputs)
-            ):
-                x.name = self._path(key)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         raise UnsupportedError(f"{type(self).__name__} does not define forward")
@@ -134,7 +126,7 @@ class Layer:
 
     def _is_parameter(self, x: Tensor) -> bool:
         """One that is frozen by clearing `stores_grad` still counts, or a checkpoint would lose it."""
-        return x.stores_grad or any(x is known for known in vars(self).get("_parameters", {}).values())
+        return x.stores_grad or any(x is known for known in vars(self).get("_ever_trained", {}).values())
 
     def _sublayers(self) -> list["Layer"]:
         return [member for _, member in self._members() if isinstance(member, Layer)]
@@ -149,14 +141,18 @@ class Layer:
 
     def _name_members(self, only: str | None = None) -> None:
         owned = vars(self).setdefault("_owned", {})  # a tied or hand-named tensor keeps its name
-        for key, member in self._members():
+        members = dict(self._members())
+        if type(self).get_states is not Layer.get_states:  # it may list any of its leaves by their names
+            leaves = {key: x for key, x in vars(self).items() if isinstance(x, Tensor) and x.creator is None}
+            members = leaves | members
+        for key, member in members.items():
             if only not in (None, key):
                 continue
             if isinstance(member, Layer):
                 member.name = self._path(key)
                 continue
             if member.stores_grad:
-                vars(self).setdefault("_parameters", {})[key] = member
+                vars(self).setdefault("_ever_trained", {})[key] = member
             if member.name is None or owned.get(key) is member:
                 member.name, owned[key] = self._path(key), member
 
@@ -204,6 +200,10 @@ class Layer:
             checked[name] = Tensor(own[name].shape, dtype=own[name].dtype).copy_from(values).data
         for name, values in checked.items():
             own[name].data = values
+
+    def _complete(self, loaded: Collection[str]) -> Collection[str]:
+        """Work out those own states that follow from the `loaded` ones, and name them."""
+        return ()
 
     def device_check(self, *inputs: Tensor) -> None:
         """No effect: there is one device."""

@@ -12,7 +12,7 @@ from sonnx_q.core.registry import find
 from sonnx_q.core.tensor import Tensor, constant
 from sonnx_q.graph.nodes import attributes_of
 
-_MOVES = ("Gather", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Identity", "Expand")
+MOVES = ("Gather", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Identity", "Expand")
 _INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
 
 
@@ -41,28 +41,52 @@ def _operand(node: ir.Node, position: int) -> ir.Value | None:
     return node.inputs[position] if position < len(node.inputs) else None
 
 
-def _is_a_line(x: ir.Value | None) -> bool:
-    """Whether an operand is absent, or has its entries along one axis."""
-    sizes = () if x is None else sizes_of(x)
-    return sizes is not None and sum(size != 1 for size in sizes) <= 1
+def _fits(parameter: ir.Value, codes: ir.Value | None, axis: int) -> bool:
+    """Whether it has one entry for all the codes, or one for each position along their axis."""
+    sizes, along = sizes_of(parameter), sizes_of(codes) or ()
+    if sizes is None:
+        return False
+    varying = [size for size in sizes if size != 1]
+    return not varying or (len(along) > 1 and varying == [along[axis]])
 
 
-def scale_of_sums(node: ir.Node, fixed: Container[ir.Value | None]) -> ir.Value | None:
-    """An integer product has no scales of its own: its weights' is the fixed factor of what its sums meet."""
-    if node.op_type not in _INTEGER_PRODUCTS:
-        return None
-    sums = node.outputs[0]
-    while len(uses := sums.uses()) == 1:
+def scales_of_sums(node: ir.Node, fixed: Container[ir.Value | None]) -> list[ir.Value]:
+    """An integer product has no scales of its own: they are the first two factors that its sums meet.
+
+    This gives those that are fixed.
+    """
+    factors: list[ir.Value | None] = []
+    sums, is_float = node.outputs[0], False
+    while node.op_type in _INTEGER_PRODUCTS and len(factors) < 2:
+        uses = [use for use in sums.uses() if (use.node.op_type, use.idx) != ("CastLike", 1)]
+        if len(uses) != 1:
+            break
         [(reader, position)] = uses
         if reader.op_type == "Mul" and (factor := reader.inputs[1 - position]) is not None:
             producer = factor.producer()
-            factors = producer.inputs if producer is not None and producer.op_type == "Mul" else [factor]
-            if found := [x for x in factors if x in fixed]:
-                return found[-1]
-        elif reader.op_type not in ("Cast", "Add"):
-            return None
-        sums = reader.outputs[0]
-    return None
+            factors += producer.inputs if producer is not None and producer.op_type == "Mul" else [factor]
+        elif reader.op_type != "Cast" and (reader.op_type != "Add" or is_float):
+            break
+        sums, is_float = reader.outputs[0], is_float or reader.op_type == "Cast"
+    return [x for x in map(_before_cast_like, factors) if x is not None and x in fixed]
+
+
+def _before_cast_like(x: ir.Value | None) -> ir.Value | None:
+    producer = None if x is None else x.producer()
+    return producer.inputs[0] if producer is not None and producer.op_type == "CastLike" else x
+
+
+def _scale_of_weights(node: ir.Node, fixed: Container[ir.Value | None]) -> ir.Value | None:
+    """The factor that varies by output channel or, failing that, the last that does not vary."""
+    after_channels = len(sizes_of(node.inputs[1]) or ()) - 2 if "Conv" in node.op_type else 0
+    found = None
+    for scale in scales_of_sums(node, fixed):
+        sizes = sizes_of(scale)
+        varying = [i for i, size in enumerate(reversed(sizes or ())) if size != 1]
+        if varying == [after_channels]:
+            return scale
+        found = scale if sizes is not None and not varying else found
+    return found
 
 
 def _grid_at(node: ir.Node, position: int, fixed: Container[ir.Value | None]) -> Grid | None:
@@ -71,17 +95,17 @@ def _grid_at(node: ir.Node, position: int, fixed: Container[ir.Value | None]) ->
         case "DequantizeLinear", 0:
             layout = find(node.op_type).form.defaults | attributes_of(node)
             return Grid((node.inputs[1],), _operand(node, 2), layout["axis"], layout["block_size"])
-        case "QLinearConv" | "QLinearMatMul", 3:
+        case (("QLinearConv" | "QLinearMatMul"), 3):
             grid = Grid((node.inputs[4],), node.inputs[5], channels)
         case "QLinearMatMul", 0:
             grid = Grid((node.inputs[1],), node.inputs[2], -2)
-        case "QLinearConv", 8:
-            grid = Grid((node.inputs[1], node.inputs[4]), None, 0)
-        case "MatMulInteger" | "ConvInteger", 1 if scale := scale_of_sums(node, fixed):
+        case "QLinearConv", 8:  # a bias has the channels of the filters
+            grid, position = Grid((node.inputs[1], node.inputs[4]), None, 0), 3
+        case (("MatMulInteger" | "ConvInteger"), 1) if scale := _scale_of_weights(node, fixed):
             grid = Grid((scale,), _operand(node, 3), channels)
         case _:
             return None
-    return grid if all(map(_is_a_line, grid.values())) else None
+    return grid if all(_fits(x, node.inputs[position], grid.axis) for x in grid.values()) else None
 
 
 def _grids_of(codes: ir.Value, fixed: Container[ir.Value | None]) -> Iterator[Grid | None]:
@@ -94,7 +118,7 @@ def _grids_of(codes: ir.Value, fixed: Container[ir.Value | None]) -> Iterator[Gr
         for node, position in value.uses():
             if node.graph is not codes.graph:
                 yield None
-            elif node.op_type in _MOVES and position == 0:
+            elif node.op_type in MOVES and position == 0:
                 waiting.append(node.outputs[0])
             elif node.op_type not in ("Shape", "Size"):
                 grid = _grid_at(node, position, fixed)

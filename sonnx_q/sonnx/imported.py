@@ -16,6 +16,7 @@ from sonnx_q.core.replay import blaming, replay_node
 from sonnx_q.core.tape import Label, Mode, no_record, recording
 from sonnx_q.core.tensor import Tensor, constant
 from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import limits
 from sonnx_q.graph.nodes import attributes_of, constant_of, reads_of
 from sonnx_q.graph.source import Source
 from sonnx_q.layer.quantizer import CONV, CONV_TRANSPOSE, MATMUL, Axes, Quantizer, gemm_axes
@@ -87,17 +88,25 @@ class ImportedGraph:
         if self._has_parameters:
             return
         self._has_parameters = True
-        trained = [name for name, x in self.graph.initializers.items() if self.weights.is_float_weight(x)]
-        for value, (scale, zero_point) in self._grid_parameters(self._grids).items():
-            grid, stored = self._grids[value], self.tensors[str(value.name)]
-            zeros = None if zero_point is None else zero_point.data
+        self._codes = {x: constant(self.tensors[str(x.name)].data) for x in self._grids}
+        self.restore_masters(self.master_names())
+        floats = [name for name, x in self.graph.initializers.items() if self.weights.is_float_weight(x)]
+        for x in (self.tensors[name] for name in floats + self.master_names()):
+            if (np.abs(x.data) < limits(x.data.dtype)[1] / 8).all():  # a mask is no weight
+                x.requires_grad = x.stores_grad = True
+
+    def master_names(self) -> list[str]:
+        return [str(x.name) for x in self._codes]
+
+    def restore_masters(self, names: Collection[str]) -> None:
+        """Set them to what the file's codes stand for under the present scales."""
+        for value, (scale, zero_point) in self._grid_parameters(
+            [self._values[name] for name in names]
+        ).items():
+            grid, zeros = self._grids[value], None if zero_point is None else zero_point.data
             with blaming(value.consumers()[0]):
-                master = master_of(stored.data, scale.data, zeros, grid.axis, grid.block_size)
-            self._codes[value], stored.data = constant(stored.data), master
-            trained.append(str(value.name))
-        for name in trained:
-            if np.isfinite(self.tensors[name].data).all():  # a mask is no weight
-                self.tensors[name].requires_grad = self.tensors[name].stores_grad = True
+                master = master_of(self._codes[value].data, scale.data, zeros, grid.axis, grid.block_size)
+            self.tensors[str(value.name)].data = master
 
     def _grid_parameters(self, weights: Collection[ir.Value]) -> dict[ir.Value, tuple[Tensor, Tensor | None]]:
         """The scale and the zero point of each."""

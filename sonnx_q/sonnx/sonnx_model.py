@@ -49,6 +49,17 @@ class SONNXModel(Model):
         }
         return imported | super()._tensors()
 
+    def _complete(self, loaded: Collection[str]) -> Collection[str]:
+        """A checkpoint that lacks only masters was made with their codes fixed, whatever its scales."""
+        imported = self.sg_ir._imported
+        lacking = {
+            self._path(name): name for name in imported.master_names() if self._path(name) not in loaded
+        }
+        if any(path not in loaded and path not in lacking for path in self._tensors()):
+            return ()
+        imported.restore_masters(lacking.values())
+        return lacking
+
     def _quantization_sites(self) -> list[tuple[list[str | None], Callable[[str, str | None], None]]]:
         imported = self.sg_ir._imported
         nodes = filter(imported.weights.is_float_product, imported.graph)

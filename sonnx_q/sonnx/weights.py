@@ -7,7 +7,7 @@ import onnx_ir as ir
 from sonnx_q.core.infer import sizes_of
 from sonnx_q.formats.dtypes import is_float
 from sonnx_q.graph.nodes import dtype_of, reads_of
-from sonnx_q.sonnx.grids import Grid, grid_of, scale_of_sums
+from sonnx_q.sonnx.grids import MOVES, Grid, grid_of, scales_of_sums
 
 PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 
@@ -30,14 +30,12 @@ class Weights:
 
     def __init__(self, graph: ir.Graph, initializers: Collection[str]) -> None:
         self._initializers, self._stored = initializers, list(graph.initializers.values())
-        self._data, self._settings = set(graph.outputs), set[ir.Value | None]()
+        self._data = set(graph.outputs)
         for node in reversed(graph):
             positions = _DATA_INPUTS.get(node.op_type)
             data = [x for i, x in enumerate(node.inputs) if x is not None and i in (positions or ())]
             if not self._data.isdisjoint(node.outputs):
                 self._data.update(reads_of(node) if positions is None else data)
-            if positions and (node.op_type == "BatchNormalization" or "Linear" in node.op_type):
-                self._settings.update(x for i, x in enumerate(node.inputs) if i not in positions)
         self.fixed = set(graph.initializers.values())
         """What depends on no input."""
         self._rounded: set[ir.Value] = set()
@@ -46,11 +44,23 @@ class Weights:
                 self.fixed.update(node.outputs)
                 if node.op_type == "DequantizeLinear" or not self._rounded.isdisjoint(reads):
                     self._rounded.update(node.outputs)
-        scales = [scale_of_sums(node, self.fixed) for node in graph]
-        while scales:
-            if (scale := scales.pop()) is not None:
-                self._settings.add(scale)
-                scales += producer.inputs if (producer := scale.producer()) else ()
+        self._settings = self._settings_in(graph)
+
+    def _settings_in(self, graph: ir.Graph) -> set[ir.Value]:
+        """Scales, zero points and running statistics, of subgraphs too, and what they are cut from."""
+        waiting: list[ir.Value | None] = []
+        for node in ir.traversal.RecursiveGraphIterator(graph):
+            waiting += scales_of_sums(node, self.fixed)
+            positions = _DATA_INPUTS.get(node.op_type)
+            if positions and (node.op_type == "BatchNormalization" or "Linear" in node.op_type):
+                waiting += (x for i, x in enumerate(node.inputs) if i not in positions)
+        found: set[ir.Value] = set()
+        while waiting:
+            if (value := waiting.pop()) is not None and value not in found:
+                found.add(value)
+                if (producer := value.producer()) is not None and producer.op_type in (*MOVES, "Cast"):
+                    waiting.append(producer.inputs[0])
+        return found
 
     def _is_stored_data(self, value: ir.Value | None) -> bool:
         """A number without axes is part of the formula, like an epsilon."""

@@ -41,3 +41,13 @@ def test_wrong_gradients_are_refused(gradients, message):
     )
     with pytest.raises(InputError, match=f"Wrong.backward .*{message}"):
         autograd.backward(tensor.sum(wrong()(w, w)[0]))
+
+
+def test_a_list_is_several_results():
+    halves = type("Halves", (autograd.Operator,), {"forward": lambda self, x: np.split(x, 2)})
+    assert [y.shape for y in halves()(noise(6))] == [(3,), (3,)]
+
+
+def test_a_backward_on_top_of_a_built_in_forward_is_not_ignored():
+    with pytest.raises(UnsupportedError, match="Guided has no forward on arrays"):
+        type("Guided", (autograd.ReLU,), {"backward": lambda self, dy: dy})()(noise(2))

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -172,15 +174,23 @@ class Adapted(layer.Layer):
     def initialize(self, x):
         self.base.initialize(x)
         self.base.W.requires_grad = self.base.W.stores_grad = False
-        self.gain, self.hidden, self.first = Tensor((3,), stores_grad=True), Tensor((3,)), x
+        self._parameters, self.hidden = [Tensor((3,), stores_grad=True)], Tensor((3,))
 
     def forward(self, x):
-        return self.base(x) * self.gain + self.hidden
+        return self.base(x) * self._parameters[0] + self.hidden
+
+    def get_states(self):
+        return super().get_states() | {self.hidden.name: self.hidden}
 
 
 def test_a_sublayer_that_was_initialized_by_hand_and_frozen_keeps_its_weight():
     net, x = Adapted(), noise(2, 4)
     autograd.training = True
-    assert {w.name for w, _ in autograd.backward(autograd.reduce_sum(net(x)))} == {"gain", "base.b"}
-    assert net.get_params().keys() == net.get_states().keys() == {"gain", "base.b", "base.W"}
-    assert (net.hidden.name, x.name) == ("hidden", None)
+    trained = {w.name for w, _ in autograd.backward(autograd.reduce_sum(net(x)))}
+    assert trained == {"_parameters.0", "base.b"}
+    assert net.get_params().keys() == {*trained, "base.W"}
+    outer = layer.Layer()
+    outer.a, outer.b = net, copy.deepcopy(net)
+    assert outer.get_states().keys() == {
+        f"{at}.{name}" for at in "ab" for name in (*trained, "base.W", "hidden")
+    }

@@ -1,5 +1,7 @@
 """Training files whose weights are codes, whichever operator reads them."""
 
+import warnings
+
 import numpy as np
 import onnx
 import pytest
@@ -8,9 +10,11 @@ from onnxruntime import quantization
 
 import sonnx_q
 from sonnx_q import autograd, opt, sonnx
+from sonnx_q.layer import checkpoint
 from sonnx_q.tensor import Tensor
 from tests.networks import distance, mlp, tokens
 from tests.ops.cases import codes, normal
+from tests.runtime.plans import graph
 from tests.support import model_of
 from tests.training import check_file, exported, weights_of
 from tests.training import fresh_mode as fresh_mode
@@ -145,3 +149,62 @@ def test_what_the_quantizer_writes_has_a_gradient_for_every_weight(scheme):
     for name in ("w0", "w1"):
         gradient = ours[name].T if "fp4" in scheme else ours[name]
         assert distance([gradient], [expected[name]]) < 0.5
+
+
+def integer_product(tail):
+    text = f"""
+        q, step, zero = DynamicQuantizeLinear(x)
+        sums = MatMulInteger(q, w, zero)
+        wide = Cast <to = 1> (sums)
+        {tail.replace(";", chr(10))}
+    """
+    floats = {"columns": (3,), "rows": (3, 1), "one": (), "bias": (3,), "gain": (3,)}
+    weights = {name: normal(*shape, seed=len(name)) for name, shape in floats.items() if name in tail}
+    return graph(text, {"x": normal(3, 8)}, weights | {"w": codes(np.int8, 8, 3)})
+
+
+@pytest.mark.parametrize(
+    ("tail", "scale", "others"),
+    [
+        ("a = Mul(wide, one); b = Mul(a, columns); y = Mul(b, gain)", "columns", {"gain"}),
+        ("a = Mul(columns, wide); y = Mul(a, one)", "columns", set()),
+        ("a = CastLike(columns, wide); y = Mul(wide, a)", "columns", set()),
+        ("a = Mul(wide, one); y = Mul(a, rows)", "one", set()),
+        ("y = Mul(wide, rows)", None, set()),
+        ("a = Mul(wide, step); b = Add(a, bias); y = Mul(b, gain)", None, {"bias", "gain"}),
+    ],
+)
+def test_which_factor_is_the_scale_of_integer_weights(tail, scale, others):
+    model = integer_product(tail)
+    found, stored = sonnx.SONNXModel(model).get_params(), weights_of(model)
+    assert found.keys() == others | ({"w"} if scale else set())
+    if scale:
+        np.testing.assert_array_equal(found["w"].data, stored["w"] * stored[scale])
+
+
+def test_a_checkpoint_with_scales_and_no_masters_keeps_the_codes(tmp_path):
+    model = integer_product("a = Mul(wide, step); b = Mul(a, columns); y = Add(b, bias)")
+    net, stored, x = sonnx.SONNXModel(model), weights_of(model), Tensor(data=normal(3, 8))
+    states = {"columns": Tensor(data=stored["columns"] / 2), "bias": Tensor((3,))}
+    checkpoint.write(tmp_path / "states.zip", states, {})
+    with warnings.catch_warnings(action="error"):
+        net.load_states(tmp_path / "states.zip")
+    after = weights_of(exported([x], net.forward(x)))
+    np.testing.assert_array_equal(after["w"], stored["w"])
+    np.testing.assert_array_equal(after["columns"], stored["columns"] / 2)
+
+
+def test_a_scale_that_a_subgraph_reads_and_a_finite_mask_are_no_weights():
+    body = "b () => (float[2] z) { z = DequantizeLinear <axis = 0> (q, line) }"
+    text = f"""
+        line = Squeeze(scales)
+        w = If <then_branch = {body}, else_branch = {body}> (flag)
+        y = Sum(w, mask, bias)
+    """
+    weights = {
+        "q": np.int8([1, 2]),
+        "scales": normal(1, 2),
+        "mask": np.float32([0, -3e38]),
+        "bias": normal(2),
+    }
+    assert sonnx.SONNXModel(graph(text, {"flag": np.array(True)}, weights)).get_params().keys() == {"bias"}
