@@ -98,7 +98,13 @@ def memory() -> None:
         "LD_PRELOAD": " ".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
     }
-    tests = ["tests/runtime", "tests/formats", "tests/test_pack.py", "tests/test_bindings.py"]
+    tests = [
+        "tests/runtime",
+        "tests/formats",
+        "tests/ops/test_kernels.py",
+        "tests/test_pack.py",
+        "tests/test_bindings.py",
+    ]
     command = [sys.executable, "-m", "pytest", "--quiet", "--capture=sys", *tests]
     sys.exit(subprocess.call(command, cwd=folder, env=os.environ | settings))
 
