@@ -6,7 +6,6 @@ and NumPy's elementwise functions keep that order, so a network changes its layo
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -141,8 +140,7 @@ def spread_back(dy: Array, w: Array, windows: Windows, group: int) -> Array:
     if w.size and all(s.stride == 1 and s.before < s.span for s in windows):
         # A correlation with the mirrored filters copies patches, which is quicker than adding them up.
         mirrored = np.ascontiguousarray(np.flip(filters, taps)).reshape(group, -1, w.shape[1])
-        reverse = (replace(s, size=s.count, count=s.size, before=s.span - 1 - s.before) for s in windows)
-        return _filtered(dy, mirrored, Windows(reverse))
+        return _filtered(dy, mirrored, Windows(s.mirrored() for s in windows))
     dx = _first(np.zeros((len(dy), *windows.sizes, channels), dy.dtype))
     if not (dx.size and dy.size):
         return dx

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -38,6 +38,11 @@ class Slide:
     def overhang(self) -> int:
         """How far the last window reaches past the end of the input."""
         return (self.count - 1) * self.stride + self.span - self.before - self.size
+
+    def mirrored(self) -> "Slide":
+        """From the windows back to the input, once zeros stand in for those that a stride skips."""
+        size = (self.count - 1) * self.stride + 1
+        return replace(self, size=size, stride=1, count=self.size, before=self.span - 1 - self.before)
 
     def positions(self) -> Array:
         """By window and tap."""

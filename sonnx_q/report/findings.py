@@ -88,14 +88,12 @@ class Comparison:
 
     def table(self, rows: int | None = _ROWS_SHOWN) -> str:
         """The worst outputs and layers, or with None all of them."""
-        worst = sorted(self.outputs.items(), key=lambda item: -item[1].error)
-        outputs = [(name, f"{y.error:.3g}", f"{y.largest_difference:.3g}") for name, y in worst]
         layers = [
             (x.name, x.op_type, f"{x.own_error:.3g}", f"{x.accumulated_error:.3g}", f"{x.clipped:.2%}")
             for x in self.ranked
         ]
         parts = [
-            table(["output"], ["error", "largest difference"], outputs, rows),
+            table(["output"], ["error", "largest difference"], output_rows(self), rows),
             table(["layer", "operator"], ["own error", "accumulated", "clipped"], layers, rows),
         ]
         if self.first_non_finite is not None:
@@ -104,6 +102,12 @@ class Comparison:
 
     def __repr__(self) -> str:
         return self.table()
+
+
+def output_rows(found: Comparison) -> list[tuple[str, str, str]]:
+    """Each output's name, error and largest difference, the worst first."""
+    worst = sorted(found.outputs.items(), key=lambda item: -item[1].error)
+    return [(name, f"{y.error:.3g}", f"{y.largest_difference:.3g}") for name, y in worst]
 
 
 def _plain(x: Any) -> Any:

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, tostring
 from rich.filesize import decimal
 
 from sonnx_q.report.charts import error_chart, range_chart
-from sonnx_q.report.findings import Comparison, RangeFinding
+from sonnx_q.report.findings import Comparison, RangeFinding, output_rows
 from sonnx_q.report.markup import tag
 
 _ROWS_SHOWN = 5
@@ -135,6 +135,4 @@ def _ranges(found: Comparison) -> list[Element]:
 
 
 def _outputs(found: Comparison) -> list[Element]:
-    worst = sorted(found.outputs.items(), key=lambda item: -item[1].error)
-    rows = [(name, f"{y.error:.3g}", f"{y.largest_difference:.3g}") for name, y in worst]
-    return [tag("h2", "Outputs"), *_table(["Output", "Error", "Largest difference"], rows)]
+    return [tag("h2", "Outputs"), *_table(["Output", "Error", "Largest difference"], output_rows(found))]

@@ -8,9 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.core.infer import sizes_of
-from sonnx_q.core.registry import find
 from sonnx_q.core.tensor import Tensor, constant
-from sonnx_q.graph.nodes import attributes_of
+from sonnx_q.runtime.view import attributes, operands
 
 MOVES = ("Gather", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Identity", "Expand")
 _INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
@@ -35,10 +34,6 @@ class Grid(NamedTuple):
             return scales[0], zero_point
         scale = reduce(np.multiply, (x.data.reshape(-1) for x in scales))
         return constant(scale), None if zero_point is None else constant(zero_point.data.reshape(-1))
-
-
-def _operand(node: ir.Node, position: int) -> ir.Value | None:
-    return node.inputs[position] if position < len(node.inputs) else None
 
 
 def _fits(parameter: ir.Value, codes: ir.Value | None, axis: int) -> bool:
@@ -93,8 +88,8 @@ def _grid_at(node: ir.Node, position: int, fixed: Container[ir.Value | None]) ->
     channels = 0 if "Conv" in node.op_type else -1
     match node.op_type, position:
         case "DequantizeLinear", 0:
-            layout = find(node.op_type).form.defaults | attributes_of(node)
-            return Grid((node.inputs[1],), _operand(node, 2), layout["axis"], layout["block_size"])
+            layout = attributes(node)
+            return Grid((node.inputs[1],), operands(node, 3)[2], layout["axis"], layout["block_size"])
         case (("QLinearConv" | "QLinearMatMul"), 3):
             grid = Grid((node.inputs[4],), node.inputs[5], channels)
         case "QLinearMatMul", 0:
@@ -102,7 +97,7 @@ def _grid_at(node: ir.Node, position: int, fixed: Container[ir.Value | None]) ->
         case "QLinearConv", 8:  # a bias has the channels of the filters
             grid, position = Grid((node.inputs[1], node.inputs[4]), None, 0), 3
         case (("MatMulInteger" | "ConvInteger"), 1) if scale := _scale_of_weights(node, fixed):
-            grid = Grid((scale,), _operand(node, 3), channels)
+            grid = Grid((scale,), operands(node, 4)[3], channels)
         case _:
             return None
     return grid if all(_fits(x, node.inputs[position], grid.axis) for x in grid.values()) else None

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from sonnx_q.core.infer import sizes_of
 from sonnx_q.formats.dtypes import is_float
-from sonnx_q.graph.nodes import dtype_of, reads_of
+from sonnx_q.graph.nodes import dtype_of, nodes_of, reads_of
 from sonnx_q.sonnx.grids import MOVES, Grid, grid_of, scales_of_sums
 
 PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
@@ -49,7 +49,7 @@ class Weights:
     def _settings_in(self, graph: ir.Graph) -> set[ir.Value]:
         """Scales, zero points and running statistics, of subgraphs too, and what they are cut from."""
         waiting: list[ir.Value | None] = []
-        for node in ir.traversal.RecursiveGraphIterator(graph):
+        for node in nodes_of(graph):
             waiting += scales_of_sums(node, self.fixed)
             positions = _DATA_INPUTS.get(node.op_type)
             if positions and (node.op_type == "BatchNormalization" or "Linear" in node.op_type):

@@ -1,7 +1,6 @@
 """Convolution, its two transposes, and the maximum pool."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -69,15 +68,10 @@ def spread_back(dy: Array, w: Array, windows: Windows, group: int) -> Array:
         return try_step(
             "transposed_convolution", dy, kind="floats", weights=weights, extra=extra, **_settings(windows)
         )
-    # A correlation with the mirrored filters, once zeros stand in for the windows that a stride skips.
+    reverse = Windows(s.mirrored() for s in windows)
     if any(s.stride > 1 for s in windows):
-        shape = (*dy.shape[:2], *((s.count - 1) * s.stride + 1 for s in windows))
-        dy, given = np.zeros_like(dy, shape=shape), dy
+        dy, given = np.zeros_like(dy, shape=(*dy.shape[:2], *reverse.sizes)), dy
         dy[:, :, *(slice(None, None, s.stride) for s in windows)] = given
-    reverse = Windows(
-        replace(s, size=size, stride=1, count=s.size, before=s.span - 1 - s.before)
-        for s, size in zip(windows, dy.shape[2:], strict=True)
-    )
     mirrored = by_tap[..., ::-1].swapaxes(1, 2).reshape(group * channels, each, *w.shape[2:])
     return correlate(dy, mirrored, reverse, group)
 
