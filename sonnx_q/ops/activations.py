@@ -38,14 +38,24 @@ unary(
 )
 
 
+@fused
+def _leaky(x: Array, alpha: float) -> Array:
+    return np.where(x < 0, alpha * x, x)
+
+
+@fused
+def _leaky_gradient(dy: Array, x: Array, alpha: float) -> Array:
+    return np.where(x > 0, dy, alpha * dy)
+
+
 @operator("LeakyRelu", widen=True)
 def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
-    return fused(lambda x: np.where(x < 0, alpha * x, x))(x)
+    return _leaky(x, alpha)
 
 
 @leaky_relu.gradient
 def _(dy: Array, y: Array, x: Array, *, alpha: float) -> Gradients:
-    return [fused(lambda dy, x: np.where(x > 0, dy, alpha * dy))(dy, x)]
+    return [_leaky_gradient(dy, x, alpha)]
 
 
 @operator("PRelu", widen=True)
@@ -120,19 +130,25 @@ def _(dy: Array, y: Array, x: Array, *, bias: float, lambd: float) -> Gradients:
     return [dy * (np.abs(x) > lambd)]
 
 
+@fused
+def _swish(x: Array, alpha: float) -> Array:
+    return x / (1 + np.exp(-alpha * x))
+
+
+@fused
+def _swish_gradient(dy: Array, y: Array, x: Array, alpha: float) -> Array:
+    gate = _logistic(alpha * x)
+    return dy * (gate + alpha * y * (1 - gate))
+
+
 @operator("Swish", widen=True)
 def swish(x: Array, *, alpha: float = 1.0) -> Array:
-    return fused(lambda x: x / (1 + np.exp(-alpha * x)))(x)
+    return _swish(x, alpha)
 
 
 @swish.gradient
 def _(dy: Array, y: Array, x: Array, *, alpha: float) -> Gradients:
-    @fused
-    def formula(dy: Array, y: Array, x: Array) -> Array:
-        gate = _logistic(alpha * x)
-        return dy * (gate + alpha * y * (1 - gate))
-
-    return [formula(dy, y, x)]
+    return [_swish_gradient(dy, y, x, alpha)]
 
 
 def _gelu_gate(x: Array, approximate: str) -> Array:
@@ -143,21 +159,27 @@ def _gelu_gate(x: Array, approximate: str) -> Array:
     return (gate + 1) * 0.5
 
 
+@fused
+def _gelu(x: Array, approximate: str) -> Array:
+    return x * _gelu_gate(x, approximate)
+
+
+@fused
+def _gelu_gradient(dy: Array, x: Array, approximate: str) -> Array:
+    gate = _gelu_gate(x, approximate)
+    if approximate == "tanh":
+        density = gate * (1 - gate) * (2 * _GELU_SLOPE + 6 * _GELU_SLOPE * _GELU_CUBIC * x * x)
+    else:
+        density = np.exp(-0.5 * x * x) * (_GELU_SLOPE / 2)
+    return dy * (gate + x * density)
+
+
 @operator("Gelu", widen=True)
 def gelu(x: Array, *, approximate: str = "none") -> Array:
     check_choice("approximate", approximate, ("none", "tanh"))
-    return fused(lambda x: x * _gelu_gate(x, approximate))(x)
+    return _gelu(x, approximate)
 
 
 @gelu.gradient
 def _(dy: Array, y: Array, x: Array, *, approximate: str) -> Gradients:
-    @fused
-    def formula(dy: Array, x: Array) -> Array:
-        gate = _gelu_gate(x, approximate)
-        if approximate == "tanh":
-            density = gate * (1 - gate) * (2 * _GELU_SLOPE + 6 * _GELU_SLOPE * _GELU_CUBIC * x * x)
-        else:
-            density = np.exp(-0.5 * x * x) * (_GELU_SLOPE / 2)
-        return dy * (gate + x * density)
-
-    return [formula(dy, x)]
+    return [_gelu_gradient(dy, x, approximate)]

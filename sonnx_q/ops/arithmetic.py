@@ -158,13 +158,18 @@ def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array
     )
 
 
+@fused
+def _where_unchanged(dy: Array, x: Array, y: Array) -> Array:
+    return dy * (x == y)
+
+
 @clip.gradient
 def _(dy: Array, y: Array, x: Array, low: Array | None = None, high: Array | None = None) -> Gradients:
     def of_bound(bound: Array) -> Array:
         return np.reshape(dy.sum(where=(y != x) & (y == bound.item())), bound.shape)
 
     return [
-        fused(lambda dy, x, y: dy * (x == y))(dy, x, y),
+        _where_unchanged(dy, x, y),
         *(None if bound is None else partial(of_bound, bound) for bound in (low, high)),
     ]
 

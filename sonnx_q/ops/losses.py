@@ -90,6 +90,11 @@ def softmax_cross_entropy(
     ), logs
 
 
+@fused
+def _scaled_probabilities(logs: Array, pull: Array) -> Array:
+    return np.exp(logs) * pull
+
+
 @softmax_cross_entropy.gradient
 def _(
     dy: tuple[Array | None, ...],
@@ -104,6 +109,6 @@ def _(
     dloss = np.zeros_like(y[0]) if dloss is None else dloss
     classes, slopes, dweights = _sample_gradients(dloss, y[0], logs, labels, weights, **attributes)
     pull = -slopes if dlogs is None else -slopes - dlogs.sum(1, keepdims=True)
-    dx = fused(lambda logs, pull: np.exp(logs) * pull)(logs, pull.astype(logs.dtype))
+    dx = _scaled_probabilities(logs, pull.astype(logs.dtype))
     np.put_along_axis(dx, classes, np.take_along_axis(dx, classes, 1) + slopes, 1)
     return [dx if dlogs is None else dx + dlogs, None, dweights]

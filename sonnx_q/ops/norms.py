@@ -17,6 +17,11 @@ from sonnx_q.ops.pooling import window_sums
 from sonnx_q.ops.windows import windows_over
 
 
+@fused
+def _row_gradient(dy: Array, y: Array, pull: Array, mean: Array | float, inverse: Array) -> Array:
+    return (dy - y * pull - mean) * inverse
+
+
 class _Standardized:
     """The rows of a matrix at unit mean square, after their means are taken off if `centre` is set."""
 
@@ -31,8 +36,7 @@ class _Standardized:
         rows = dy.reshape(self.rows.shape)
         pull = np.vecdot(rows, self.rows)[:, None] / rows.shape[1]
         mean = rows.sum(1, keepdims=True) / rows.shape[1] if self._centre else 0.0
-        formula = fused(lambda dy, y, pull, mean, inverse: (dy - y * pull - mean) * inverse)
-        return formula(rows, self.rows, pull, mean, self.inverse).reshape(dy.shape)
+        return _row_gradient(rows, self.rows, pull, mean, self.inverse).reshape(dy.shape)
 
 
 def _trailing(x: Array, axis: int) -> Array:

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +20,8 @@ from sonnx_q.ops.slicing import sum_by_index
 class _Neighbour(NamedTuple):
     place: Array
     weight: Array
-    slope: Array
-    """Of the weight, as the position moves."""
+    slope: Callable[[], Array]
+    """Of the weight, as the position moves. Only a gradient asks for it."""
 
 
 def _reflected(at: Array, low: float, high: float) -> Array:
@@ -48,17 +49,19 @@ def _neighbours(at: Array, size: int, mode: str, padding: str, align_corners: in
     def folded(at: Array) -> Array:
         return _reflected(at, low, high) if reflects else at.clip(-3, size + 2)
 
-    direction = (
-        np.sign(high - low - (at - low) % (2 * (high - low))) if reflects and high > low else not reflects
-    )
-    at, found = folded(at), []
+    def slope(step: int, index: Array, counts: Array | bool) -> Array:
+        rate = -_cubic_slope(index - inside) if reach == 2 else np.full_like(at, reach * (2 * step - 1))
+        if not reflects:
+            return rate * counts
+        return rate * (np.sign(high - low - (at - low) % (2 * (high - low))) if high > low else 0)
+
+    inside, found = folded(at), []
     for step in range(1 - reach, reach + 1) if reach else [0]:
-        index = np.floor(at) + step if reach else np.rint(at)
-        weight = (np.ones_like, linear_weight, cubic_weight)[reach](index - at)
-        slope = -_cubic_slope(index - at) if reach == 2 else np.full_like(at, reach * (2 * step - 1))
+        index = np.floor(inside) + step if reach else np.rint(inside)
+        weight = (np.ones_like, linear_weight, cubic_weight)[reach](index - inside)
         counts = (index >= 0) & (index < size) if padding == "zeros" else True
         place = np.nan_to_num(folded(index)).clip(0, size - 1).astype(np.intp)
-        found.append(_Neighbour(place, weight * counts, slope * direction * counts))
+        found.append(_Neighbour(place, weight * counts, cache(partial(slope, step, index, counts))))
     return found
 
 
@@ -101,7 +104,7 @@ def sample_gradients(
         dx += sum_by_index(shares.reshape(len(rows), channels), rows, count, 0)
         pull = np.vecdot(dy, pixels[index])
         for axis, slope in enumerate(slopes):
-            dpositions[axis] += pull * np.prod([*weights[:axis], slope, *weights[axis + 1 :]], 0)
+            dpositions[axis] += pull * np.prod([*weights[:axis], slope(), *weights[axis + 1 :]], 0)
     return np.moveaxis(dx.reshape(pixels.shape), -1, 1), dpositions
 
 

@@ -25,10 +25,15 @@ def softmax(x: Array, *, axis: int = -1) -> Array:
     return weights
 
 
+@fused
+def _softmax_gradient(dy: Array, y: Array, mean: Array) -> Array:
+    return (dy - mean) * y
+
+
 @softmax.gradient
 def _(dy: Array, y: Array, x: Array, *, axis: int) -> Gradients:
     mean = np.expand_dims(np.vecdot(np.moveaxis(dy, axis, -1), np.moveaxis(y, axis, -1)), axis)
-    return [fused(lambda dy, y, mean: (dy - mean) * y)(dy, y, mean)]
+    return [_softmax_gradient(dy, y, mean)]
 
 
 @operator("LogSoftmax", widen=True)
