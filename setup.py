@@ -20,6 +20,9 @@ TARGETS = {
         "neon_dot": "-DSONNX_LANES=4 -DSONNX_NEON -march=armv8.2-a+dotprod",
     },
 }
+# Folders that are compiled once, and those that are compiled for each target.
+PORTABLE = ("platform", "runtime", "gemm", "steps")
+PER_TARGET = ("kernels", "gemm/microkernels")
 # Contraction is off so that a kernel rounds only where its source says so.
 FLAGS = "-O3 -g0 -Wall -Wextra -ffp-contract=off -fno-math-errno -pthread"
 
@@ -46,9 +49,9 @@ class BuildEachTarget(build_ext):
     def build_extension(self, ext: Extension) -> None:
         # Portable objects come first, so that the linker keeps their copy of any shared inline function.
         jobs: list[tuple[str, str, list[str]]]
-        jobs = [("portable", source, []) for source in files("*.cpp", "runtime", "steps", "bindings")]
+        jobs = [("portable", source, []) for source in files("*.cpp", *PORTABLE, "bindings")]
         for name, flags in targets(platform.machine()).items():
-            jobs += [(name, source, flags) for source in files("*.cpp", "kernels")]
+            jobs += [(name, source, flags) for source in files("*.cpp", *PER_TARGET)]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(lambda job: self.compile(ext, *job), jobs))
         self.compiler.link_shared_object(
@@ -68,7 +71,7 @@ if __name__ == "__main__":
     flags = [*FLAGS.split(), *shlex.split(os.environ.get("SONNX_Q_CXXFLAGS", ""))]
     native = Pybind11Extension(
         "sonnx_q._native",
-        files("*.cpp", "runtime", "steps", "bindings", "kernels"),
+        files("*.cpp", *PORTABLE, "bindings", *PER_TARGET),
         depends=files("**/*.hpp", "."),
         include_dirs=["native"],
         extra_compile_args=flags,

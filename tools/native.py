@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pybind11
 
-from setup import FLAGS, files, targets
+from setup import FLAGS, PER_TARGET, PORTABLE, files, targets
 
 COMPILER = os.environ.get("CXX", "g++")
 COMMON = ["-std=c++17", "-Inative", *FLAGS.split(), "-Werror"]
@@ -32,9 +32,9 @@ def run_all(commands: Iterable[list[str]]) -> None:
 
 def tidy() -> None:
     includes = [f"-isystem{folder}" for folder in (pybind11.get_include(), sysconfig.get_path("include"))]
-    jobs = [(source, includes) for source in files("*.cpp", "runtime", "steps", "bindings", "tests")]
+    jobs = [(source, includes) for source in files("*.cpp", *PORTABLE, "bindings", "tests")]
     *plainer, best = targets(platform.machine()).values()
-    jobs += [(source, best) for source in files("*.cpp", "kernels")]
+    jobs += [(source, best) for source in files("*.cpp", *PER_TARGET)]
     # Targets differ only in the vector layer, which this one source takes in.
     jobs += [("native/kernels/elementwise.cpp", flags) for flags in plainer]
     program = str(Path(sys.executable).with_name("clang-tidy"))
@@ -45,9 +45,9 @@ def build_test(name: str, compiler: str, machine: str, options: list[str]) -> st
     folder = Path("build", name)
     folder.mkdir(parents=True, exist_ok=True)
     jobs: list[tuple[str, str, list[str]]] = []
-    jobs += [("portable", source, ["-O1"]) for source in files("*.cpp", "runtime", "steps", "tests")]
+    jobs += [("portable", source, ["-O1"]) for source in files("*.cpp", *PORTABLE, "tests")]
     for target, flags in targets(machine).items():
-        jobs += [(target, source, flags) for source in files("*.cpp", "kernels")]
+        jobs += [(target, source, flags) for source in files("*.cpp", *PER_TARGET)]
     objects = [str(folder / f"{target}-{'-'.join(Path(source).parts)}.o") for target, source, _ in jobs]
     pairs = zip(jobs, objects, strict=True)
     run_all(

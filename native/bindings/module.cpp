@@ -3,8 +3,8 @@
 #include <pybind11/stl.h>
 
 #include "bindings/arrays.hpp"
+#include "platform/targets.hpp"
 #include "runtime/plan.hpp"
-#include "runtime/targets.hpp"
 
 namespace py = pybind11;
 
@@ -34,7 +34,7 @@ Step native_step(Plan& plan, const std::string& kind, const py::dict& given) {
 
 Step python_step(const py::function& function) {
   return [function](Context& context, Values& v) {
-    context.team.dismiss();  // the function may run a plan of its own
+    context.pool.release();  // the function may run a plan of its own
     const py::gil_scoped_acquire gil;
     py::list inputs;
     for (int i = 0; i < v.size(); ++i) inputs.append(v.has(i) ? object_from(v.any(i)) : py::none());
@@ -67,7 +67,7 @@ std::vector<std::pair<double, std::string>> profile(const Plan& plan, const py::
   run(plan, given, &records);
   std::vector<std::pair<double, std::string>> pairs;
   pairs.reserve(records.size());
-  for (const StepRecord& record : records) pairs.emplace_back(record.seconds, record.declined);
+  for (const StepRecord& record : records) pairs.emplace_back(record.seconds, record.unsupported);
   return pairs;
 }
 
@@ -88,7 +88,7 @@ std::vector<std::string> target_names() {
 
 PYBIND11_MODULE(_native, module) {
   using sonnx::Plan;
-  py::register_exception<sonnx::Declined>(module, "Declined", PyExc_ValueError);
+  py::register_exception<sonnx::Unsupported>(module, "Declined", PyExc_ValueError);
   static const py::handle too_large = py::exception<sonnx::TooLarge>(module, "TooLarge", PyExc_MemoryError).release();
   py::register_local_exception_translator(
       [](std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)

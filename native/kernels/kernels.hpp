@@ -48,34 +48,34 @@ enum class Op : uint8_t {
   dequantize,  // (x - zero) * scale
 };
 
-enum class Reduction : uint8_t { sum, max, min, peak };
+enum class Reduction : uint8_t { sum, max, min, absmax };
 
-// A stretch of a row that is contiguous. Its length counts words: one float, or four integers.
-struct Piece {
+// A contiguous part of a row of A. K is counted in words: one float, or four 8-bit integers.
+struct KSegment {
   int64_t offset;  // bytes from the row's start
   int64_t words;
 };
 
-// sums[r][c] (+)= the dot product of row r, piece after piece, with column c of `weights`.
+// acc[r][c] (+)= sum over k of A[r][k] * B[k][c]. Row r of A is its segments end to end; B is `weights`.
 struct Tile {
   const char* const* rows;
   int row_count;
-  const Piece* pieces;
-  int piece_count;
+  const KSegment* segments;
+  int segment_count;
   const char* weights;    // a word for each column, for each word of the rows
   int64_t weight_stride;  // bytes
   int columns;            // at most a panel; whole vectors are read and written
-  void* sums;
-  int64_t sum_stride;  // words
+  void* acc;
+  int64_t acc_stride;  // words
   bool accumulate;
   const char* upcoming;             // memory to fetch meanwhile, as much as `weights` holds; may be null
-  const int32_t* starts = nullptr;  // for each row: see `start_of_sums`
+  const int32_t* starts = nullptr;  // for each row: see `row_correction`
 };
 
 // How the weights of a panel are stored narrow. Each block of `block` rows holds a scale for each column,
 // then an int8 zero point for each column if there are any, then its codes. Codes of 8 or 16 bits go row by
 // row. Nibbles go eight rows to a 32-bit word: byte j holds row j in its low half and row j + 4 above it.
-struct Encoding {
+struct BlockFormat {
   Type codes;    // e2m1, i4, u4, i8, e4m3, f16 or bf16
   Type scales;   // f32, or e4m3 under a factor for each column; opaque for none
   Type rounded;  // what a decoded weight is rounded to
@@ -84,22 +84,22 @@ struct Encoding {
   int64_t block_bytes;
 };
 
-struct NarrowPanel {
-  const Encoding* encoding;
+struct BlockPanel {
+  const BlockFormat* format;
   const char* blocks;
   int64_t block_count;
   const float* factors;
 };
 
-// Rows rounded to int8 in blocks of 16 or 32.
-struct RoundedRows {
+// Activations quantized to int8 in blocks of 16 or 32.
+struct QuantizedRows {
   int8_t* codes;
   float* scales;
   int32_t* starts;  // what each block's sums start from
 };
 
-// What turns sums into results, in this order. Null and zero members are skipped.
-struct Finish {
+// What turns accumulators into results, in this order. Null and zero members are skipped.
+struct Epilogue {
   // Integer sums only: sum + offset[c] - input_zero * column_total[c] - weight_zero[c] * row_total[r].
   const int32_t *offset, *column_total, *weight_zero;
   int32_t input_zero;
@@ -122,7 +122,7 @@ struct Finish {
   int64_t stride;  // elements from row to row, of the operand and the output
 };
 
-struct Sums {
+struct Accumulators {
   const void* values;  // a panel for each row
   const int32_t* row_total;
   int64_t first_row, first_column;
@@ -142,7 +142,7 @@ struct Strided {
   int64_t stride;  // floats from row to row
 };
 
-struct Turn {
+struct Transpose {
   static constexpr int64_t kSide = 64;  // the most rows and columns
   const char* from;
   char* to;
@@ -152,23 +152,23 @@ struct Turn {
 struct Kernels {
   const char* name;
   int lanes, panel;
-  int dot_offset;  // what `multiply_integers` takes from every unsigned row entry
+  int dot_offset;  // what `gemm_u8s8` takes from every unsigned row entry
 
-  void (*multiply_floats)(const Tile&);
-  void (*multiply_integers)(const Tile&);
+  void (*gemm_f32)(const Tile&);
+  void (*gemm_u8s8)(const Tile&);
   // Only on a target that multiplies in pairs. Its rows are bytes widened to uint16, its words of weights are in the
   // order 0, 2, 1, 3, and its sums start from this and hold an excess for the column, of w0 w2 + w1 w3 over all words.
-  int32_t (*start_of_sums)(const char* row, const Piece* pieces, int piece_count);
+  int32_t (*row_correction)(const char* row, const KSegment* segments, int segment_count);
   // Copies a [depth, columns] matrix with any strides into rows of `stride` floats, padded with zeros.
-  void (*pack_columns)(const float* from, int64_t depth, int columns, int64_t depth_stride, int64_t column_stride,
+  void (*pack_columns)(const float* from, int64_t k_size, int columns, int64_t k_stride, int64_t column_stride,
                        float* to, int64_t stride);
-  void (*finish)(const Finish&, const Sums&);
+  void (*epilogue)(const Epilogue&, const Accumulators&);
 
-  void (*decode)(const NarrowPanel&, float* weights);
-  void (*multiply_narrow)(const NarrowPanel&, const float* row, float* sums);
-  bool rounds_one_row;  // false where `multiply_narrow` already keeps up with the memory
-  void (*round_row)(const float* row, int64_t blocks, int block, const RoundedRows&);
-  void (*multiply_rounded)(const NarrowPanel&, const RoundedRows&, int rows, float* sums);
+  void (*dequantize_panel)(const BlockPanel&, float* weights);
+  void (*gemv)(const BlockPanel&, const float* row, float* sums);
+  bool quantizes_one_row;  // false where `gemv` already keeps up with the memory
+  void (*quantize_row)(const float* row, int64_t blocks, int block, const QuantizedRows&);
+  void (*gemm_w4a8)(const BlockPanel&, const QuantizedRows&, int rows, float* sums);
 
   // Strides count elements. `widen` reads `rows` runs of `count` and writes them end to end.
   void (*widen)(const char* from, Type, int64_t rows, int64_t row_stride, int64_t count, int64_t stride, float* to);
@@ -177,7 +177,7 @@ struct Kernels {
 
   void (*reduce_rows)(Reduction, const float* from, int64_t rows, int64_t count, float* to);
   // Of at least one value. Both are NaN if any value is not finite.
-  void (*ends)(const float* from, int64_t count, float* least, float* greatest);
+  void (*min_max)(const float* from, int64_t count, float* least, float* greatest);
   void (*softmax)(const float* from, int64_t count, const Scores&, float* to);
   void (*normalize)(const float* from, int64_t count, bool center, float epsilon, const float* gain, const float* bias,
                     float* to);
@@ -190,16 +190,17 @@ struct Kernels {
 
   // Over the channels that lie at each of `taps`.
   void (*pool_max)(const char* const* taps, int64_t tap_count, Type, int64_t channels, char* to);
-  void (*pool_mean)(const char* const* taps, int64_t tap_count, Type, int64_t channels, float divisor, char* to);
+  // to[c] = (sum over t of taps[t][c]) / divisor. Also the general sum of vectors.
+  void (*sum_vectors)(const char* const* taps, int64_t tap_count, Type, int64_t channels, float divisor, char* to);
   // Adds `dy` to the first tap that holds the maximum, in a `dx` that is laid out as the `x` of the taps is.
   void (*pool_max_gradient)(const char* const* taps, int64_t tap_count, int64_t channels, const float* dy,
                             const float* x, float* dx);
-  // A tile in which column c reads only channel c of each piece. Weights are floats; uint8 rows give int32 sums.
+  // A tile in which column c reads only channel c of each segment. Weights are floats; uint8 rows give int32 sums.
   void (*depthwise)(const Tile&, Type type, float input_zero);
 
   // to[c][r] = from[r][c], for elements of one byte and of four.
-  void (*transpose_bytes)(const Turn&);
-  void (*transpose_words)(const Turn&);
+  void (*transpose_bytes)(const Transpose&);
+  void (*transpose_words)(const Transpose&);
 
   // Counts are of packed bytes.
   void (*pack_signs)(const char* from, Type, int64_t count, uint8_t* to);
@@ -214,10 +215,10 @@ struct Kernels {
 
 #ifdef SONNX_TARGET
 namespace SONNX_TARGET {
-void add_products(Kernels&);
-void add_finish(Kernels&);
-void add_narrow_products(Kernels&);
-void add_rounded_products(Kernels&);
+void add_dense_gemm(Kernels&);
+void add_epilogue(Kernels&);
+void add_weight_only_gemm(Kernels&);
+void add_w4a8_gemm(Kernels&);
 void add_elementwise(Kernels&);
 void add_rows(Kernels&);
 void add_columns(Kernels&);

@@ -46,7 +46,7 @@ F32 reduce(Reduction kind, const float* x, int64_t count) {
   switch (kind) {
     case Reduction::max: return fold(x, count, -kInfinity, same, larger);
     case Reduction::min: return fold(x, count, kInfinity, same, [](F32 a, F32 b) { return minimum(a, b); });
-    case Reduction::peak: return fold(x, count, 0, [](F32 v) { return abs(v); }, larger);
+    case Reduction::absmax: return fold(x, count, 0, [](F32 v) { return abs(v); }, larger);
     default: return sum_of(x, count, same);
   }
 }
@@ -55,9 +55,9 @@ void reduce_rows(Reduction kind, const float* from, int64_t rows, int64_t count,
   for (int64_t r = 0; r < rows; ++r) to[r] = reduce(kind, from + r * count, count)[0];
 }
 
-void ends(const float* from, int64_t count, float* lowest, float* highest) {
+void min_max(const float* from, int64_t count, float* lowest, float* highest) {
   F32 low[4], high[4];
-  I32 peak{};
+  I32 absmax{};
   unroll<4>(SONNX_EACH(j) { low[j] = high[j] = splat(from[0]); });
   const auto take = [&](int chain, F32 x) __attribute__((always_inline)) {
     low[chain] = at_most(low[chain], x);
@@ -70,10 +70,11 @@ void ends(const float* from, int64_t count, float* lowest, float* highest) {
     fetch_ahead<4 * sizeof(F32)>(from + first);
     I32 sizes[4];
     unroll<4>(SONNX_EACH(j) { sizes[j] = take(j, load(from + first + j * kLanes)); });
-    peak = larger(peak, larger(larger(sizes[0], sizes[1]), larger(sizes[2], sizes[3])));
+    absmax = larger(absmax, larger(larger(sizes[0], sizes[1]), larger(sizes[2], sizes[3])));
   }
-  for (; first < count; first += kLanes) peak = larger(peak, take(0, load_some(from + first, count - first, from[0])));
-  const bool finite = across(peak, larger)[0] < as<int32_t>(kInfinity);
+  for (; first < count; first += kLanes)
+    absmax = larger(absmax, take(0, load_some(from + first, count - first, from[0])));
+  const bool finite = across(absmax, larger)[0] < as<int32_t>(kInfinity);
   const auto of_all = [&](const F32(&chains)[4], auto pick) {
     return finite ? across(pick(pick(chains[0], chains[1]), pick(chains[2], chains[3])), pick)[0] : __builtin_nanf("");
   };
@@ -86,18 +87,18 @@ template <Type Rounded> void softmax_as(const float* from, int64_t count, const 
     return stages >> stage & 1 ? round_to(Rounded, x) : x;
   };
   const float scale = scores.scale, *mask = scores.mask;
-  F32 peak = splat(-kInfinity), total{};
+  F32 largest = splat(-kInfinity), total{};
   by_vector(
       count, SONNX_VECTOR(i, n) {
         F32 x = after(1, after(0, load_some(from + i, n)) * scale);
         if (mask) x = after(2, x + load_some(mask + i, n));
         store_some(to + i, x, n);
-        peak = at_least(peak, lane_numbers() < n ? x : peak);
+        largest = at_least(largest, lane_numbers() < n ? x : largest);
       });
-  peak = across(peak, [](F32 a, F32 b) { return at_least(a, b); });
+  largest = across(largest, [](F32 a, F32 b) { return at_least(a, b); });
   by_vector(
       count, SONNX_VECTOR(i, n) {
-        const F32 weight = exp_nonpositive(load_some(to + i, n) - peak);
+        const F32 weight = exp_nonpositive(load_some(to + i, n) - largest);
         store_some(to + i, weight, n);
         total += lane_numbers() < n ? weight : F32{};
       });
@@ -138,7 +139,7 @@ void rotate(const float* from, const float* cos, const float* sin, int64_t half,
 
 void add_rows(Kernels& kernels) {
   kernels.reduce_rows = reduce_rows;
-  kernels.ends = ends;
+  kernels.min_max = min_max;
   kernels.softmax = softmax;
   kernels.normalize = normalize;
   kernels.rotate = rotate;

@@ -12,10 +12,10 @@ Kernels table() {
   kernels.lanes = kLanes;
   kernels.panel = kPanel;
   kernels.dot_offset = kDotOffset;
-  add_products(kernels);
-  add_finish(kernels);
-  add_narrow_products(kernels);
-  add_rounded_products(kernels);
+  add_dense_gemm(kernels);
+  add_epilogue(kernels);
+  add_weight_only_gemm(kernels);
+  add_w4a8_gemm(kernels);
   add_elementwise(kernels);
   add_rows(kernels);
   add_columns(kernels);

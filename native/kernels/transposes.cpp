@@ -12,16 +12,16 @@ template <int From, int... I> SONNX_INLINE Sixteen zip_bytes(Sixteen a, Sixteen 
 }
 
 // Whole lines go through buffers, because rows that are a power of two apart push each other out of the cache.
-void transpose_bytes(const Turn& given) {
+void transpose_bytes(const Transpose& given) {
   constexpr auto kAll = std::make_integer_sequence<int, 16>{};
-  const Turn turn = given;
-  alignas(64) char before[Turn::kSide][Turn::kSide], after[Turn::kSide][Turn::kSide];
+  const Transpose block = given;
+  alignas(64) char before[Transpose::kSide][Transpose::kSide], after[Transpose::kSide][Transpose::kSide];
   const auto copy_line = [](char* to, const char* from, int64_t count) {
-    count == Turn::kSide ? std::memcpy(to, from, Turn::kSide) : std::memcpy(to, from, count);
+    count == Transpose::kSide ? std::memcpy(to, from, Transpose::kSide) : std::memcpy(to, from, count);
   };
-  for (int64_t r = 0; r < turn.rows; ++r) copy_line(before[r], turn.from + r * turn.from_stride, turn.columns);
-  for (int64_t c = 0; c < turn.columns; c += 16) {
-    for (int64_t r = 0; r < turn.rows; r += 16) {
+  for (int64_t r = 0; r < block.rows; ++r) copy_line(before[r], block.from + r * block.from_stride, block.columns);
+  for (int64_t c = 0; c < block.columns; c += 16) {
+    for (int64_t r = 0; r < block.rows; r += 16) {
       Sixteen square[16], zipped[16];
       unroll<16>(SONNX_EACH(i) { square[i] = load<Sixteen>(&before[r + i][c]); });
       for (int round = 0; round < 4; ++round) {
@@ -34,22 +34,22 @@ void transpose_bytes(const Turn& given) {
       unroll<16>(SONNX_EACH(i) { store(&after[c + i][r], square[i]); });
     }
   }
-  for (int64_t c = 0; c < turn.columns; ++c) copy_line(turn.to + c * turn.to_stride, after[c], turn.rows);
+  for (int64_t c = 0; c < block.columns; ++c) copy_line(block.to + c * block.to_stride, after[c], block.rows);
 }
 
-void transpose_words(const Turn& given) {
-  const Turn turn = given;
-  for (int64_t c = 0; c < turn.columns; c += kLanes) {
-    for (int64_t r = 0; r < turn.rows; r += kLanes) {
-      const float* from = reinterpret_cast<const float*>(turn.from) + r * turn.from_stride + c;
-      float* to = reinterpret_cast<float*>(turn.to) + c * turn.to_stride + r;
+void transpose_words(const Transpose& given) {
+  const Transpose block = given;
+  for (int64_t c = 0; c < block.columns; c += kLanes) {
+    for (int64_t r = 0; r < block.rows; r += kLanes) {
+      const float* from = reinterpret_cast<const float*>(block.from) + r * block.from_stride + c;
+      float* to = reinterpret_cast<float*>(block.to) + c * block.to_stride + r;
       F32 square[kLanes];
       unroll<kLanes>(SONNX_EACH(i) {
-        square[i] = r + i < turn.rows ? load_some(from + i * turn.from_stride, turn.columns - c) : F32{};
+        square[i] = r + i < block.rows ? load_some(from + i * block.from_stride, block.columns - c) : F32{};
       });
       transpose(square);
       unroll<kLanes>(SONNX_EACH(i) {
-        if (c + i < turn.columns) store_some(to + i * turn.to_stride, square[i], turn.rows - r);
+        if (c + i < block.columns) store_some(to + i * block.to_stride, square[i], block.rows - r);
       });
     }
   }

@@ -22,12 +22,12 @@ int64_t max_of_bytes(const char* const* taps, int64_t tap_count, bool is_signed,
   const uint8_t flip = is_signed ? 0x80 : 0;
   int64_t c = 0;
   for (; c + int64_t{sizeof(Bytes)} <= channels; c += sizeof(Bytes)) {
-    Bytes peak{};
+    Bytes largest{};
     for (int64_t t = 0; t < tap_count; ++t) {
       const Bytes x = load<Bytes>(taps[t] + c) ^ flip;
-      peak = x > peak ? x : peak;
+      largest = x > largest ? x : largest;
     }
-    store(to + c, peak ^ flip);
+    store(to + c, largest ^ flip);
   }
   return c;
 }
@@ -41,7 +41,7 @@ void pool_max(const char* const* taps, int64_t tap_count, Type type, int64_t cha
   });
 }
 
-void pool_mean(const char* const* taps, int64_t tap_count, Type type, int64_t channels, float divisor, char* to) {
+void sum_vectors(const char* const* taps, int64_t tap_count, Type type, int64_t channels, float divisor, char* to) {
   with_type<Type::f32, Type::f16, Type::bf16>(type, [&](auto known) {
     pool<decltype(known)::value>(
         taps, tap_count, 0, channels, 0, [](F32 a, F32 b) { return a + b; }, [divisor](F32 x) { return x / divisor; },
@@ -53,11 +53,11 @@ void pool_max_gradient(const char* const* taps, int64_t tap_count, int64_t chann
                        float* dx) {
   for (int64_t c = 0; c < channels; c += kLanes) {
     const auto at = [&](int64_t t) { return reinterpret_cast<const float*>(taps[t]) + c; };
-    F32 peak = splat(-__builtin_inff()), left = load_some(dy + c, channels - c);
-    for (int64_t t = 0; t < tap_count; ++t) peak = maximum(peak, load_some(at(t), channels - c));
+    F32 largest = splat(-__builtin_inff()), left = load_some(dy + c, channels - c);
+    for (int64_t t = 0; t < tap_count; ++t) largest = maximum(largest, load_some(at(t), channels - c));
     for (int64_t t = 0; t < tap_count; ++t) {
       const F32 value = load_some(at(t), channels - c);
-      const I32 hit = (value == peak) | (value != value);
+      const I32 hit = (value == largest) | (value != value);
       float* to = dx + (at(t) - x);
       store_some(to, load_some(to, channels - c) + (hit ? left : F32{}), channels - c);
       left = hit ? F32{} : left;
@@ -69,8 +69,8 @@ template <Type T, int Vectors> void depthwise_as(const Tile& tile, float input_z
   for (int r = 0; r < tile.row_count; ++r) {
     F32 sums[Vectors] = {};
     const char* weights = tile.weights;
-    for (int p = 0; p < tile.piece_count; ++p, weights += tile.weight_stride) {
-      const char* at = tile.rows[r] + tile.pieces[p].offset;
+    for (int p = 0; p < tile.segment_count; ++p, weights += tile.weight_stride) {
+      const char* at = tile.rows[r] + tile.segments[p].offset;
       unroll<Vectors>(SONNX_EACH(v) {
         const F32 x =
             load_some_as<T>(at + v * kLanes * size_of(T), v + 1 < Vectors ? kLanes : tile.columns - v * kLanes);
@@ -78,7 +78,7 @@ template <Type T, int Vectors> void depthwise_as(const Tile& tile, float input_z
       });
     }
     unroll<Vectors>(SONNX_EACH(v) {
-      store(static_cast<float*>(tile.sums) + r * tile.sum_stride + v * kLanes,
+      store(static_cast<float*>(tile.acc) + r * tile.acc_stride + v * kLanes,
             T == Type::f32 ? sums[v] : as<F32>(to_int(sums[v])));
     });
   }
@@ -96,7 +96,7 @@ void depthwise(const Tile& tile, Type type, float input_zero) {
 
 void add_windows(Kernels& kernels) {
   kernels.pool_max = pool_max;
-  kernels.pool_mean = pool_mean;
+  kernels.sum_vectors = sum_vectors;
   kernels.pool_max_gradient = pool_max_gradient;
   kernels.depthwise = depthwise;
 }

@@ -47,7 +47,7 @@ int64_t contiguous_run(const Tensor& x, const Tensor& other, Dims& rest, int64_t
 
 // Where the two are contiguous along different axes, as between channels first and last.
 bool copy_transposing(Context& context, const Tensor& from, const Tensor& to) {
-  constexpr int64_t kSide = Turn::kSide, kShortest = 8;
+  constexpr int64_t kSide = Transpose::kSide, kShortest = 8;
   const int size = size_of(to.type);
   if ((size != 1 && size != 4) || to.count() < kSide * kShortest) return false;
   Dims rest = to.shape;
@@ -57,13 +57,13 @@ bool copy_transposing(Context& context, const Tensor& from, const Tensor& to) {
   const int64_t down = divide_up(rows, kSide), across = divide_up(columns, kSide);
   context.each(rest.product() * down * across, kSide * kSide, [&](int64_t i, int) {
     const int64_t matrix = i / (down * across), r = i % down * kSide, c = i / down % across * kSide;
-    const Turn turn{from.at(offset_of(matrix, rest, from.strides) + r * from_stride + c),
-                    to.at(offset_of(matrix, rest, to.strides) + c * to_stride + r),
-                    std::min(kSide, rows - r),
-                    std::min(kSide, columns - c),
-                    from_stride,
-                    to_stride};
-    (size == 1 ? context.kernels.transpose_bytes : context.kernels.transpose_words)(turn);
+    const Transpose block{from.at(offset_of(matrix, rest, from.strides) + r * from_stride + c),
+                          to.at(offset_of(matrix, rest, to.strides) + c * to_stride + r),
+                          std::min(kSide, rows - r),
+                          std::min(kSide, columns - c),
+                          from_stride,
+                          to_stride};
+    (size == 1 ? context.kernels.transpose_bytes : context.kernels.transpose_words)(block);
   });
   return true;
 }
@@ -79,7 +79,7 @@ Tensor Context::allocate(Type type, const Dims& shape, const Dims& order) {
 
 Scratch Context::scratch(int64_t floats) {
   const int64_t each = round_up(floats, 32);
-  return {allocate(Type::f32, {team.size(), each}), each};
+  return {allocate(Type::f32, {pool.size(), each}), each};
 }
 
 void Context::copy(const Tensor& from, const Tensor& to) {

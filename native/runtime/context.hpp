@@ -3,8 +3,8 @@
 
 #include "kernels/kernels.hpp"
 #include "runtime/memory.hpp"
-#include "runtime/team.hpp"
 #include "runtime/tensor.hpp"
+#include "runtime/thread_pool.hpp"
 
 namespace sonnx {
 
@@ -21,7 +21,7 @@ class Scratch {
 
 class Context {
  public:
-  Context(const Kernels& target, Arena& arena, int threads) : kernels(target), team(threads), arena_(arena) {}
+  Context(const Kernels& target, Arena& arena, int threads) : kernels(target), pool(threads), arena_(arena) {}
 
   Tensor allocate(Type type, const Dims& shape, const Dims& order);
   Tensor allocate(Type type, const Dims& shape) { return allocate(type, shape, Dims::counting(shape.size())); }
@@ -44,9 +44,9 @@ class Context {
   template <class Body> void ranges(int64_t count, int64_t cost, const Body& body) {
     constexpr int64_t kWorthATask = 8192;
     const int64_t least = std::max<int64_t>(1, kWorthATask / std::max<int64_t>(cost, 1));
-    const int64_t tasks = std::clamp<int64_t>(count / least, 1, int64_t{4} * team.size());
+    const int64_t tasks = std::clamp<int64_t>(count / least, 1, int64_t{4} * pool.size());
     if (count > 0)
-      team.run(tasks, [&](int64_t i, int thread) { body(count * i / tasks, count * (i + 1) / tasks, thread); });
+      pool.run(tasks, [&](int64_t i, int thread) { body(count * i / tasks, count * (i + 1) / tasks, thread); });
   }
 
   // The same, calling `body(index, thread)`.
@@ -57,7 +57,7 @@ class Context {
   }
 
   const Kernels& kernels;
-  Team team;
+  ThreadPool pool;
 
  private:
   Arena& arena_;

@@ -29,7 +29,7 @@ template <class Body> void within_memory(size_t step, const Body& body) {
 
 Plan::Plan(const Kernels& kernels, int threads, int input_count)
     : kernels_(kernels),
-      threads_(std::min(threads, Team::kMostThreads)),
+      threads_(std::min(threads, ThreadPool::kMostThreads)),
       input_count_(input_count),
       value_count_(input_count) {
   require(threads > 0, "a positive number of threads");
@@ -103,9 +103,9 @@ void Plan::run_entry(const Entry& entry, Context& context, std::vector<Tensor>& 
   try {
     entry.step(context, values);
     require(slots[entry.outputs.back()].storage != nullptr, "fewer outputs");
-  } catch (const Declined& reason) {
+  } catch (const Unsupported& reason) {
     if (!entry.fallback) throw;
-    if (record) record->declined = reason.what();
+    if (record) record->unsupported = reason.what();
     entry.fallback(context, values);
   }
 }

@@ -11,7 +11,7 @@ namespace sonnx {
 
 struct StepRecord {
   double seconds = 0;
-  std::string declined;  // why the fallback ran instead, if it did
+  std::string unsupported;  // why the fallback ran instead, if it did
 };
 
 // Memory ran out in this step or, one past the last, for the outputs.

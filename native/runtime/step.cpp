@@ -14,7 +14,7 @@ std::map<std::string, StepMaker>& makers() {
 
 const Tensor& Settings::tensor(const std::string& name) const {
   const auto found = tensors.find(name);
-  if (found == tensors.end() || found->second.type == Type::opaque) throw Declined("expected numbers for " + name);
+  if (found == tensors.end() || found->second.type == Type::opaque) throw Unsupported("expected numbers for " + name);
   return found->second;
 }
 
@@ -41,7 +41,7 @@ StepKind::StepKind(const char* name, StepMaker maker) noexcept { makers()[name] 
 
 Step make_step(const std::string& kind, const Settings& settings) {
   const auto found = makers().find(kind);
-  if (found == makers().end()) throw Declined("there is no step of kind " + kind);
+  if (found == makers().end()) throw Unsupported("there is no step of kind " + kind);
   return found->second(settings);
 }
 
@@ -61,7 +61,7 @@ Op op_named(const std::string& name) {
       "quantize", "dequantize"};
   static_assert(kNames.size() == static_cast<size_t>(Op::dequantize) + 1);
   const auto* found = std::find(kNames.begin(), kNames.end(), name);
-  if (found == kNames.end()) throw Declined("there is no operation named " + name);
+  if (found == kNames.end()) throw Unsupported("there is no operation named " + name);
   return static_cast<Op>(found - kNames.begin());
 }
 

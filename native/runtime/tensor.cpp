@@ -115,7 +115,7 @@ int64_t Tensor::integer(int64_t offset) const {
     case Type::i8: return as<int8_t>()[offset];
     case Type::u8: return as<uint8_t>()[offset];
     case Type::boolean: return as<uint8_t>()[offset] != 0;
-    default: throw Declined("expected integers");
+    default: throw Unsupported("expected integers");
   }
 }
 

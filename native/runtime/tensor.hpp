@@ -14,12 +14,12 @@
 namespace sonnx {
 
 // Arguments that native code will not take, whether they are wrong or only unusual.
-struct Declined : std::invalid_argument {
+struct Unsupported : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
 inline void require(bool holds, const char* expected) {
-  if (!holds) throw Declined(std::string("expected ") + expected);
+  if (!holds) throw Unsupported(std::string("expected ") + expected);
 }
 
 inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -1,112 +1,13 @@
-// Products of two tensors that both change from run to run: plain ones, and the two of attention with the
-// softmax between them. The right operand is packed by the thread that uses it.
+// The two GEMMs of attention, with the softmax between them.
 #include <cmath>
 
-#include "steps/product.hpp"
+#include "gemm/dynamic.hpp"
+#include "runtime/step.hpp"
 
 namespace sonnx {
 namespace {
 
 constexpr int kBand = 24;
-
-// One matrix of the right operand, as the tile kernel reads it.
-class Columns {
- public:
-  static int64_t floats_for(const Kernels& kernels, const Tensor& b) {
-    return times(b.shape[-2], round_up(b.shape[-1], kernels.panel));
-  }
-
-  Columns(const Kernels& kernels, const Tensor& b, int64_t offset, float* space)
-      : kernels_(kernels),
-        depth_(b.shape[-2]),
-        count_(b.shape[-1]),
-        data_(b.as<float>() + offset),
-        stride_(b.strides[-2]),
-        panel_step_(1) {
-    // Rows that are few cache lines apart are read where they lie.
-    if (b.strides[-1] == 1 && count_ % kernels.lanes == 0 && stride_ > 0 && stride_ <= 128) return;
-    for (int64_t c = 0; c < count_; c += kernels.panel) {
-      kernels.pack_columns(data_ + c * b.strides[-1], depth_, width_at(c), stride_, b.strides[-1], space + c * depth_,
-                           kernels.panel);
-    }
-    data_ = space;
-    stride_ = kernels.panel;
-    panel_step_ = depth_;
-  }
-
-  // Writes whole vectors.
-  void multiply(const char* const* rows, int row_count, float* sums, int64_t sum_stride) const {
-    const Piece piece{0, depth_};
-    for (int64_t c = 0; c < count_; c += kernels_.panel) {
-      kernels_.multiply_floats({rows, row_count, &piece, 1, reinterpret_cast<const char*>(data_ + c * panel_step_),
-                                4 * stride_, width_at(c), sums + c, sum_stride, false, nullptr});
-    }
-  }
-
- private:
-  int width_at(int64_t column) const { return static_cast<int>(std::min<int64_t>(kernels_.panel, count_ - column)); }
-
-  const Kernels& kernels_;
-  int64_t depth_, count_;
-  const float* data_;
-  int64_t stride_, panel_step_;
-};
-
-// Calls `body(matrix, first_row, last_row, thread)`, splitting matrices only as far as the threads need it.
-template <class Body> void share_matrices(Context& context, int64_t matrices, int64_t rows, int64_t row_cost,
-                                          const Body& body) {
-  const int64_t threads = context.team.size();
-  const int64_t wanted = matrices % threads == 0 || matrices > 8 * threads ? 1 : threads;
-  const int64_t splits = std::clamp<int64_t>(rows / 12, 1, wanted);
-  context.each(matrices * splits, std::min(row_cost, int64_t{1} << 14) * (rows / splits + 8),
-               [&](int64_t task, int thread) {
-                 body(task / splits, rows * (task % splits) / splits, rows * (task % splits + 1) / splits, thread);
-               });
-}
-
-Dims leading(const Tensor& x) { return x.shape.part(0, x.rank() - 2); }
-Tensor with_leading(const Tensor& x, const Dims& batch) {
-  return x.broadcast(batch + x.shape.part(x.rank() - 2, x.rank()));
-}
-
-Step matmul(const Settings&) {
-  return [](Context& context, Values& v) {
-    require(is_float(v[0].type) && v[1].type == v[0].type && v[0].rank() > 0 && v[1].rank() > 0, "two float tensors");
-    const Tensor left = v[0].rank() == 1 ? context.reshaped(v[0], {1, v[0].count()}) : v[0];
-    const Tensor right = v[1].rank() == 1 ? context.reshaped(v[1], {v[1].count(), 1}) : v[1];
-    require(left.shape[-1] == right.shape[-2], "rows as long as the columns");
-    const Dims batch = broadcast_shapes(leading(left), leading(right));
-    const Tensor a = with_leading(context.float_rows(left), batch), b = with_leading(context.floats(right), batch);
-    const int64_t rows = a.shape[-2], columns = b.shape[-1];
-    Dims shape = batch;
-    if (v[0].rank() > 1) shape.push(rows);
-    if (v[1].rank() > 1) shape.push(columns);
-    const Tensor y = context.allocate(v[0].type, shape);
-    if (y.count() == 0) return v.set(y);
-
-    const Kernels& kernels = context.kernels;
-    const int64_t panel = kernels.panel, panels = divide_up(columns, panel), depth = a.shape[-1];
-    const Scratch scratch = context.scratch(times(depth + kBand, panel));
-    share_matrices(
-        context, batch.product() * panels, rows, 4 * depth, [&](int64_t task, int64_t first, int64_t last, int thread) {
-          const int64_t matrix = task / panels, column = task % panels * panel,
-                        width = std::min(panel, columns - column);
-          float* sums = scratch.of(thread);
-          const Columns packed(kernels, b.sliced(b.rank() - 1, column, width), offset_of(matrix, batch, b.strides),
-                               sums + kBand * panel);
-          const Rows own{a.at(offset_of(matrix, batch, a.strides)), Type::f32, {rows}, {4 * a.strides[-2]}, {}, 0};
-          for (; first < last; first += kBand) {
-            const int count = static_cast<int>(std::min<int64_t>(kBand, last - first));
-            const char* starts[kBand];
-            own.locate(first, count, 0, starts);
-            packed.multiply(starts, count, sums, panel);
-            for (int r = 0; r < count; ++r)
-              kernels.narrow(sums + r * panel, width, y.type, y.at((matrix * rows + first + r) * columns + column));
-          }
-        });
-    v.set(y);
-  };
-}
 
 // How often each head of x appears once it is unsqueezed, expanded to `wide` and reshaped to `merged`.
 int64_t repeats(const Tensor& x, const Dims& wide, const Dims& merged) {
@@ -164,7 +65,7 @@ class Attention {
     Tensor y = context.allocate(type, {batch, heads, rows, width}, {0, 2, 1, 3});
 
     const Kernels& kernels = context.kernels;
-    const int64_t key_floats = Columns::floats_for(kernels, k), value_floats = Columns::floats_for(kernels, v);
+    const int64_t key_floats = DynamicB::floats_for(kernels, k), value_floats = DynamicB::floats_for(kernels, v);
     const int64_t score_stride = round_up(keys, 16) + 16, result_stride = round_up(width, 16);
     const Scratch scratch = context.scratch(key_floats + value_floats + kBand * (score_stride + result_stride));
     const int64_t row_cost = keys * (q.shape[3] + width) / 8;
@@ -173,8 +74,8 @@ class Attention {
                      const int64_t b = matrix / shared, h = matrix % shared;
                      float *space = scratch.of(thread), *scores = space + key_floats + value_floats,
                            *results = scores + kBand * score_stride;
-                     const Columns packed_keys(kernels, k, b * k.strides[0] + h * k.strides[1], space);
-                     const Columns packed_values(kernels, v, b * v.strides[0] + h * v.strides[1], space + key_floats);
+                     const DynamicB packed_keys(kernels, k, b * k.strides[0] + h * k.strides[1], space);
+                     const DynamicB packed_values(kernels, v, b * v.strides[0] + h * v.strides[1], space + key_floats);
                      const auto row_of = [&](const Tensor& x, int64_t i) {
                        return x.at(b * x.strides[0] + (h * group + i / rows) * x.strides[1] + i % rows * x.strides[2]);
                      };
@@ -205,8 +106,7 @@ class Attention {
   bool grouped_, zero_nan_;
 };
 
-const StepKind kinds[] = {{"matmul", matmul},
-                          {"attention", [](const Settings& settings) -> Step { return Attention(settings); }}};
+const StepKind kind{"attention", [](const Settings& settings) -> Step { return Attention(settings); }};
 
 }  // namespace
 }  // namespace sonnx

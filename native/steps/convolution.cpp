@@ -1,15 +1,15 @@
 // Convolutions, channels last. Once the input is padded, a window is a few contiguous stretches at fixed
 // offsets from its corner, so the product reads them where they lie and no patch is ever copied.
-#include "steps/patches.hpp"
+#include "steps/im2col.hpp"
 
 namespace sonnx {
 namespace {
 
 // The weights have a segment for each tap, or for each line of taps along the last axis.
 Step convolution(const Settings& settings) {
-  const Product product(settings);
+  const Gemm gemm(settings);
   const Window window(settings);
-  const Weights& packed = product.weights();
+  const Weights& packed = gemm.weights();
   const int64_t taps = window.kernel.product(), joined = packed.segments == taps ? 1 : window.kernel[-1];
   const bool depthwise = packed.kind == Weights::Kind::depthwise;
   require(packed.kind != Weights::Kind::narrow && !window.ceil, "a convolution of floats or integers");
@@ -18,26 +18,26 @@ Step convolution(const Settings& settings) {
   const int64_t channels = depthwise ? packed.columns : packed.groups * packed.length / joined;
 
   return [=](Context& context, Values& v) {
-    const Weights& w = product.weights();
+    const Weights& w = gemm.weights();
     const Window::Fit fit = window.fit(v[0]);
     require(v[0].shape[1] == channels, "as many channels as the weights have");
     const Dims order = window.channels_last();
     const bool reads_past = w.kind == Weights::Kind::integers && w.length % 4 != 0;
-    const int fill = is_byte(v[0].type) ? Product::zero_of(v) : 0;
-    const Tensor given = product.as_operand(context, v[0]).permuted(order);
-    const Tensor x = product.for_kernel(context, padded(context, given, fit, fill, reads_past));
+    const int fill = is_byte(v[0].type) ? Gemm::zero_of(v) : 0;
+    const Tensor given = gemm.as_operand(context, v[0]).permuted(order);
+    const Tensor x = gemm.for_kernel(context, padded(context, given, fit, fill, reads_past));
 
-    const Rows rows = patches_of(x, window, fit, joined, w.groups);
-    v.set(product(context, v, rows, Dims{x.shape[0], w.all_columns()} + fit.output, order));
+    const Rows rows = im2col(x, window, fit, joined, w.groups);
+    v.set(gemm(context, v, rows, Dims{x.shape[0], w.all_columns()} + fit.output, order));
   };
 }
 
 // Every input pixel is multiplied into one contribution for each tap, and each output pixel sums those that
 // land on it. Weights are [groups, 1, channels, taps * outputs]; "extra" is added to the output's size.
 Step transposed_convolution(const Settings& settings) {
-  const Product product(settings);
+  const Gemm gemm(settings);
   const Window window(settings);
-  const Weights& packed = product.weights();
+  const Weights& packed = gemm.weights();
   const int64_t taps = window.kernel.product(), outputs = packed.columns / taps;
   const Dims extra = settings.integers("extra");
   require(packed.kind == Weights::Kind::floats && packed.segments == 1 && outputs * taps == packed.columns,
@@ -46,10 +46,10 @@ Step transposed_convolution(const Settings& settings) {
   const char* bias = by_column(settings, "output_bias", Type::f32, packed.groups * outputs);
 
   return [=](Context& context, Values& v) {
-    const Weights& w = product.weights();
+    const Weights& w = gemm.weights();
     require(v.size() == 1 && v[0].rank() == window.rank + 2 && v[0].shape[1] == w.groups * w.length && v[0].count() > 0,
             "an input with the weights' channels and the window's axes");
-    const Tensor x = context.dense(product.as_operand(context, v[0]).permuted(window.channels_last()));
+    const Tensor x = context.dense(gemm.as_operand(context, v[0]).permuted(window.channels_last()));
     const Dims input = x.shape.part(1, window.rank + 1);
     Dims output;
     for (int i = 0; i < window.rank; ++i) {
@@ -58,10 +58,10 @@ Step transposed_convolution(const Settings& settings) {
     }
     const Tensor y = context.allocate(Type::f32, Dims{x.shape[0], w.groups * outputs} + output, window.channels_last());
     const Rows rows{x.data, x.type, {x.count() / x.shape[-1]}, {4 * x.shape[-1]}, {0}, 4 * w.length};
-    const Tensor parts = product(context, v, rows, rows.shape + Dims{w.all_columns()}, {0, 1});
+    const Tensor parts = gemm(context, v, rows, rows.shape + Dims{w.all_columns()}, {0, 1});
 
     const int64_t pixels = output.product(), room = taps + 16;
-    std::vector<const char*> lists(context.team.size() * room);
+    std::vector<const char*> lists(context.pool.size() * room);
     context.each(x.shape[0] * pixels, w.groups * outputs * taps, [&](int64_t pixel, int thread) {
       const char** list = lists.data() + thread * room;
       int64_t count = 1, pixel_stride = w.all_columns(), tap_stride = outputs;
@@ -78,8 +78,8 @@ Step transposed_convolution(const Settings& settings) {
       }
       for (int64_t group = 0; group < w.groups; ++group) {
         list[count] = bias ? bias + 4 * group * outputs : nullptr;
-        context.kernels.pool_mean(list, count + (bias != nullptr), Type::f32, outputs, 1,
-                                  y.at((pixel * w.groups + group) * outputs));
+        context.kernels.sum_vectors(list, count + (bias != nullptr), Type::f32, outputs, 1,
+                                    y.at((pixel * w.groups + group) * outputs));
         for (int64_t t = 0; t < count; ++t) list[t] += 4 * w.columns;
       }
     });

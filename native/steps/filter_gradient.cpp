@@ -1,13 +1,13 @@
 // The gradient of a convolution's filters: each is the sum of all patches, weighted by its output's gradient.
 // The pixels are summed in parts that depend on the shapes alone, so any number of threads gives the same bits.
-#include "steps/patches.hpp"
+#include "steps/im2col.hpp"
 
 namespace sonnx {
 namespace {
 
 // A task multiplies a chunk of pixels at a time. These keep its operands and its sums in the second-level cache.
 constexpr int64_t kChunk = 256, kMostFilters = 96, kMostColumns = 640;
-constexpr int64_t kTurnedStride = kChunk + 16;  // so that rows fall in different cache sets
+constexpr int64_t kTransposedStride = kChunk + 16;  // so that rows fall in different cache sets
 constexpr int64_t kEnoughTasks = 24;
 
 class FilterGradient {
@@ -31,8 +31,8 @@ class FilterGradient {
     const int64_t panels = segments_ * divide_up(width_, kernels_.panel);
     const int64_t slices = divide_up(segments_ * width_, kMostColumns), tasks = groups_ * blocks * slices;
     cut_parts(tasks, times(filters_, segments_ * width_));
-    const Scratch scratch = context_.scratch(kMostFilters * kTurnedStride + kChunk * kernels_.panel);
-    context_.team.run(parts_ * tasks, [&](int64_t task, int thread) {
+    const Scratch scratch = context_.scratch(kMostFilters * kTransposedStride + kChunk * kernels_.panel);
+    context_.pool.run(parts_ * tasks, [&](int64_t task, int thread) {
       const int64_t slice = task % slices, block = task / slices % blocks, group = task % tasks / (slices * blocks);
       const Range filters = share(each, block, blocks, group * each);
       multiply(task / tasks, group, filters, share(panels, slice, slices), scratch.of(thread));
@@ -43,7 +43,7 @@ class FilterGradient {
   // For filters of one channel each, into [channel, tap].
   void depthwise(const Tensor& y) {
     cut_parts(1, times(segments_, filters_));
-    context_.team.run(parts_, [&](int64_t part, int) {
+    context_.pool.run(parts_, [&](int64_t part, int) {
       float* sums = sums_.as<float>() + part * part_size_;
       std::fill_n(sums, part_size_, 0);
       each_line(share(pixels_, part, parts_), 0, [&](int64_t pixel, int64_t count, const char* start) {
@@ -84,25 +84,25 @@ class FilterGradient {
     }
   }
 
-  void multiply(int64_t part, int64_t group, Range filters, Range panels, float* turned) const {
+  void multiply(int64_t part, int64_t group, Range filters, Range panels, float* transposed) const {
     struct Line {
       const char* start;
       int64_t count;
     };
     const int height = static_cast<int>(filters.last - filters.first);
     const int64_t panel = kernels_.panel, per_segment = divide_up(width_, panel), stride = segments_ * width_;
-    float* packed = turned + kMostFilters * kTurnedStride;
+    float* packed = transposed + kMostFilters * kTransposedStride;
     float* sums = sums_.as<float>() + part * part_size_ + filters.first * stride;
     const char* rows[kMostFilters];
-    for (int r = 0; r < height; ++r) rows[r] = reinterpret_cast<const char*>(turned + r * kTurnedStride);
+    for (int r = 0; r < height; ++r) rows[r] = reinterpret_cast<const char*>(transposed + r * kTransposedStride);
 
     const Range own = share(pixels_, part, parts_);
     const int64_t chunks = divide_up(own.last - own.first, kChunk);
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       const Range pixels = share(own.last - own.first, chunk, chunks, own.first);
-      const Piece depth{0, pixels.last - pixels.first};
-      kernels_.pack_columns(dy_ + pixels.first * filters_ + filters.first, height, static_cast<int>(depth.words), 1,
-                            filters_, turned, kTurnedStride);
+      const KSegment k_size{0, pixels.last - pixels.first};
+      kernels_.pack_columns(dy_ + pixels.first * filters_ + filters.first, height, static_cast<int>(k_size.words), 1,
+                            filters_, transposed, kTransposedStride);
       Line lines[kChunk], *end = lines;
       each_line(pixels, group, [&](int64_t, int64_t count, const char* start) { *end++ = {start, count}; });
       for (int64_t p = panels.first; p < panels.last; ++p) {
@@ -113,8 +113,8 @@ class FilterGradient {
           kernels_.pack_columns(reinterpret_cast<const float*>(line->start + patches_.segments[segment]) + column,
                                 line->count, columns, patches_.strides[-1] / 4, 1, to, columns);
         }
-        kernels_.multiply_floats({rows, height, &depth, 1, reinterpret_cast<const char*>(packed), int64_t{4} * columns,
-                                  columns, sums + segment * width_ + column, stride, chunk > 0, nullptr});
+        kernels_.gemm_f32({rows, height, &k_size, 1, reinterpret_cast<const char*>(packed), int64_t{4} * columns,
+                           columns, sums + segment * width_ + column, stride, chunk > 0, nullptr});
       }
     }
   }
@@ -122,7 +122,7 @@ class FilterGradient {
   void add_parts(int64_t first, int64_t count, float* to) const {
     const char* parts[kEnoughTasks];
     for (int64_t part = 0; part < parts_; ++part) parts[part] = sums_.at(part * part_size_ + first);
-    kernels_.pool_mean(parts, parts_, Type::f32, count, 1, reinterpret_cast<char*>(to));
+    kernels_.sum_vectors(parts, parts_, Type::f32, count, 1, reinterpret_cast<char*>(to));
   }
 
   void gather_filters(const Tensor& y) const {
@@ -167,7 +167,7 @@ Step filter_gradient(const Settings& settings) {
     const Tensor x = padded(context, v[0].permuted(window.channels_last()), fit, 0, reads_past);
     const Tensor dy = context.dense(v[1].permuted(window.channels_last()));
     const Tensor y = context.allocate(Type::f32, Dims{filters, channels} + window.kernel);
-    const Rows patches = patches_of(x, window, fit, joined, groups);
+    const Rows patches = im2col(x, window, fit, joined, groups);
     FilterGradient gradient(context, patches, dy, groups, length);
     depthwise ? gradient.depthwise(y) : gradient.dense(y);
     v.set(y);

@@ -1,7 +1,7 @@
 // A matrix product with constant weights.
 #include <cstring>
 
-#include "steps/product.hpp"
+#include "gemm/gemm.hpp"
 
 namespace sonnx {
 namespace {
@@ -18,21 +18,21 @@ Tensor whole_rows(Context& context, const Tensor& x, int64_t padded) {
 }
 
 Step linear(const Settings& settings) {
-  const Product product(settings);
-  const Weights& packed = product.weights();
+  const Gemm gemm(settings);
+  const Weights& packed = gemm.weights();
   require(packed.groups == 1 && packed.segments == 1 && packed.kind != Weights::Kind::depthwise, "one matrix");
-  return [product, gemm = settings.integer("matrix") != 0, transposed = settings.integer("transposed") != 0](
+  return [gemm, is_matrix = settings.integer("matrix") != 0, transposed = settings.integer("transposed") != 0](
              Context& context, Values& v) {
-    const Weights& w = product.weights();
-    require(gemm ? v[0].rank() == 2 : v[0].rank() > 0, "a matrix");
+    const Weights& w = gemm.weights();
+    require(is_matrix ? v[0].rank() == 2 : v[0].rank() > 0, "a matrix");
     const Tensor given = transposed ? v[0].permuted({1, 0}) : v[0];
     require(given.shape[-1] == w.length, "rows as long as the weights' columns");
     const int64_t padded = w.kind == Weights::Kind::integers ? 4 * w.words : w.words;
-    const Tensor x = product.for_kernel(context, whole_rows(context, product.as_operand(context, given), padded));
+    const Tensor x = gemm.for_kernel(context, whole_rows(context, gemm.as_operand(context, given), padded));
     const int leading = x.rank() - 1;
     Rows rows{x.data, x.type, x.shape.part(0, leading), x.strides.part(0, leading), {0}, 0};
     for (int64_t& stride : rows.strides) stride *= size_of(x.type);
-    v.set(product(context, v, rows, rows.shape + Dims{w.columns}, Dims::counting(x.rank())));
+    v.set(gemm(context, v, rows, rows.shape + Dims{w.columns}, Dims::counting(x.rank())));
   };
 }
 

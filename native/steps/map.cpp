@@ -38,14 +38,14 @@ class Map {
     for (int i = inputs_ - 1; i >= 0; --i) {
       if (v[i].shape == shape) order = v[i].memory_order();
     }
-    // One of another layout is turned whole, which is quicker than gathering it.
-    std::vector<Tensor> turned;
+    // One of another layout is transposed whole, which is quicker than gathering it.
+    std::vector<Tensor> transposed;
     const Tensor* inputs[kMostInputs] = {};
     for (int i = 0; i < inputs_; ++i) {
       inputs[i] = &v[i];
       if (shape.size() > 1 && v[i].shape == shape && shape[order[-1]] > 1 && v[i].strides[order[-1]] > 1) {
-        turned.reserve(inputs_);
-        inputs[i] = &turned.emplace_back(context.allocate(v[i].type, shape, order));
+        transposed.reserve(inputs_);
+        inputs[i] = &transposed.emplace_back(context.allocate(v[i].type, shape, order));
         context.copy(v[i], *inputs[i]);
       }
       strides[i] = inputs[i]->broadcast(shape).strides;

@@ -35,7 +35,7 @@ Step pool(const Settings& settings) {
       return count_padding ? std::min(window.kernel[i], divide_up(reach, window.dilations[i])) : 1;
     };
     const int64_t width = fit.output[-1], lines = pixels / width;
-    std::vector<const char*> lists(2 * room * context.team.size());
+    std::vector<const char*> lists(2 * room * context.pool.size());
     context.each(x.shape[0] * lines, times(width * channels, taps), [&](int64_t line, int thread) {
       const char **outer = lists.data() + 2 * room * thread, **list = outer + room;
       int64_t outer_count = 1, outer_padded = 1;
@@ -49,8 +49,8 @@ Step pool(const Settings& settings) {
         const int64_t padded = outer_padded * add_axis(list, count, window.rank - 1, position);
         char* to = y.at((line * width + position) * channels);
         if (average) {
-          context.kernels.pool_mean(list, count, x.type, channels, static_cast<float>(count_padding ? padded : count),
-                                    to);
+          context.kernels.sum_vectors(list, count, x.type, channels, static_cast<float>(count_padding ? padded : count),
+                                      to);
         } else {
           context.kernels.pool_max(list, count, x.type, channels, to);
         }
@@ -71,7 +71,7 @@ Step pool_max_gradient(const Settings& settings) {
     const Tensor dx = context.allocate(Type::f32, v[0].shape, order);
     const int64_t channels = x.shape[-1], pixels = fit.output.product(), size = x.shape.part(1, x.rank()).product();
     const int64_t room = window.kernel.product() + 16;
-    std::vector<const char*> lists(room * context.team.size());
+    std::vector<const char*> lists(room * context.pool.size());
     context.each(x.shape[0], 4 * size, [&](int64_t image, int thread) {
       const char** list = lists.data() + room * thread;
       std::fill_n(dx.as<float>() + image * size, size, 0);

@@ -3,7 +3,7 @@
 
 #include "runtime/step.hpp"
 #include "runtime/tiling.hpp"
-#include "steps/ends.hpp"
+#include "steps/min_max.hpp"
 
 namespace sonnx {
 namespace {
@@ -75,7 +75,7 @@ Step rotate(const Settings& settings) {
 Reduction reduction_named(const std::string& name) {
   if (name == "sum" || name == "mean") return Reduction::sum;
   require(name == "max" || name == "min" || name == "peak", "sum, mean, max, min or peak");
-  if (name == "peak") return Reduction::peak;
+  if (name == "peak") return Reduction::absmax;
   return name == "max" ? Reduction::max : Reduction::min;
 }
 
@@ -87,11 +87,11 @@ void sum_columns(Context& context, const Tensor& x, int reduced, float divisor, 
   const int64_t count = inner.product(), width = x.shape[last];
   std::vector<int64_t> offsets(count);
   for (int64_t i = 0; i < count; ++i) offsets[i] = offset_of(i, inner, x.strides.part(last + 1, x.rank()));
-  std::vector<const char*> taps(context.team.size() * count);
+  std::vector<const char*> taps(context.pool.size() * count);
   context.each(outer.product(), count * width, [&](int64_t o, int thread) {
     const char** own = taps.data() + thread * count;
     for (int64_t i = 0, first = offset_of(o, outer, x.strides); i < count; ++i) own[i] = x.at(first + offsets[i]);
-    context.kernels.pool_mean(own, count, Type::f32, width, divisor, y.at(o * width));
+    context.kernels.sum_vectors(own, count, Type::f32, width, divisor, y.at(o * width));
   });
 }
 
@@ -132,7 +132,7 @@ Step byte_range(const Settings&) {
   return [](Context& context, Values& v) {
     const Tensor x = context.dense(v[0].permuted(v[0].memory_order()));
     require(x.type == Type::f32, "float32");
-    const auto [least, greatest] = ends_of(context, x);
+    const auto [least, greatest] = min_max_of(context, x);
     const Tensor scale = context.allocate(Type::f32, {}), zero = context.allocate(Type::u8, {});
     const float low = std::min(least, 0.0F), step = *scale.as<float>() = (std::max(greatest, 0.0F) - low) / 255;
     require(std::isnormal(step), "values that are finite and not all 0");

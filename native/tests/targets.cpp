@@ -1,6 +1,6 @@
 // Holds every instruction set to the scalar one, which the Python tests hold to the operators' definitions.
 // It needs no Python, so it also runs under an emulator.
-#include "runtime/targets.hpp"
+#include "platform/targets.hpp"
 
 #include <cmath>
 #include <cstdio>
@@ -101,11 +101,11 @@ class Checks {
       return std::memcmp(actual.data, expected.data, expected.count() * size_of(expected.type)) == 0;
     const Tensor a = context_.floats(actual), b = context_.floats(expected);
     const float *got = a.as<float>(), *wanted = b.as<float>();
-    float peak = 0;
+    float absmax = 0;
     for (int64_t i = 0; i < b.count(); ++i)
-      peak = std::isfinite(wanted[i]) ? std::max(peak, std::fabs(wanted[i])) : peak;
+      absmax = std::isfinite(wanted[i]) ? std::max(absmax, std::fabs(wanted[i])) : absmax;
     return std::equal(got, got + a.count(), wanted, [&](float x, float y) {
-      return x == y || (std::isnan(x) && std::isnan(y)) || std::fabs(x - y) <= tolerance * peak;
+      return x == y || (std::isnan(x) && std::isnan(y)) || std::fabs(x - y) <= tolerance * absmax;
     });
   }
 
@@ -116,7 +116,7 @@ class Checks {
 
 constexpr float kRounding = 4e-6F;
 
-void check_products(Checks& check) {
+void check_gemm(Checks& check) {
   const Tensor one = check.list({1}), offset = check.random(Type::i32, {70}, 0x01);
   for (const int64_t rows : {1, 29}) {
     const Tensor x = check.random(Type::f32, {rows, 96});
@@ -132,7 +132,7 @@ void check_products(Checks& check) {
         check("linear", {{"kind", "narrow"}, {"weight_type", rounded}}, narrow, {x}, kRounding);
       }
       narrow["round_rows"] = one;
-      if (rows == 1 && !available_targets().back().rounds_one_row) continue;
+      if (rows == 1 && !available_targets().back().quantizes_one_row) continue;
       if (type == Type::e2m1 || type == Type::i4 || type == Type::u4)
         check("linear", {{"kind", "narrow"}}, narrow, {x}, kRounding);
     }
@@ -212,7 +212,7 @@ void check_packing(Checks& check) {
 
 int main() {
   sonnx::Checks check;
-  sonnx::check_products(check);
+  sonnx::check_gemm(check);
   sonnx::check_elementwise(check);
   sonnx::check_rows(check);
   sonnx::check_gradients(check);

@@ -1,7 +1,7 @@
-// The windows of a convolution as the rows of a matrix, read where they lie.
+// im2col without the copy: the windows of a convolution as the rows of a matrix, read where they lie.
 #pragma once
 
-#include "steps/product.hpp"
+#include "gemm/gemm.hpp"
 #include "steps/window.hpp"
 
 namespace sonnx {
@@ -10,6 +10,6 @@ namespace sonnx {
 Tensor padded(Context& context, const Tensor& x, const Window::Fit& fit, int fill, bool needs_slack);
 
 // Of an `x` that is padded. A segment covers `joined` taps that lie side by side.
-Rows patches_of(const Tensor& x, const Window& window, const Window::Fit& fit, int64_t joined, int64_t groups);
+Rows im2col(const Tensor& x, const Window& window, const Window::Fit& fit, int64_t joined, int64_t groups);
 
 }  // namespace sonnx

@@ -1,4 +1,4 @@
-// Reading the blocks of a narrow panel. See `Encoding`.
+// Reading the blocks of a narrow panel. See `BlockFormat`.
 #pragma once
 
 #include "kernels/kernels.hpp"
@@ -20,20 +20,20 @@ struct Block {
   F32 scale[kVectors], zero[kVectors];
   const char* codes;
 
-  SONNX_INLINE Block(const Encoding& encoding, const float* factors, const char* at) {
-    if (encoding.scales == Type::e4m3) {
+  SONNX_INLINE Block(const BlockFormat& format, const float* factors, const char* at) {
+    if (format.scales == Type::e4m3) {
       fetch_ahead<kPanel>(at);
       unroll<kVectors>(SONNX_EACH(v) { scale[v] = load_e4m3(at + v * kLanes) * load(factors + v * kLanes); });
       at += kPanel;
-    } else if (encoding.scales == Type::f32) {
+    } else if (format.scales == Type::f32) {
       fetch_ahead<4 * kPanel>(at);
       unroll<kVectors>(SONNX_EACH(v) { scale[v] = load(at + v * sizeof(F32)); });
       at += kVectors * sizeof(F32);
     } else {
       unroll<kVectors>(SONNX_EACH(v) { scale[v] = splat(1.0F); });
     }
-    unroll<kVectors>(SONNX_EACH(v) { zero[v] = encoding.zero_points ? to_float(load_i8(at + v * kLanes)) : F32{}; });
-    codes = at + (encoding.zero_points ? kPanel : 0);
+    unroll<kVectors>(SONNX_EACH(v) { zero[v] = format.zero_points ? to_float(load_i8(at + v * kLanes)) : F32{}; });
+    codes = at + (format.zero_points ? kPanel : 0);
   }
 };
 

@@ -1,4 +1,4 @@
-// The threads that one call may use. Workers are shared by the process, spin briefly between jobs and then
+// The thread pool, as one call sees it. Workers are shared by the process, spin briefly between jobs and then
 // sleep. A call that finds them taken works alone, and a forked child starts its own.
 #pragma once
 
@@ -6,19 +6,19 @@
 
 namespace sonnx {
 
-class Pool;
+class Workers;
 
-class Team {
+class ThreadPool {
  public:
   static constexpr int kMostThreads = 256;
 
-  explicit Team(int threads) : wanted_(threads) {}
-  Team(const Team&) = delete;
-  Team& operator=(const Team&) = delete;
-  ~Team() { dismiss(); }
+  explicit ThreadPool(int threads) : wanted_(threads) {}
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+  ~ThreadPool() { release(); }
 
   // Lets other calls have the workers until there is more to share.
-  void dismiss();
+  void release();
 
   // An upper bound on the `thread` that a task is given.
   int size() const { return wanted_; }
@@ -26,7 +26,7 @@ class Team {
   // Calls `task(index, thread)` for every index below `count`. Each thread starts on a contiguous share, so
   // that it tends to meet the data it wrote in the step before. Tasks must not throw.
   template <class Task> void run(int64_t count, const Task& task) {
-    if (count > 1 && gather()) {
+    if (count > 1 && acquire()) {
       return share(count, &task,
                    [](const void* f, int64_t i, int thread) { (*static_cast<const Task*>(f))(i, thread); });
     }
@@ -36,12 +36,12 @@ class Team {
   using Call = void (*)(const void*, int64_t, int);
 
  private:
-  bool gather();
+  bool acquire();
   void share(int64_t count, const void* task, Call call);
 
   int wanted_;
   int present_ = 0;  // 0 until there is work to share
-  Pool* pool_ = nullptr;
+  Workers* workers_ = nullptr;
 };
 
 }  // namespace sonnx

@@ -28,14 +28,14 @@ struct Weights {
   int64_t panel_bytes = 0;
   char* data = nullptr;
   const int32_t *column_total = nullptr, *weight_zero = nullptr;
-  const uint32_t* column_excess = nullptr;  // see `start_of_sums`
-  Encoding encoding{};
+  const uint32_t* column_excess = nullptr;  // see `row_correction`
+  BlockFormat format{};
   const float* factors = nullptr;
 
  private:
   void pack_floats(const Settings& settings, const Tensor& given);
   void pack_integers(const Settings& settings, const Tensor& given);
-  void pack_narrow(const Settings& settings, const Tensor& given);
+  void pack_blocks(const Settings& settings, const Tensor& given);
 };
 
 // A stored copy of a setting with one entry for each column, padded to a whole panel; null if it is absent.

@@ -1,14 +1,14 @@
-// Cuts a product into tasks for the threads, and each task into chunks for the caches.
+// The GEMM driver. It cuts a GEMM into tasks for the threads, and K into chunks for the caches.
 #include <numeric>
 
-#include "steps/product.hpp"
+#include "gemm/gemm.hpp"
 
 namespace sonnx {
 namespace {
 
 using Kind = Weights::Kind;
 
-// Rows between two calls of `finish`, whose sums are then still in the first-level cache.
+// Rows between two calls of `epilogue`, whose sums are then still in the first-level cache.
 constexpr int kBand = 24;
 constexpr int kMostRows = 12 * kBand, kUsualRows = 4 * kBand;
 // Of packed weights at a time: they should outlast a pass over the rows in the second-level cache.
@@ -20,33 +20,33 @@ constexpr int kFewRows = 2;
 constexpr int64_t kSmallestTask = 512;
 
 struct Chunk {
-  int first_piece, piece_count;
+  int first_segment, segment_count;
   int64_t first_word, words;
 };
 
-class Multiplication {
+class GemmDriver {
  public:
-  Multiplication(Context& context, const Weights& weights, const Rows& rows, int32_t zero, const Finish& finish)
+  GemmDriver(Context& context, const Weights& weights, const Rows& rows, int32_t zero, const Epilogue& epilogue)
       : context_(context),
         kernels_(context.kernels),
         w_(weights),
         rows_(rows),
-        finish_(finish),
+        epilogue_(epilogue),
         zero_(zero),
         row_count_(rows.shape.product()),
         panel_count_(weights.groups * weights.panels) {}
 
-  void run(bool round_rows) {
-    round_rows &= row_count_ > 1 || kernels_.rounds_one_row;
-    if (round_rows) round_all_rows();
-    const bool direct = round_rows || (w_.kind == Kind::narrow && row_count_ <= kFewRows);
+  void run(bool quantize_rows) {
+    quantize_rows &= row_count_ > 1 || kernels_.quantizes_one_row;
+    if (quantize_rows) quantize_all_rows();
+    const bool direct = quantize_rows || (w_.kind == Kind::narrow && row_count_ <= kFewRows);
     if (!direct) cut_chunks();
     if (w_.column_excess) find_starts();
 
     // A thread keeps to its own rows if they are the larger operand, and otherwise to its own panels.
-    const int64_t threads = context_.team.size(), depth = w_.segments * w_.words;
+    const int64_t threads = context_.pool.size(), k_size = w_.segments * w_.words;
     const bool by_rows = row_count_ >= w_.all_columns() || panel_count_ < threads;
-    const int64_t worth = std::max<int64_t>(1, row_count_ * depth / kSmallestTask * panel_count_);
+    const int64_t worth = std::max<int64_t>(1, row_count_ * k_size / kSmallestTask * panel_count_);
     int64_t blocks = divide_up(row_count_, by_rows ? kUsualRows : kMostRows);
     if (by_rows && worth > 1) blocks = round_up(blocks, threads);
     const int64_t height = round_up(divide_up(row_count_, blocks), w_.column_excess ? 4 : 6);
@@ -55,14 +55,14 @@ class Multiplication {
 
     const int64_t decoded = w_.kind == Kind::narrow && !direct ? chunks_[0].words * w_.width : 0;
     const Scratch scratch = context_.scratch(height * kernels_.panel + decoded);
-    context_.team.run(blocks * slices, [&](int64_t task, int thread) {
+    context_.pool.run(blocks * slices, [&](int64_t task, int thread) {
       const int64_t first = (by_rows ? task / slices : task % blocks) * height,
                     slice = by_rows ? task % slices : task / blocks;
       Block block;
       block.first = first;
       block.count = static_cast<int>(std::min(height, row_count_ - first));
-      block.sums = scratch.of(thread);
-      block.decoded = block.sums + height * kernels_.panel;
+      block.acc = scratch.of(thread);
+      block.decoded = block.acc + height * kernels_.panel;
       const int64_t begin = panel_count_ * slice / slices, end = panel_count_ * (slice + 1) / slices;
       for (int64_t p = begin; p < end; ++p) {
         if (p == begin || p % w_.panels == 0) locate(block, p / w_.panels);
@@ -75,23 +75,23 @@ class Multiplication {
   struct Block {
     int64_t first;
     int count;
-    float *sums, *decoded;
+    float *acc, *decoded;
     const char* rows[kMostRows];
     int32_t totals[kMostRows];
   };
 
   void cut_chunks() {
-    const int64_t depth = w_.segments * w_.words, word_bytes = 4 * w_.width;
-    int64_t most = divide_up(depth, divide_up(depth * word_bytes, kChunkBytes));
-    if (w_.kind == Kind::narrow) most = std::max<int64_t>(kDecodedBytes / word_bytes, w_.encoding.block);
-    if (w_.kind == Kind::depthwise) most = depth;
+    const int64_t k_size = w_.segments * w_.words, word_bytes = 4 * w_.width;
+    int64_t most = divide_up(k_size, divide_up(k_size * word_bytes, kChunkBytes));
+    if (w_.kind == Kind::narrow) most = std::max<int64_t>(kDecodedBytes / word_bytes, w_.format.block);
+    if (w_.kind == Kind::depthwise) most = k_size;
     int64_t done = 0;
     for (const int64_t offset : rows_.segments) {
       for (int64_t at = 0; at < w_.words;) {
-        if (done % most == 0) chunks_.push_back({static_cast<int>(pieces_.size()), 0, done, 0});
+        if (done % most == 0) chunks_.push_back({static_cast<int>(k_segments_.size()), 0, done, 0});
         const int64_t words = std::min(w_.words - at, most - done % most);
-        pieces_.push_back({offset + (rows_.type == Type::u16 ? 8 : 4) * at, words});
-        ++chunks_.back().piece_count;
+        k_segments_.push_back({offset + (rows_.type == Type::u16 ? 8 : 4) * at, words});
+        ++chunks_.back().segment_count;
         chunks_.back().words += words;
         at += words;
         done += words;
@@ -109,26 +109,26 @@ class Multiplication {
       rows_.locate(first, count, group, rows);
       int32_t* starts = starts_.as<int32_t>() + group * row_count_ + first;
       for (int r = 0; r < count; ++r)
-        starts[r] = kernels_.start_of_sums(rows[r], pieces_.data(), static_cast<int>(pieces_.size()));
+        starts[r] = kernels_.row_correction(rows[r], k_segments_.data(), static_cast<int>(k_segments_.size()));
     });
   }
 
-  void round_all_rows() {
-    const int64_t blocks = w_.words / w_.encoding.block;
-    rounded_memory_ = context_.allocate(Type::u8, {row_count_, w_.words + 8 * blocks});
-    rounded_.scales = rounded_memory_.as<float>();
-    rounded_.starts = rounded_memory_.as<int32_t>() + row_count_ * blocks;
-    rounded_.codes = rounded_memory_.as<int8_t>() + row_count_ * blocks * 8;
+  void quantize_all_rows() {
+    const int64_t blocks = w_.words / w_.format.block;
+    quantized_memory_ = context_.allocate(Type::u8, {row_count_, w_.words + 8 * blocks});
+    quantized_.scales = quantized_memory_.as<float>();
+    quantized_.starts = quantized_memory_.as<int32_t>() + row_count_ * blocks;
+    quantized_.codes = quantized_memory_.as<int8_t>() + row_count_ * blocks * 8;
     context_.each(row_count_, 4 * w_.words, [&](int64_t r, int) {
       const char* row = nullptr;
       rows_.locate(r, 1, 0, &row);
-      kernels_.round_row(reinterpret_cast<const float*>(row), blocks, w_.encoding.block, rounded_from(r));
+      kernels_.quantize_row(reinterpret_cast<const float*>(row), blocks, w_.format.block, quantized_from(r));
     });
   }
 
-  RoundedRows rounded_from(int64_t row) const {
-    const int64_t block = row * (w_.words / w_.encoding.block);
-    return {rounded_.codes + row * w_.words, rounded_.scales + block, rounded_.starts + block};
+  QuantizedRows quantized_from(int64_t row) const {
+    const int64_t block = row * (w_.words / w_.format.block);
+    return {quantized_.codes + row * w_.words, quantized_.scales + block, quantized_.starts + block};
   }
 
   void locate(Block& block, int64_t group) const {
@@ -147,24 +147,24 @@ class Multiplication {
     return static_cast<int>(std::min(w_.width, w_.columns - panel % w_.panels * w_.width));
   }
 
-  NarrowPanel narrow(int64_t panel, int64_t first_word, int64_t words) const {
-    const Encoding& e = w_.encoding;
+  BlockPanel narrow(int64_t panel, int64_t first_word, int64_t words) const {
+    const BlockFormat& e = w_.format;
     const float* factors = w_.factors ? w_.factors + panel * w_.width : nullptr;
     return {&e, w_.panel(panel) + first_word / e.block * e.block_bytes, words / e.block, factors};
   }
 
-  void finish(const Block& block, int64_t panel, int first, int count, const float* sums) const {
+  void epilogue(const Block& block, int64_t panel, int first, int count, const float* acc) const {
     const int64_t column = panel / w_.panels * w_.columns + panel % w_.panels * w_.width;
-    kernels_.finish(finish_, {sums, block.totals + first, block.first + first, column, count, columns_of(panel)});
+    kernels_.epilogue(epilogue_, {acc, block.totals + first, block.first + first, column, count, columns_of(panel)});
   }
 
   void multiply_direct(const Block& block, int64_t panel) const {
-    const NarrowPanel weights = narrow(panel, 0, w_.words);
-    if (rounded_.codes) kernels_.multiply_rounded(weights, rounded_from(block.first), block.count, block.sums);
-    for (int r = 0; r < block.count && !rounded_.codes; ++r) {
-      kernels_.multiply_narrow(weights, reinterpret_cast<const float*>(block.rows[r]), block.sums + r * w_.width);
+    const BlockPanel weights = narrow(panel, 0, w_.words);
+    if (quantized_.codes) kernels_.gemm_w4a8(weights, quantized_from(block.first), block.count, block.acc);
+    for (int r = 0; r < block.count && !quantized_.codes; ++r) {
+      kernels_.gemv(weights, reinterpret_cast<const float*>(block.rows[r]), block.acc + r * w_.width);
     }
-    finish(block, panel, 0, block.count, block.sums);
+    epilogue(block, panel, 0, block.count, block.acc);
   }
 
   void multiply_chunks(const Block& block, int64_t panel) const {
@@ -173,7 +173,7 @@ class Multiplication {
       // What follows a chunk in the store is the next chunk, panel or layer.
       const char *weights = reinterpret_cast<const char*>(block.decoded), *following = nullptr;
       if (w_.kind == Kind::narrow) {
-        kernels_.decode(narrow(panel, chunk.first_word, chunk.words), block.decoded);
+        kernels_.dequantize_panel(narrow(panel, chunk.first_word, chunk.words), block.decoded);
         following = narrow(panel, chunk.first_word + chunk.words, 0).blocks;
       } else {
         weights = w_.panel(panel) + chunk.first_word * word_bytes;
@@ -184,19 +184,19 @@ class Multiplication {
         following = nullptr;
       for (int first = 0, count = 0; first < block.count; first += count) {
         count = block.count - first < kBand + 6 ? block.count - first : kBand;
-        float* sums = block.sums + (chunks_.size() > 1 ? first * stride : 0);
+        float* acc = block.acc + (chunks_.size() > 1 ? first * stride : 0);
         const char* upcoming = first == 0 ? following : nullptr;
         const int64_t row = panel / w_.panels * row_count_ + block.first + first;
-        const Tile tile{block.rows + first,   count,    &pieces_[chunk.first_piece],
-                        chunk.piece_count,    weights,  word_bytes,
-                        columns_of(panel),    sums,     stride,
+        const Tile tile{block.rows + first,   count,    &k_segments_[chunk.first_segment],
+                        chunk.segment_count,  weights,  word_bytes,
+                        columns_of(panel),    acc,      stride,
                         chunk.first_word > 0, upcoming, starts_.data ? starts_.as<int32_t>() + row : nullptr};
         if (w_.kind == Kind::depthwise) {
           multiply_depthwise(tile, panel);
         } else {
-          (w_.kind == Kind::integers ? kernels_.multiply_integers : kernels_.multiply_floats)(tile);
+          (w_.kind == Kind::integers ? kernels_.gemm_u8s8 : kernels_.gemm_f32)(tile);
         }
-        if (&chunk == &chunks_.back()) finish(block, panel, first, count, sums);
+        if (&chunk == &chunks_.back()) epilogue(block, panel, first, count, acc);
       }
     }
   }
@@ -212,20 +212,20 @@ class Multiplication {
   const Kernels& kernels_;
   const Weights& w_;
   const Rows& rows_;
-  const Finish& finish_;
+  const Epilogue& epilogue_;
   int32_t zero_;
   int64_t row_count_, panel_count_;
-  std::vector<Piece> pieces_;
+  std::vector<KSegment> k_segments_;
   std::vector<Chunk> chunks_;
-  Tensor starts_, rounded_memory_;
-  RoundedRows rounded_{};
+  Tensor starts_, quantized_memory_;
+  QuantizedRows quantized_{};
 };
 
 }  // namespace
 
-void multiply(Context& context, const Weights& weights, const Rows& rows, int32_t zero, bool round_rows,
-              const Finish& finish) {
-  Multiplication(context, weights, rows, zero, finish).run(round_rows);
+void run_gemm(Context& context, const Weights& weights, const Rows& rows, int32_t zero, bool quantize_rows,
+              const Epilogue& epilogue) {
+  GemmDriver(context, weights, rows, zero, epilogue).run(quantize_rows);
 }
 
 }  // namespace sonnx

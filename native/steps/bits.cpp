@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "runtime/step.hpp"
-#include "steps/ends.hpp"
+#include "steps/min_max.hpp"
 
 namespace sonnx {
 namespace {
@@ -77,7 +77,7 @@ Step unpack_codes(const Settings& settings) {
   };
 }
 
-// [matrices, rows, columns] of int32. When transposing, rows are paired first, so that only bytes have to turn.
+// [matrices, rows, columns] of int32. When transposing, rows are paired first, so that only bytes are transposed.
 Step pack_pairs(const Settings& settings) {
   return [transposed = settings.integer("transposed") != 0](Context& context, Values& v) {
     require(v[0].type == Type::i32 && v[0].rank() == 3 && v[0].shape[transposed ? 1 : 2] % 2 == 0,
@@ -125,7 +125,7 @@ Step pack_range(const Settings&) {
   return [](Context& context, Values& v) {
     require(v[0].type == Type::f32, "float32");
     const Tensor x = context.dense(v[0]), y = context.allocate(Type::i64, {divide_up(x.count(), 16)});
-    const auto [lowest, highest] = ends_of(context, x);
+    const auto [lowest, highest] = min_max_of(context, x);
     require(x.count() == 0 || std::isfinite((highest - lowest) * 15),
             "finite values whose range, times 15, fits in float32");
     const float range = highest > lowest ? highest - lowest : 1;

@@ -1,4 +1,4 @@
-// The register tile under every matrix product and convolution, for floats and for 8-bit integers.
+// The microkernel under every GEMM and convolution, for floats and for 8-bit integers.
 #include "kernels/kernels.hpp"
 #include "simd/vector.hpp"
 
@@ -18,7 +18,7 @@ struct Integers {
   using Word = int32_t;
   using Vector = I32;
 #ifdef SONNX_PAIRS
-  // Winograd's inner product, which takes half the multiplications: (x0 + w2)(x2 + w0) + (x1 + w3)(x3 + w1) is the
+  // Multiplying in pairs takes half the multiplications: (x0 + w2)(x2 + w0) + (x1 + w3)(x3 + w1) is the
   // dot product, and an excess of x0 x2 + x1 x3 for the row and of w0 w2 + w1 w3 for the column.
   static constexpr int kRows = kIntegerRows, kParts = 2;
   template <int Part> static SONNX_INLINE I32 part(I32 w) { return Part == 0 ? odd_bytes(w) : even_bytes(w); }
@@ -33,15 +33,15 @@ struct Integers {
 };
 
 #ifdef SONNX_PAIRS
-int32_t start_of_sums(const char* row, const Piece* pieces, int piece_count) {
+int32_t row_correction(const char* row, const KSegment* segments, int segment_count) {
   using Words = uint64_t __attribute__((vector_size(sizeof(I32))));
   constexpr int64_t kWords = kLanes / 2;
   I32 excess{};
   const auto take = [&](Words x) { excess = dot2(excess, as<I32>(x), as<I32>(x >> 32)); };
-  for (const Piece* piece = pieces; piece != pieces + piece_count; ++piece) {
+  for (const KSegment* segment = segments; segment != segments + segment_count; ++segment) {
     int64_t word = 0;
-    for (; word + kWords <= piece->words; word += kWords) take(load<Words>(row + piece->offset + 8 * word));
-    for (; word < piece->words; ++word) take(Words{load<uint64_t>(row + piece->offset + 8 * word)});
+    for (; word + kWords <= segment->words; word += kWords) take(load<Words>(row + segment->offset + 8 * word));
+    for (; word < segment->words; ++word) take(Words{load<uint64_t>(row + segment->offset + 8 * word)});
   }
   return static_cast<int32_t>(0U - sum_across(as<U32>(excess))[0]);
 }
@@ -49,27 +49,26 @@ int32_t start_of_sums(const char* row, const Piece* pieces, int piece_count) {
 
 // Fetches `fetch_step` bytes further into `upcoming` for each word.
 template <class Kind, int Rows, int Vectors>
-__attribute__((noinline)) void multiply_registers(const Tile& tile, int first, const char* upcoming,
-                                                  int64_t fetch_step) {
+__attribute__((noinline)) void microkernel(const Tile& tile, int first, const char* upcoming, int64_t fetch_step) {
   using Vector = typename Kind::Vector;
   using Word = typename Kind::Word;
   constexpr int kParts = Kind::kParts;
-  Word* out = static_cast<Word*>(tile.sums) + first * tile.sum_stride;
-  const int64_t sum_stride = tile.sum_stride;
-  Vector sums[Rows * Vectors];
+  Word* out = static_cast<Word*>(tile.acc) + first * tile.acc_stride;
+  const int64_t acc_stride = tile.acc_stride;
+  Vector acc[Rows * Vectors];
   unroll<Rows * Vectors>(SONNX_EACH(i) {
     if (tile.accumulate) {
-      sums[i] = load<Vector>(out + i / Vectors * sum_stride + i % Vectors * kLanes);
+      acc[i] = load<Vector>(out + i / Vectors * acc_stride + i % Vectors * kLanes);
     } else {
-      sums[i] = kParts == 1 ? Vector{} : as<Vector>(splat(tile.starts[first + i / Vectors]));
+      acc[i] = kParts == 1 ? Vector{} : as<Vector>(splat(tile.starts[first + i / Vectors]));
     }
   });
   const char* rows[Rows];
   unroll<Rows>(SONNX_EACH(r) { rows[r] = tile.rows[first + r]; });
   const char* weights = tile.weights;
   const int64_t stride = tile.weight_stride;
-  for (const Piece* piece = tile.pieces; piece != tile.pieces + tile.piece_count; ++piece) {
-    for (int64_t at = piece->offset, end = at + 4 * kParts * piece->words; at != end; at += 4 * kParts) {
+  for (const KSegment* segment = tile.segments; segment != tile.segments + tile.segment_count; ++segment) {
+    for (int64_t at = segment->offset, end = at + 4 * kParts * segment->words; at != end; at += 4 * kParts) {
       __builtin_prefetch(upcoming, 0, 2);
       Vector w[Vectors * kParts];
       unroll<Vectors * kParts>(SONNX_EACH(i) {
@@ -78,19 +77,18 @@ __attribute__((noinline)) void multiply_registers(const Tile& tile, int first, c
       unroll<Rows>(SONNX_EACH(r) {
         Vector x[kParts];
         unroll<kParts>(SONNX_EACH(i) { x[i] = splat(load<Word>(rows[r] + at + 4 * i)); });
-        unroll<Vectors>(
-            SONNX_EACH(v) { sums[r * Vectors + v] = Kind::step(sums[r * Vectors + v], x, w + v * kParts); });
+        unroll<Vectors>(SONNX_EACH(v) { acc[r * Vectors + v] = Kind::step(acc[r * Vectors + v], x, w + v * kParts); });
       });
       weights += stride;
       upcoming += fetch_step;
     }
   }
-  unroll<Rows * Vectors>(SONNX_EACH(i) { store(out + i / Vectors * sum_stride + i % Vectors * kLanes, sums[i]); });
+  unroll<Rows * Vectors>(SONNX_EACH(i) { store(out + i / Vectors * acc_stride + i % Vectors * kLanes, acc[i]); });
 }
 
 template <class Kind> void multiply(const Tile& tile) {
   int64_t words = 0;
-  for (int p = 0; p < tile.piece_count; ++p) words += tile.pieces[p].words;
+  for (int p = 0; p < tile.segment_count; ++p) words += tile.segments[p].words;
   // Rows are shared out evenly, because a last tile of one row would wait on its own latency.
   const int tiles = (tile.row_count + Kind::kRows - 1) / Kind::kRows;
   const char* upcoming = tile.upcoming ? tile.upcoming : tile.weights;
@@ -99,32 +97,32 @@ template <class Kind> void multiply(const Tile& tile) {
     const int count = (tile.row_count - first + left - 1) / left;
     with_constant<kVectors>((tile.columns + kLanes - 1) / kLanes, [&](auto vectors) {
       with_constant<Kind::kRows>(count, [&](auto rows) {
-        multiply_registers<Kind, decltype(rows)::value, decltype(vectors)::value>(tile, first, upcoming, fetch_step);
+        microkernel<Kind, decltype(rows)::value, decltype(vectors)::value>(tile, first, upcoming, fetch_step);
       });
     });
     first += count;
   }
 }
 
-void pack_transposed(const float* from, int64_t depth, int columns, int64_t column_stride, float* to, int64_t stride) {
+void pack_transposed(const float* from, int64_t k_size, int columns, int64_t column_stride, float* to, int64_t stride) {
   for (int c = 0; c < columns; c += kLanes) {
-    for (int64_t k = 0; k < depth; k += kLanes) {
+    for (int64_t k = 0; k < k_size; k += kLanes) {
       F32 square[kLanes];
       unroll<kLanes>(SONNX_EACH(i) {
-        square[i] = c + i < columns ? load_some(from + (c + i) * column_stride + k, depth - k) : F32{};
+        square[i] = c + i < columns ? load_some(from + (c + i) * column_stride + k, k_size - k) : F32{};
       });
       transpose(square);
       unroll<kLanes>(SONNX_EACH(i) {
-        if (k + i < depth) store(to + (k + i) * stride + c, square[i]);
+        if (k + i < k_size) store(to + (k + i) * stride + c, square[i]);
       });
     }
   }
 }
 
-void pack_columns(const float* from, int64_t depth, int columns, int64_t depth_stride, int64_t column_stride, float* to,
+void pack_columns(const float* from, int64_t k_size, int columns, int64_t k_stride, int64_t column_stride, float* to,
                   int64_t stride) {
-  if (column_stride != 1 && depth_stride == 1) return pack_transposed(from, depth, columns, column_stride, to, stride);
-  for (int64_t k = 0; k < depth; ++k, from += depth_stride, to += stride) {
+  if (column_stride != 1 && k_stride == 1) return pack_transposed(from, k_size, columns, column_stride, to, stride);
+  for (int64_t k = 0; k < k_size; ++k, from += k_stride, to += stride) {
     for (int c = 0; c < columns; c += kLanes) {
       F32 v{};
       if (column_stride == 1) {
@@ -139,12 +137,12 @@ void pack_columns(const float* from, int64_t depth, int columns, int64_t depth_s
 
 }  // namespace
 
-void add_products(Kernels& kernels) {
-  kernels.multiply_floats = multiply<Floats>;
+void add_dense_gemm(Kernels& kernels) {
+  kernels.gemm_f32 = multiply<Floats>;
 #ifdef SONNX_PAIRS
-  kernels.start_of_sums = start_of_sums;
+  kernels.row_correction = row_correction;
 #endif
-  kernels.multiply_integers = multiply<Integers>;
+  kernels.gemm_u8s8 = multiply<Integers>;
   kernels.pack_columns = pack_columns;
 }
 

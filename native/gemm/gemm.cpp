@@ -1,4 +1,4 @@
-#include "steps/product.hpp"
+#include "gemm/gemm.hpp"
 
 namespace sonnx {
 namespace {
@@ -17,16 +17,16 @@ void Rows::locate(int64_t first, int count, int64_t group, const char** starts) 
   }
 }
 
-Product::Product(const Settings& settings) : weights_(settings), round_rows_(settings.integer("round_rows") != 0) {
+Gemm::Gemm(const Settings& settings) : weights_(settings), quantize_rows_(settings.integer("round_rows") != 0) {
   const int64_t columns = weights_.all_columns();
   const bool integers = weights_.kind == Weights::Kind::integers;
-  const Encoding& encoding = weights_.encoding;
-  const bool nibbles = encoding.codes == Type::e2m1 || encoding.codes == Type::i4 || encoding.codes == Type::u4;
-  require(!round_rows_ || (nibbles && (encoding.block == 16 || encoding.block == 32)),
+  const BlockFormat& format = weights_.format;
+  const bool nibbles = format.codes == Type::e2m1 || format.codes == Type::i4 || format.codes == Type::u4;
+  require(!quantize_rows_ || (nibbles && (format.block == 16 || format.block == 32)),
           "4-bit weights in blocks of 16 or 32");
   require(weights_.kind == Weights::Kind::depthwise || integers == settings.has("offset"),
           "an offset for integer sums only");
-  Finish& f = finish_;
+  Epilogue& f = epilogue_;
   auto* offset = reinterpret_cast<uint32_t*>(by_column(settings, "offset", Type::i32, columns));
   for (int64_t c = 0; c < columns && weights_.column_excess; ++c) offset[c] -= weights_.column_excess[c];
   f.offset = reinterpret_cast<const int32_t*>(offset);
@@ -54,14 +54,14 @@ Product::Product(const Settings& settings) : weights_(settings), round_rows_(set
           "an output of floats, bytes or sums");
 }
 
-int32_t Product::zero_of(const Values& v) {
+int32_t Gemm::zero_of(const Values& v) {
   require(!v.has(kZeroPoint) || (v[kZeroPoint].count() == 1 && v[kZeroPoint].type == v[0].type),
           "one zero point, of the input's type");
   return static_cast<int32_t>(v.has(kZeroPoint) ? v[kZeroPoint].integer(0) : 0) + (v[0].type == Type::i8 ? 128 : 0);
 }
 
-Tensor Product::as_operand(Context& context, const Tensor& x) const {
-  require(finish_.offset ? is_byte(x.type) : is_float(x.type), "an input of the weights' kind");
+Tensor Gemm::as_operand(Context& context, const Tensor& x) const {
+  require(epilogue_.offset ? is_byte(x.type) : is_float(x.type), "an input of the weights' kind");
   if (x.type != Type::i8) return x.type == Type::u8 ? x : context.floats(x);
   const Dims order = x.memory_order();
   const Tensor from = context.dense(x.permuted(order));
@@ -73,8 +73,8 @@ Tensor Product::as_operand(Context& context, const Tensor& x) const {
   return to;
 }
 
-Tensor Product::for_kernel(Context& context, Tensor x) const {
-  if (weights_.kind != Weights::Kind::integers || !context.kernels.start_of_sums) return x;
+Tensor Gemm::for_kernel(Context& context, Tensor x) const {
+  if (weights_.kind != Weights::Kind::integers || !context.kernels.row_correction) return x;
   x = context.dense(x);
   // The last word of a row may reach past the end, and what it finds there must be a byte too.
   constexpr int64_t kSlack = 3;
@@ -88,9 +88,9 @@ Tensor Product::for_kernel(Context& context, Tensor x) const {
   return wide;
 }
 
-Tensor Product::operator()(Context& context, const Values& v, const Rows& rows, const Dims& shape,
-                           const Dims& order) const {
-  Finish f = finish_;
+Tensor Gemm::operator()(Context& context, const Values& v, const Rows& rows, const Dims& shape,
+                        const Dims& order) const {
+  Epilogue f = epilogue_;
   Tensor y = context.allocate(f.output_type, shape, order), operand, scale;
   f.output = y.data;
   const int32_t zero = zero_of(v);
@@ -108,7 +108,7 @@ Tensor Product::operator()(Context& context, const Values& v, const Rows& rows, 
     context.copy(v[kScale].broadcast({columns}), scale.sliced(0, 0, columns));
     f.scale = scale.as<float>();
   }
-  if (y.count() > 0) multiply(context, weights_, rows, zero, round_rows_, f);
+  if (y.count() > 0) run_gemm(context, weights_, rows, zero, quantize_rows_, f);
   return y;
 }
 

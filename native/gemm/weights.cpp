@@ -1,4 +1,4 @@
-#include "steps/weights.hpp"
+#include "gemm/weights.hpp"
 
 #include <cstring>
 
@@ -47,7 +47,7 @@ Weights::Weights(const Settings& settings) : kind(kind_named(settings.text("kind
   width = kind == Kind::narrow ? kernels.panel : std::min<int64_t>(kernels.panel, round_up(columns, kernels.lanes));
   panels = divide_up(columns, width);
   if (kind == Kind::narrow) {
-    pack_narrow(settings, given);
+    pack_blocks(settings, given);
     return;
   }
   panel_bytes = times(segments * words, 4 * width);
@@ -74,7 +74,7 @@ void Weights::pack_integers(const Settings& settings, const Tensor& given) {
   require(given.type == Type::i8, "int8 weights");
   auto* totals = reinterpret_cast<uint32_t*>(settings.store.take(4 * (all_columns() + settings.context.kernels.panel)));
   auto* excess = reinterpret_cast<uint32_t*>(
-      settings.context.kernels.start_of_sums ? settings.store.take(4 * all_columns()) : nullptr);
+      settings.context.kernels.row_correction ? settings.store.take(4 * all_columns()) : nullptr);
   settings.context.each(groups * panels, panel_bytes, [&, stride = given.strides[2], count = length](int64_t p, int) {
     const int64_t group = p / panels, first = p % panels * width, row_bytes = 4 * width;
     for (int64_t c = first; c < std::min(first + width, columns); ++c) {
@@ -98,7 +98,7 @@ void Weights::pack_integers(const Settings& settings, const Tensor& given) {
   weight_zero = reinterpret_cast<const int32_t*>(by_column(settings, "weight_zero", Type::i32, all_columns()));
 }
 
-void Weights::pack_narrow(const Settings& settings, const Tensor& given) {
+void Weights::pack_blocks(const Settings& settings, const Tensor& given) {
   const Type type = given.type;
   const int64_t block = settings.integer("block");
   const bool nibbles = type == Type::e2m1 || type == Type::i4 || type == Type::u4;
@@ -123,8 +123,8 @@ void Weights::pack_narrow(const Settings& settings, const Tensor& given) {
   const int64_t scale_bytes = scales.data ? width * size_of(scales.type) : 0,
                 head = scale_bytes + (zeros.data ? width : 0);
   const int64_t row_bytes = width * size_of(type), block_bytes = head + block * row_bytes / (nibbles ? 2 : 1);
-  encoding = {type,       scales.type, settings.type("weight_type"), zeros.data != nullptr, static_cast<int>(block),
-              block_bytes};
+  format = {type,       scales.type, settings.type("weight_type"), zeros.data != nullptr, static_cast<int>(block),
+            block_bytes};
   words = blocks * block;
   panel_bytes = times(blocks, block_bytes);
   data = settings.store.take(times(panels, panel_bytes));

@@ -1,4 +1,4 @@
-#include "steps/patches.hpp"
+#include "steps/im2col.hpp"
 
 #include <cstring>
 
@@ -36,7 +36,7 @@ Tensor padded(Context& context, const Tensor& x, const Window::Fit& fit, int fil
   return y;
 }
 
-Rows patches_of(const Tensor& x, const Window& window, const Window::Fit& fit, int64_t joined, int64_t groups) {
+Rows im2col(const Tensor& x, const Window& window, const Window::Fit& fit, int64_t joined, int64_t groups) {
   const int64_t size = size_of(x.type), taps = window.kernel.product();
   const Dims steps = dense_strides(x.shape, Dims::counting(x.rank()));
   Rows rows{x.data, x.type, Dims{x.shape[0]} + fit.output, {steps[0] * size}, {}, x.shape[-1] / groups * size};

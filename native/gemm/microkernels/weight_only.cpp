@@ -1,5 +1,5 @@
-// Products with weights that stay narrow in memory and are decoded in registers.
-#include "kernels/narrow_blocks.hpp"
+// Float activations times weights that stay quantized in memory: a GEMV, and dequantization for the float GEMM.
+#include "gemm/microkernels/blocks.hpp"
 
 namespace sonnx::SONNX_TARGET {
 namespace {
@@ -32,12 +32,12 @@ template <class Body> SONNX_INLINE void with_codes(Type codes, Body body) {
 }
 
 // Calls `use(k, v, weights)` with every weight of the panel as the graph defines it.
-template <Type Codes, Type Rounded, class Use> SONNX_INLINE void each_weight(const NarrowPanel& panel, Use use) {
-  const Encoding encoding = *panel.encoding;
-  const Nibbles nibbles(values_of(encoding.codes));
+template <Type Codes, Type Rounded, class Use> SONNX_INLINE void each_weight(const BlockPanel& panel, Use use) {
+  const BlockFormat format = *panel.format;
+  const Nibbles nibbles(values_of(format.codes));
   for (int64_t b = 0; b < panel.block_count; ++b) {
-    Block block(encoding, panel.factors, panel.blocks + b * encoding.block_bytes);
-    for (int64_t first = b * encoding.block; first < (b + 1) * encoding.block; first += 8) {
+    Block block(format, panel.factors, panel.blocks + b * format.block_bytes);
+    for (int64_t first = b * format.block; first < (b + 1) * format.block; first += 8) {
       eight_rows<Codes>(nibbles, block.codes, [&](int k, auto v, F32 value) __attribute__((always_inline)) {
         use(first + k, v, round_to(Rounded, (value - block.zero[v]) * block.scale[v]));
       });
@@ -45,65 +45,64 @@ template <Type Codes, Type Rounded, class Use> SONNX_INLINE void each_weight(con
   }
 }
 
-template <class Use> SONNX_INLINE void each_weight(const NarrowPanel& panel, Use use) {
+template <class Use> SONNX_INLINE void each_weight(const BlockPanel& panel, Use use) {
   with_codes(
-      panel.encoding->codes, SONNX_EACH(codes) {
+      panel.format->codes, SONNX_EACH(codes) {
         constexpr Type kCodes = decltype(codes)::value;
         if constexpr (size_of(kCodes) == 2) {
           each_weight<kCodes, Type::f32>(panel, use);
         } else {
           with_type<Type::f32, Type::f16, Type::bf16>(
-              panel.encoding->rounded,
+              panel.format->rounded,
               SONNX_EACH(rounded) { each_weight<kCodes, decltype(rounded)::value>(panel, use); });
         }
       });
 }
 
-void decode(const NarrowPanel& panel, float* weights) {
+void dequantize_panel(const BlockPanel& panel, float* weights) {
   each_weight(panel, [weights](int64_t k, int v, F32 w)
                          __attribute__((always_inline)) { store(weights + k * kPanel + int64_t{v} * kLanes, w); });
 }
 
 // Where no weight is rounded, a block's scale is applied once, to its sum.
-template <Type Codes, bool ZeroPoints> void multiply_then_scale(const NarrowPanel& panel, const float* row,
-                                                                float* out) {
-  const Encoding encoding = *panel.encoding;
-  const Nibbles nibbles(values_of(encoding.codes));
+template <Type Codes, bool ZeroPoints> void multiply_then_scale(const BlockPanel& panel, const float* row, float* out) {
+  const BlockFormat format = *panel.format;
+  const Nibbles nibbles(values_of(format.codes));
   F32 total[kVectors] = {};
   for (int64_t b = 0; b < panel.block_count; ++b) {
-    Block block(encoding, panel.factors, panel.blocks + b * encoding.block_bytes);
-    F32 sums[kVectors] = {};
-    for (const float* end = row + encoding.block; row != end; row += 8) {
+    Block block(format, panel.factors, panel.blocks + b * format.block_bytes);
+    F32 acc[kVectors] = {};
+    for (const float* end = row + format.block; row != end; row += 8) {
       eight_rows<Codes>(nibbles, block.codes, [&](int k, auto v, F32 value) __attribute__((always_inline)) {
-        sums[v] = fma(ZeroPoints ? value - block.zero[v] : value, splat(row[k]), sums[v]);
+        acc[v] = fma(ZeroPoints ? value - block.zero[v] : value, splat(row[k]), acc[v]);
       });
     }
-    unroll<kVectors>(SONNX_EACH(v) { total[v] = fma(sums[v], block.scale[v], total[v]); });
+    unroll<kVectors>(SONNX_EACH(v) { total[v] = fma(acc[v], block.scale[v], total[v]); });
   }
   unroll<kVectors>(SONNX_EACH(v) { store(out + v * kLanes, total[v]); });
 }
 
-void scale_then_multiply(const NarrowPanel& panel, const float* row, float* out) {
-  F32 sums[kVectors] = {};
-  each_weight(panel, [&](int64_t k, auto v, F32 w)
-                         __attribute__((always_inline)) { sums[v] = fma(w, splat(row[k]), sums[v]); });
-  unroll<kVectors>(SONNX_EACH(v) { store(out + v * kLanes, sums[v]); });
+void scale_then_multiply(const BlockPanel& panel, const float* row, float* out) {
+  F32 acc[kVectors] = {};
+  each_weight(panel,
+              [&](int64_t k, auto v, F32 w) __attribute__((always_inline)) { acc[v] = fma(w, splat(row[k]), acc[v]); });
+  unroll<kVectors>(SONNX_EACH(v) { store(out + v * kLanes, acc[v]); });
 }
 
-void multiply_narrow(const NarrowPanel& panel, const float* row, float* out) {
-  if (panel.encoding->rounded != Type::f32) return scale_then_multiply(panel, row, out);
-  with_codes(panel.encoding->codes, [&](auto codes) {
+void gemv(const BlockPanel& panel, const float* row, float* out) {
+  if (panel.format->rounded != Type::f32) return scale_then_multiply(panel, row, out);
+  with_codes(panel.format->codes, [&](auto codes) {
     constexpr Type kCodes = decltype(codes)::value;
-    if (panel.encoding->zero_points) return multiply_then_scale<kCodes, true>(panel, row, out);
+    if (panel.format->zero_points) return multiply_then_scale<kCodes, true>(panel, row, out);
     multiply_then_scale<kCodes, false>(panel, row, out);
   });
 }
 
 }  // namespace
 
-void add_narrow_products(Kernels& kernels) {
-  kernels.decode = decode;
-  kernels.multiply_narrow = multiply_narrow;
+void add_weight_only_gemm(Kernels& kernels) {
+  kernels.dequantize_panel = dequantize_panel;
+  kernels.gemv = gemv;
 }
 
 }  // namespace sonnx::SONNX_TARGET

@@ -1,4 +1,4 @@
-#include "runtime/team.hpp"
+#include "runtime/thread_pool.hpp"
 
 #include <pthread.h>
 #include <sched.h>
@@ -54,21 +54,21 @@ class Placement {
 
 }  // namespace
 
-class Pool {
+class Workers {
  public:
-  static Pool& of_process() {
+  static Workers& of_process() {
     // A child inherits the parent's pool without its threads, so it is left behind as it is.
     static const int registered = pthread_atfork(nullptr, nullptr, [] { current.store(nullptr); });
     static_cast<void>(registered);
-    Pool* pool = current.load();
+    Workers* pool = current.load();
     if (pool) return *pool;
-    auto fresh = std::make_unique<Pool>();
+    auto fresh = std::make_unique<Workers>();
     return current.compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
   }
 
   // How many threads the caller now leads, itself included; 1 if it did not get the pool.
-  int lease(int threads) {
-    if (leased_.exchange(true, std::memory_order_acquire)) return 1;
+  int acquire(int threads) {
+    if (acquired_.exchange(true, std::memory_order_acquire)) return 1;
     try {
       for (; started_ < threads; ++started_) std::thread([this, thread = started_] { serve(thread); }).detach();
     } catch (const std::system_error&) {
@@ -78,9 +78,9 @@ class Pool {
     return threads;
   }
 
-  void release() { leased_.store(false, std::memory_order_release); }
+  void release() { acquired_.store(false, std::memory_order_release); }
 
-  void run(int threads, int64_t count, const void* task, Team::Call call) {
+  void run(int threads, int64_t count, const void* task, ThreadPool::Call call) {
     require(count <= INT32_MAX, "fewer tasks");
     threads = static_cast<int>(std::min<int64_t>(threads, count));
     job_.task = task;
@@ -90,10 +90,10 @@ class Pool {
     job_.left.store(count, std::memory_order_relaxed);
     bool woke = false;
     for (int t = threads - 1; t >= 0; --t) {
-      seats_[t].range.store(static_cast<uint64_t>(count * t / threads) << 32 | count * (t + 1) / threads);
-      if (seats_[t].asleep.load()) {
-        const std::lock_guard lock(seats_[t].mutex);
-        seats_[t].wake.notify_one();
+      slots_[t].range.store(static_cast<uint64_t>(count * t / threads) << 32 | count * (t + 1) / threads);
+      if (slots_[t].asleep.load()) {
+        const std::lock_guard lock(slots_[t].mutex);
+        slots_[t].wake.notify_one();
         woke = true;
       }
     }
@@ -106,7 +106,7 @@ class Pool {
   }
 
  private:
-  struct alignas(128) Seat {
+  struct alignas(128) Slot {
     std::atomic<uint64_t> range{0};  // the first unclaimed task, above the end of the share
     std::atomic<bool> asleep{false};
     std::mutex mutex;
@@ -115,7 +115,7 @@ class Pool {
 
   struct alignas(128) Job {
     const void* task = nullptr;
-    Team::Call call = nullptr;
+    ThreadPool::Call call = nullptr;
     std::atomic<int> threads{0}, core{-1};
     std::atomic<int64_t> left{0};
   };
@@ -123,11 +123,11 @@ class Pool {
   static bool has_tasks(uint64_t range) { return range >> 32 < (range & UINT32_MAX); }
 
   // The job is read only with one of its tasks claimed, so it cannot have ended or changed.
-  int64_t drain(int seat, int thread) {
-    std::atomic<uint64_t>& shared = seats_[seat].range;
+  int64_t drain(int slot, int thread) {
+    std::atomic<uint64_t>& shared = slots_[slot].range;
     int64_t done = 0;
     for (uint64_t range = shared.load(std::memory_order_acquire); has_tasks(range);) {
-      const bool own = seat == thread;
+      const bool own = slot == thread;
       const uint64_t rest = own ? range + (uint64_t{1} << 32) : range - 1;
       if (!shared.compare_exchange_weak(range, rest, std::memory_order_acq_rel)) continue;
       job_.call(job_.task, static_cast<int64_t>(own ? range >> 32 : rest & UINT32_MAX), thread);
@@ -146,9 +146,9 @@ class Pool {
     job_.left.fetch_sub(done, std::memory_order_release);
   }
 
-  void await(Seat& seat, Placement& placement) const {
+  void await(Slot& slot, Placement& placement) const {
     std::chrono::steady_clock::time_point start;
-    for (int spins = 1; !has_tasks(seat.range.load(std::memory_order_relaxed)); ++spins) {
+    for (int spins = 1; !has_tasks(slot.range.load(std::memory_order_relaxed)); ++spins) {
       relax();
       if (spins % kSpinsBetweenChecks != 0) continue;
       placement.leave(job_.core.load(std::memory_order_relaxed));
@@ -156,42 +156,42 @@ class Pool {
       const auto now = std::chrono::steady_clock::now();
       if (spins == kSpinsBetweenChecks) start = now;
       if (now - start < kSpinTime) continue;
-      std::unique_lock lock(seat.mutex);
-      seat.asleep.store(true);
-      if (!has_tasks(seat.range.load())) seat.wake.wait(lock);
-      seat.asleep.store(false);
+      std::unique_lock lock(slot.mutex);
+      slot.asleep.store(true);
+      if (!has_tasks(slot.range.load())) slot.wake.wait(lock);
+      slot.asleep.store(false);
       spins = 0;  // if others took its share before it woke, it still stays up for the next
     }
   }
 
   [[noreturn]] void serve(int thread) {
     for (Placement placement;;) {
-      await(seats_[thread], placement);
+      await(slots_[thread], placement);
       placement.leave(job_.core.load(std::memory_order_relaxed));
       work(thread);
     }
   }
 
-  static inline std::atomic<Pool*> current{nullptr};
-  Seat seats_[Team::kMostThreads];
+  static inline std::atomic<Workers*> current{nullptr};
+  Slot slots_[ThreadPool::kMostThreads];
   Job job_;
-  std::atomic<bool> leased_{false};
+  std::atomic<bool> acquired_{false};
   int started_ = 1;
 };
 
-void Team::dismiss() {
-  if (present_ > 1) pool_->release();
+void ThreadPool::release() {
+  if (present_ > 1) workers_->release();
   present_ = 0;
 }
 
-bool Team::gather() {
+bool ThreadPool::acquire() {
   if (present_ == 0 && wanted_ > 1) {
-    pool_ = &Pool::of_process();
-    present_ = pool_->lease(wanted_);
+    workers_ = &Workers::of_process();
+    present_ = workers_->acquire(wanted_);
   }
   return present_ > 1;
 }
 
-void Team::share(int64_t count, const void* task, Call call) { pool_->run(present_, count, task, call); }
+void ThreadPool::share(int64_t count, const void* task, Call call) { workers_->run(present_, count, task, call); }
 
 }  // namespace sonnx

@@ -1,4 +1,4 @@
-#include "runtime/targets.hpp"
+#include "platform/targets.hpp"
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
@@ -49,7 +49,7 @@ const Kernels& target_named(const std::string& name) {
   for (const Kernels& target : available_targets()) {
     if (name == target.name) return target;
   }
-  throw Declined("this CPU has no instruction set named " + name);
+  throw Unsupported("this CPU has no instruction set named " + name);
 }
 
 }  // namespace sonnx

@@ -1,4 +1,4 @@
-// From a tile of sums to stored results: scale, bias, residual, activation and quantization in one pass.
+// From a tile of accumulators to stored results: scale, bias, residual, activation and quantization in one pass.
 // Each operation rounds on its own, so that integer results are the same on every target.
 #include "kernels/kernels.hpp"
 #include "simd/convert.hpp"
@@ -14,7 +14,7 @@ template <class Stage> SONNX_INLINE void change(Row& row, Stage stage) {
 }
 #define SONNX_STAGE(x, c) [&]([[maybe_unused]] F32 x, [[maybe_unused]] int c) __attribute__((always_inline))
 
-SONNX_INLINE void activate(const Finish& f, Row& row) {
+SONNX_INLINE void activate(const Epilogue& f, Row& row) {
   switch (f.activation) {
     case Op::clip: return change(row, SONNX_STAGE(x, c) { return clamp(x, splat(f.low), splat(f.high)); });
     case Op::gelu: return change(row, SONNX_STAGE(x, c) { return gelu(x); });
@@ -25,32 +25,32 @@ SONNX_INLINE void activate(const Finish& f, Row& row) {
   }
 }
 
-SONNX_INLINE U32 offset_at(const Finish& f, int64_t column) {
+SONNX_INLINE U32 offset_at(const Epilogue& f, int64_t column) {
   const U32 totals = f.column_total ? load<U32>(f.column_total + column) : U32{};
   return load<U32>(f.offset + column) - static_cast<uint32_t>(f.input_zero) * totals;
 }
 
 // Arrays by column are padded to a whole panel; the operand and the output are not.
-template <bool Whole, bool Rounds> void finish_rows(const Finish& given, const Sums& sums) {
-  const Finish f = given;  // a copy, which stores to the output cannot alias
-  const int64_t column = sums.first_column;
-  const int columns = Whole ? kPanel : sums.columns;
+template <bool Whole, bool Rounds> void general_epilogue(const Epilogue& given, const Accumulators& acc) {
+  const Epilogue f = given;  // a copy, which stores to the output cannot alias
+  const int64_t column = acc.first_column;
+  const int columns = Whole ? kPanel : acc.columns;
   U32 offset[kVectors] = {};
   if (f.offset) unroll<kVectors>(SONNX_EACH(v) { offset[v] = offset_at(f, column + v * kLanes); });
-  for (int r = 0; r < sums.rows; ++r) {
-    const int64_t at = (sums.first_row + r) * f.stride + column;
+  for (int r = 0; r < acc.rows; ++r) {
+    const int64_t at = (acc.first_row + r) * f.stride + column;
     Row row, operand = {};
     const auto round = [&]() __attribute__((always_inline)) {
       if constexpr (Rounds) change(row, SONNX_STAGE(x, c) { return round_to(f.rounded, x); });
     };
     unroll<kVectors>(SONNX_EACH(v) {
       const bool used = v * kLanes < columns;
-      row[v] = used ? load(static_cast<const float*>(sums.values) + int64_t{r} * kPanel + v * kLanes) : F32{};
+      row[v] = used ? load(static_cast<const float*>(acc.values) + int64_t{r} * kPanel + v * kLanes) : F32{};
     });
     if (f.offset) {
       change(row, SONNX_STAGE(x, c) { return as<F32>(as<U32>(x) + offset[c / kLanes]); });
       if (f.weight_zero) {
-        const auto total = static_cast<uint32_t>(sums.row_total[r]);
+        const auto total = static_cast<uint32_t>(acc.row_total[r]);
         change(row, SONNX_STAGE(x, c) { return as<F32>(as<U32>(x) - total * load<U32>(f.weight_zero + column + c)); });
       }
       if (f.output_type == Type::i32) {
@@ -106,10 +106,10 @@ template <bool Whole, bool Rounds> void finish_rows(const Finish& given, const S
 
 // The case of every layer of an int8 network, with the same results and no branch in the loop. `Operand` is
 // opaque for none. Going stage by stage over a row keeps the long chains of its vectors side by side.
-template <Type Operand, bool Clips> void requantize_rows(const Finish& given, const Sums& sums) {
+template <Type Operand, bool Clips> void requantize_rows(const Epilogue& given, const Accumulators& acc) {
   constexpr bool kResidual = Operand != Type::opaque;
-  const Finish f = given;
-  const int64_t column = sums.first_column;
+  const Epilogue f = given;
+  const int64_t column = acc.first_column;
   U32 offset[kVectors];
   Row scale, bias;
   unroll<kVectors>(SONNX_EACH(v) {
@@ -121,8 +121,8 @@ template <Type Operand, bool Clips> void requantize_rows(const Finish& given, co
   const F32 low = at_most(f.low / divisor, beyond), high = Clips ? at_most(f.high / divisor, beyond) : beyond;
   const uint8_t flip = f.output_type == Type::i8 ? 128 : 0;
   const auto zero = static_cast<int16_t>(saturated(splat(f.output_zero), -128, 255)[0] + flip);
-  const float* values = static_cast<const float*>(sums.values);
-  for (int64_t r = 0, at = sums.first_row * f.stride + column; r < sums.rows; ++r, at += f.stride, values += kPanel) {
+  const float* values = static_cast<const float*>(acc.values);
+  for (int64_t r = 0, at = acc.first_row * f.stride + column; r < acc.rows; ++r, at += f.stride, values += kPanel) {
     Row row = {}, operand = {};
     change(row, SONNX_STAGE(x, c) { return to_float(as<I32>(load<U32>(values + c) + offset[c / kLanes])); });
     change(row, SONNX_STAGE(x, c) { return x * scale[c / kLanes] + bias[c / kLanes]; });
@@ -138,26 +138,26 @@ template <Type Operand, bool Clips> void requantize_rows(const Finish& given, co
   }
 }
 
-template <Type Operand> void requantize(const Finish& f, const Sums& sums) {
-  (f.activation == Op::clip ? requantize_rows<Operand, true> : requantize_rows<Operand, false>)(f, sums);
+template <Type Operand> void requantize(const Epilogue& f, const Accumulators& acc) {
+  (f.activation == Op::clip ? requantize_rows<Operand, true> : requantize_rows<Operand, false>)(f, acc);
 }
 
 bool is_byte(Type type) { return type == Type::u8 || type == Type::i8; }
 
-void finish(const Finish& f, const Sums& sums) {
+void epilogue(const Epilogue& f, const Accumulators& acc) {
   const bool plain = f.offset && f.scale && !f.weight_zero && (f.activation == Op::copy || f.activation == Op::clip);
-  if (plain && sums.columns == kPanel && is_byte(f.output_type) && !f.operand_multiplies) {
-    if (!f.operand && f.divisor == 0) return requantize<Type::opaque>(f, sums);
+  if (plain && acc.columns == kPanel && is_byte(f.output_type) && !f.operand_multiplies) {
+    if (!f.operand && f.divisor == 0) return requantize<Type::opaque>(f, acc);
     if (f.operand && is_byte(f.operand_type) && f.inner_scale != 0) {
-      return f.operand_type == Type::u8 ? requantize<Type::u8>(f, sums) : requantize<Type::i8>(f, sums);
+      return f.operand_type == Type::u8 ? requantize<Type::u8>(f, acc) : requantize<Type::i8>(f, acc);
     }
   }
-  if (sums.columns != kPanel) return finish_rows<false, true>(f, sums);
-  return f.rounded == Type::f32 ? finish_rows<true, false>(f, sums) : finish_rows<true, true>(f, sums);
+  if (acc.columns != kPanel) return general_epilogue<false, true>(f, acc);
+  return f.rounded == Type::f32 ? general_epilogue<true, false>(f, acc) : general_epilogue<true, true>(f, acc);
 }
 
 }  // namespace
 
-void add_finish(Kernels& kernels) { kernels.finish = finish; }
+void add_epilogue(Kernels& kernels) { kernels.epilogue = epilogue; }
 
 }  // namespace sonnx::SONNX_TARGET

@@ -1,8 +1,8 @@
-// Rows times packed weights, with everything that is done to the sums before they are stored.
+// A GEMM with packed weights, and its epilogue.
 // Matrix products and convolutions differ only in where their rows lie.
 #pragma once
 
-#include "steps/weights.hpp"
+#include "gemm/weights.hpp"
 
 namespace sonnx {
 
@@ -17,11 +17,11 @@ struct Rows {
   void locate(int64_t first, int count, int64_t group, const char** starts) const;
 };
 
-// A step that holds one has these inputs: x, and optionally the operand of `Finish`, the zero point of x,
-// and a scale for all columns or for each. Its settings are those of `Weights`, and of `Finish` by name.
-class Product {
+// A step that holds one has these inputs: x, and optionally the operand of `Epilogue`, the zero point of x,
+// and a scale for all columns or for each. Its settings are those of `Weights`, and of `Epilogue` by name.
+class Gemm {
  public:
-  explicit Product(const Settings& settings);
+  explicit Gemm(const Settings& settings);
 
   const Weights& weights() const { return weights_; }
   // What a zero of x is, once `as_operand` has made signed bytes unsigned.
@@ -35,11 +35,11 @@ class Product {
 
  private:
   Weights weights_;
-  Finish finish_{};
-  bool round_rows_;
+  Epilogue epilogue_{};
+  bool quantize_rows_;
 };
 
-void multiply(Context& context, const Weights& weights, const Rows& rows, int32_t zero, bool round_rows,
-              const Finish& finish);
+void run_gemm(Context& context, const Weights& weights, const Rows& rows, int32_t zero, bool quantize_rows,
+              const Epilogue& epilogue);
 
 }  // namespace sonnx
