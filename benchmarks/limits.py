@@ -15,7 +15,7 @@ from benchmarks.workloads import Feed
 from sonnx_q.formats.dtypes import Array, onnx_type
 from sonnx_q.graph.nodes import attributes_of
 from sonnx_q.graph.source import Source
-from sonnx_q.sonnx.observe import Observer
+from sonnx_q.runtime.observe import Observer
 
 _WEIGHT_POSITION = {"MatMul": 1, "Gemm": 1, "Conv": 1, "MatMulInteger": 1, "QLinearConv": 3}
 

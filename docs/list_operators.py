@@ -5,11 +5,10 @@ from pathlib import Path
 
 import onnx
 
-import sonnx_q.ops  # noqa: F401 (registers the operators)
-from sonnx_q.core.functions import schema_with_body
-from sonnx_q.core.opsets import OLDEST_OPSET
-from sonnx_q.core.registry import OPERATORS
 from sonnx_q.graph.repair import newest_opset
+from sonnx_q.ops.registry import OPERATORS
+from sonnx_q.passes.functions import schema_with_body
+from sonnx_q.passes.opsets import OLDEST_OPSET
 
 PAGE = Path(__file__).with_name("operators.md")
 

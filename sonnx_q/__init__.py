@@ -1,8 +1,10 @@
 """A two-way bridge between a SINGA-style training framework and ONNX, made for quantized models."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
+from sonnx_q._moved import MovedModules
 from sonnx_q.errors import InputError, InvalidModelError, SonnxError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -54,6 +56,8 @@ __all__ = [
     "tensor",
     "to_onnx",
 ]
+
+sys.meta_path.insert(0, MovedModules())
 
 _HOMES_OF_FUNCTIONS = {
     "compare": "report.comparison",

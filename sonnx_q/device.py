@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from sonnx_q.core.device import CPU, Device
+from sonnx_q.eager.device import CPU, Device
 from sonnx_q.errors import UnsupportedError
 
 __all__ = [

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from sonnx_q.core.device import CPU
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.eager.device import CPU
+from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError
 
 __all__ = [

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sonnx_q.core.tape import Mode, tracing
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.eager.tape import Mode, tracing
+from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.layer import Layer, checkpoint
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sonnx_q.core.device import Device, check_device
+from sonnx_q.eager.device import Device, check_device
 from sonnx_q.errors import UnsupportedError
 from sonnx_q.model import Model
 

@@ -5,8 +5,8 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from sonnx_q.core.backward import backward
-from sonnx_q.core.tensor import Tensor, array_from, constant
+from sonnx_q.eager.backward import backward
+from sonnx_q.eager.tensor import Tensor, array_from, constant
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import FLOAT32, Array
 

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from sonnx_q._machine import run_step
-from sonnx_q.core.tensor import Tensor, constant
+from sonnx_q.eager.tensor import Tensor, constant
 from sonnx_q.errors import InputError
 from sonnx_q.formats import packing
 from sonnx_q.formats.dtypes import E2M1, E4M3, E5M2, FLOAT32, HALVES, Array
+from sonnx_q.kernels.machine import run_step
 
 __all__ = [
     "encode_fp4",

@@ -9,9 +9,8 @@ import numpy as np
 
 from sonnx_q import autograd
 from sonnx_q.autograd import abs, ceil, exp, log, sigmoid, sign, sqrt, tanh
-from sonnx_q.core.device import Device
-from sonnx_q.core.eager import alike, as_tensor, call, line_of
-from sonnx_q.core.tensor import Tensor, array_from, element_type
+from sonnx_q.eager.device import Device
+from sonnx_q.eager.tensor import Tensor, alike, array_from, as_tensor, call, element_type, line_of
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import BFLOAT16, Array
 

@@ -7,10 +7,10 @@ import onnx_ir as ir
 
 from sonnx_q.autocast._prepare import is_unknown
 from sonnx_q.autocast._types import FLOAT, Narrower, is_float32, short_name
-from sonnx_q.core.annotate import infer_outputs
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.graph.nodes import subgraphs_of
 from sonnx_q.graph.schemas import allows, parameter_at, schema_of
+from sonnx_q.passes.annotate import infer_outputs
 
 _ALWAYS_FLOAT32 = {"BitCast", "Celu", "LSTM", "NonMaxSuppression", "Range", "Upsample"}
 _COUNTS = {"OneHot": {0, 1}}  # float inputs that stand for integers

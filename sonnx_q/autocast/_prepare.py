@@ -4,14 +4,14 @@ from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
-from sonnx_q.core.annotate import annotate
-from sonnx_q.core.registry import OPERATORS
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.graph.edit import DERIVED_FROM
-from sonnx_q.graph.inline import inline_functions
 from sonnx_q.graph.nodes import describe, nodes_of, subgraphs_of
-from sonnx_q.graph.opset import raise_opset
 from sonnx_q.graph.schemas import schema_of
+from sonnx_q.ops.registry import OPERATORS
+from sonnx_q.passes.annotate import annotate
+from sonnx_q.passes.inline import inline_functions
+from sonnx_q.passes.raise_opset import raise_opset
 
 _PLUGIN_DOMAIN = "trt.plugins"
 _OPSET_OF_HALF_SCALES = 19

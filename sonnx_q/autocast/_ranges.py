@@ -12,8 +12,8 @@ from sonnx_q.autocast._types import log, peak_of
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32
 from sonnx_q.graph.nodes import describe, nodes_of, reads_of, subgraphs_of
-from sonnx_q.sonnx.observe import Observer
-from sonnx_q.sonnx.random_feeds import random_feeds
+from sonnx_q.runtime.observe import Observer
+from sonnx_q.runtime.random_feeds import random_feeds
 
 _OPEN_SIZES = (16, 1, 224)  # tried in turn: a sequence, a size that broadcasts, the side of an image
 

@@ -4,9 +4,10 @@ import sys
 from types import ModuleType
 from typing import Any
 
-import sonnx_q.ops  # noqa: F401 (registers the operators)
 from sonnx_q.autograd.classes import CLASSES, Operator
-from sonnx_q.autograd.elementwise import (
+from sonnx_q.eager.backward import backward, gradients
+from sonnx_q.eager.tape import Mode, no_record
+from sonnx_q.functional.elementwise import (
     _and,
     _not,
     _or,
@@ -64,14 +65,14 @@ from sonnx_q.autograd.elementwise import (
     tanh,
     where,
 )
-from sonnx_q.autograd.losses import (
+from sonnx_q.functional.losses import (
     binary_cross_entropy,
     cross_entropy,
     mse_loss,
     ranking_loss,
     softmax_cross_entropy,
 )
-from sonnx_q.autograd.network import (
+from sonnx_q.functional.network import (
     attention,
     batchnorm_2d,
     conv2d,
@@ -85,7 +86,7 @@ from sonnx_q.autograd.network import (
     rms_norm,
     softmax,
 )
-from sonnx_q.autograd.shapes import (
+from sonnx_q.functional.shapes import (
     arange,
     cat,
     constant_of_shape,
@@ -112,8 +113,7 @@ from sonnx_q.autograd.shapes import (
     unsqueeze,
     upsample,
 )
-from sonnx_q.core.backward import backward, gradients
-from sonnx_q.core.tape import Mode, no_record
+from sonnx_q.layer import sized
 
 __all__ = [
     "Operation",
@@ -244,9 +244,7 @@ def __getattr__(name: str) -> Any:
     if name in CLASSES:
         return CLASSES[name]
     if name in __all__:
-        from sonnx_q.layer import sized  # SINGA 3.0's layers, which are built on this module
-
-        return getattr(sized, name)
+        return getattr(sized, name)  # SINGA 3.0's layers
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

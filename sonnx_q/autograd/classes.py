@@ -5,12 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from sonnx_q.autograd import elementwise, losses, network, shapes
-from sonnx_q.core.apply import apply
-from sonnx_q.core.eager import as_tensor
-from sonnx_q.core.tensor import Tensor, array_from
+from sonnx_q.eager.custom import custom
+from sonnx_q.eager.tensor import Tensor, apply, array_from, as_tensor
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import Array
-from sonnx_q.ops.contrib.custom import custom
 
 
 class Operator:

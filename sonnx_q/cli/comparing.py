@@ -8,9 +8,9 @@ from typing import Any
 
 from sonnx_q.cli.data import Data, blaming
 from sonnx_q.cli.inspection import weight_bytes
-from sonnx_q.cli.saving import check_destination, replacing
 from sonnx_q.cli.terminal import Result
 from sonnx_q.cli.timing import conditions, time_runs
+from sonnx_q.graph.files import check_destination, replacing
 from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.graph.source import Source
 from sonnx_q.report.comparison import compare, in_float_type

@@ -14,12 +14,12 @@ from rich.filesize import decimal
 from sonnx_q.autocast import convert_to_mixed_precision
 from sonnx_q.cli.data import Data
 from sonnx_q.cli.inspection import weight_bytes
-from sonnx_q.cli.saving import check_destination, save_model
 from sonnx_q.cli.terminal import Result
 from sonnx_q.errors import InputError
-from sonnx_q.graph.inline import inline_functions
+from sonnx_q.graph.files import check_destination, save_model
 from sonnx_q.graph.nodes import nodes_of
 from sonnx_q.graph.source import Source
+from sonnx_q.passes.inline import inline_functions
 from sonnx_q.quantization.ptq.api import quantize
 from sonnx_q.report.progress import Tracker
 from sonnx_q.report.text import printable, table

@@ -15,7 +15,7 @@ from sonnx_q.cli.readers import numbers_in, read_json, read_npy, read_pb
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import is_float
 from sonnx_q.report.distance import is_float_tensor
-from sonnx_q.sonnx.feeds import Port, by_name
+from sonnx_q.runtime.feeds import Port, by_name
 
 _SUFFIXES = (".npz", ".npy", ".pb", ".json")
 _KINDS = ".npz, .npy, .pb or .json"

@@ -10,14 +10,13 @@ from typing import Any, cast
 import onnx_ir as ir
 from rich.filesize import decimal
 
-import sonnx_q.ops  # noqa: F401 (registers the operators)
 from sonnx_q.cli.terminal import Result
-from sonnx_q.core.functions import schema_with_body
-from sonnx_q.core.normalize import normalize
-from sonnx_q.core.registry import OPERATORS
 from sonnx_q.errors import SonnxError
 from sonnx_q.graph.nodes import nodes_of, subgraphs_of
 from sonnx_q.graph.source import Source
+from sonnx_q.ops.registry import OPERATORS
+from sonnx_q.passes.functions import schema_with_body
+from sonnx_q.passes.normalize import normalize
 from sonnx_q.report.text import printable, table
 
 _ROWS_SHOWN = 20

@@ -15,7 +15,7 @@ from onnx import numpy_helper
 
 from sonnx_q.errors import InputError, SonnxError
 from sonnx_q.formats.dtypes import Array
-from sonnx_q.sonnx.feeds import Port
+from sonnx_q.runtime.feeds import Port
 
 _MOST_AXES = 64  # NumPy's
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from sonnx_q.cli.data import Data, blaming
-from sonnx_q.cli.saving import check_destination, replacing
 from sonnx_q.cli.terminal import Result
 from sonnx_q.errors import UnsupportedError
 from sonnx_q.formats.dtypes import Array, is_float
+from sonnx_q.graph.files import check_destination, replacing
 from sonnx_q.graph.source import Source
 from sonnx_q.report.progress import Tracker
 from sonnx_q.report.text import table

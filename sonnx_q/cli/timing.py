@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q._machine import default_threads, instruction_set
 from sonnx_q.cli.data import Data, Feed, blaming
 from sonnx_q.cli.terminal import Result
 from sonnx_q.errors import InputError
 from sonnx_q.graph.source import Source
+from sonnx_q.kernels.machine import default_threads, instruction_set
 from sonnx_q.report.text import printable, table
-from sonnx_q.sonnx.random_feeds import random_feeds
+from sonnx_q.runtime.random_feeds import random_feeds
 from sonnx_q.sonnx.rep import Rep
 
 _OPEN_SIZE = 16

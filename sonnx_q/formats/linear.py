@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from sonnx_q._machine import run_step
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import (
     E2M1,
@@ -20,6 +19,7 @@ from sonnx_q.formats.dtypes import (
     is_integer,
     limits,
 )
+from sonnx_q.kernels.machine import run_step
 
 SMALLEST_NATIVE = 1 << 15
 """From this many elements on, a call into the kernels pays for itself."""

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from sonnx_q._machine import run_step
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array, DType, onnx_type
+from sonnx_q.kernels.machine import run_step
 
 
 def is_packed(dtype: DType) -> bool:

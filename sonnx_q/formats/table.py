@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sonnx_q._machine import run_step
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import E2M1, E4M3, E8M0, FLOAT32, INT4, INT8, Array, DType, limits
 from sonnx_q.formats.linear import SMALLEST_NATIVE, dequantize, quantize
+from sonnx_q.kernels.machine import run_step
 
 
 @dataclass(frozen=True)

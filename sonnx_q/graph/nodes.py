@@ -1,11 +1,13 @@
 """Reading and making nodes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from sonnx_q.errors import InputError, SonnxError
 from sonnx_q.formats.dtypes import Array, DType, numpy_type, onnx_type
 from sonnx_q.graph.weights import array_of
 
@@ -107,3 +109,53 @@ def reads_of(node: ir.Node) -> list[ir.Value]:
     """A node's inputs, and what its subgraphs capture."""
     captured = [x for graph in subgraphs_of(node) for x in captured_by(graph)]
     return [x for x in node.inputs if x is not None] + captured
+
+
+def operands(node: ir.Node, count: int) -> list[Any]:
+    """The first `count` inputs, with None for those left out."""
+    return [*node.inputs, *[None] * count][:count]
+
+
+def both_ways(node: ir.Node | None) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """The operands of a commutative node, in each order."""
+    if node is not None:
+        a, b = operands(node, 2)
+        yield from ((a, b), (b, a))
+
+
+@contextmanager
+def blaming(node: ir.Node, kind: type[SonnxError] = InputError) -> Iterator[None]:
+    """Put the node's name on errors, and raise those that a malformed node provokes as `kind`."""
+    try:
+        yield
+    except SonnxError as error:
+        raise type(error)(f"{describe(node)}: {error}") from error.__cause__
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        ArithmeticError,
+        AttributeError,
+        MemoryError,
+        ir.serde.SerdeError,
+    ) as error:
+        raise kind(f"{describe(node)}: {error}") from error
+
+
+def ancestors(values: Iterable[ir.Value], is_known: Callable[[ir.Value], bool]) -> list[ir.Node]:
+    """The nodes that lead from known values to `values`, each after those that it reads from."""
+    done: dict[ir.Node, None] = {}
+    entered: set[ir.Node] = set()
+
+    def producers(reads: Iterable[ir.Value]) -> list[ir.Node]:
+        nodes = (x.producer() for x in reads if not is_known(x))
+        return [node for node in nodes if node is not None][::-1]
+
+    stack = producers(values)
+    while stack:
+        if (node := stack[-1]) in entered:
+            done.setdefault(stack.pop())
+        else:
+            entered.add(node)
+            stack += producers(reads_of(node))
+    return list(done)

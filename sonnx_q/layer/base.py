@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
-from sonnx_q.core.tensor import Tensor, array_from
+from sonnx_q.eager.tensor import Tensor, array_from
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import FLOAT32, is_float
 from sonnx_q.formats.table import number_format

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.tensor import Tensor, array_from, constant, element_type
+from sonnx_q.eager.tensor import Tensor, array_from, constant, element_type
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from sonnx_q import autograd
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError
+from sonnx_q.functional import network, shapes
 from sonnx_q.layer.base import Layer, parameter
 from sonnx_q.layer.quantizer import MATMUL, Product, gemm_axes
 
@@ -58,7 +58,7 @@ class Gemm(Product):
 
     def forward(self, x: Tensor) -> Tensor:
         operands = self.operands(x, gemm_axes(self.transA, self.transB))
-        return autograd.gemm(*operands, self.alpha, self.beta, self.transA, self.transB)
+        return network.gemm(*operands, self.alpha, self.beta, self.transA, self.transB)
 
 
 class Embedding(Layer):
@@ -76,7 +76,7 @@ class Embedding(Layer):
         self.W.requires_grad = not freeze
 
     def forward(self, x: Tensor) -> Tensor:
-        return autograd.embedding(x, self.W)
+        return shapes.embedding(x, self.W)
 
 
 class MultiHeadAttention(Layer):
@@ -105,7 +105,7 @@ class MultiHeadAttention(Layer):
     def forward(self, x: Tensor, memory: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         memory = x if memory is None else memory
         q, k, v = map(self.split_heads, (self.query(x), self.key(memory), self.value(memory)))
-        return self.output(self.join_heads(autograd.attention(q, k, v, mask, self.is_causal)))
+        return self.output(self.join_heads(network.attention(q, k, v, mask, self.is_causal)))
 
     def split_heads(self, x: Tensor) -> Tensor:
         """From (batch, length, features) to (batch, heads, length, size)."""

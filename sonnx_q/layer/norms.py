@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from sonnx_q import autograd
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError
+from sonnx_q.functional import network
 from sonnx_q.layer.base import Layer, parameter
 from sonnx_q.singa_wrap import BatchNormHandle
 
@@ -27,7 +27,7 @@ class BatchNorm2d(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         states = self.scale, self.bias, self.running_mean, self.running_var
-        return autograd.batchnorm_2d(BatchNormHandle(self.momentum), x, *states, self.epsilon)
+        return network.batchnorm_2d(BatchNormHandle(self.momentum), x, *states, self.epsilon)
 
 
 class RMSNorm(Layer):
@@ -40,7 +40,7 @@ class RMSNorm(Layer):
         self.scale = parameter(x, *(self.shape or x.shape[-1:])).set_value(1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return autograd.rms_norm(x, self.scale, self.epsilon)
+        return network.rms_norm(x, self.scale, self.epsilon)
 
 
 class LayerNorm(RMSNorm):
@@ -51,4 +51,4 @@ class LayerNorm(RMSNorm):
         self.bias = parameter(x, *self.scale.shape)
 
     def forward(self, x: Tensor) -> Tensor:
-        return autograd.layer_norm(x, self.scale, self.bias, self.epsilon)
+        return network.layer_norm(x, self.scale, self.bias, self.epsilon)

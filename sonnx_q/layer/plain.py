@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sonnx_q import autograd
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.eager.tensor import Tensor
+from sonnx_q.functional import elementwise, losses, network, shapes
 from sonnx_q.layer.base import Layer
 
 
@@ -16,43 +16,43 @@ class _Function(Layer):
 
 
 class ReLU(_Function):
-    function = autograd.relu
+    function = elementwise.relu
 
 
 class Sigmoid(_Function):
-    function = autograd.sigmoid
+    function = elementwise.sigmoid
 
 
 class SiLU(_Function):
-    function = autograd.silu
+    function = elementwise.silu
 
 
 class SoftMax(_Function):
-    function = autograd.softmax
+    function = network.softmax
 
 
 class Add(_Function):
-    function = autograd.add
+    function = elementwise.add
 
 
 class Reshape(_Function):
-    function = autograd.reshape
+    function = shapes.reshape
 
 
 class SoftMaxCrossEntropy(_Function):
-    function = autograd.softmax_cross_entropy
+    function = losses.softmax_cross_entropy
 
 
 class MeanSquareError(_Function):
-    function = autograd.mse_loss
+    function = losses.mse_loss
 
 
 class CrossEntropy(_Function):
-    function = autograd.cross_entropy
+    function = losses.cross_entropy
 
 
 class BinaryCrossEntropy(_Function):
-    function = autograd.binary_cross_entropy
+    function = losses.binary_cross_entropy
 
 
 class GELU(Layer):
@@ -60,7 +60,7 @@ class GELU(Layer):
         self.approximate = approximate
 
     def forward(self, x: Tensor) -> Tensor:
-        return autograd.gelu(x, self.approximate)
+        return elementwise.gelu(x, self.approximate)
 
 
 class Flatten(Layer):
@@ -68,7 +68,7 @@ class Flatten(Layer):
         self.axis = axis
 
     def forward(self, x: Tensor) -> Tensor:
-        return autograd.flatten(x, self.axis)
+        return shapes.flatten(x, self.axis)
 
 
 class Cat(Layer):
@@ -76,7 +76,7 @@ class Cat(Layer):
         self.axis = axis
 
     def forward(self, xs: Sequence[Tensor]) -> Tensor:
-        return autograd.cat(xs, self.axis)
+        return shapes.cat(xs, self.axis)
 
 
 class Dropout(Layer):
@@ -84,4 +84,4 @@ class Dropout(Layer):
         self.ratio = ratio
 
     def forward(self, x: Tensor) -> Tensor:
-        return autograd.dropout(x, ratio=self.ratio)
+        return network.dropout(x, ratio=self.ratio)

@@ -5,13 +5,12 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from sonnx_q import autograd
-from sonnx_q.core.eager import as_tensor, call
-from sonnx_q.core.tape import Mode
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.eager.tape import Mode
+from sonnx_q.eager.tensor import Tensor, as_tensor, call
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import E4M3, E8M0, FLOAT32, INT4, is_float, limits, onnx_type
 from sonnx_q.formats.table import number_format
+from sonnx_q.functional import elementwise, shapes
 from sonnx_q.layer.base import Layer
 from sonnx_q.ops.contrib.fake_quantize import DOMAIN
 
@@ -97,10 +96,10 @@ class Quantizer(Layer):
         size, top = self.row.block_size, self.row.top
         peaks = _block_peaks(x.detach(), axis, size)
         if self.row.scales_for(np.ones(1, FLOAT32), top)[0].dtype == E8M0:
-            power = call("Cast", autograd.max(peaks / top, _SMALLEST_NORMAL), to=int(onnx_type(E8M0)))
+            power = call("Cast", elementwise.max(peaks / top, _SMALLEST_NORMAL), to=int(onnx_type(E8M0)))
             scales = power.as_type(FLOAT32)
         else:
-            least = autograd.max(peaks / top, self.scale * _SMALLEST_E4M3)
+            least = elementwise.max(peaks / top, self.scale * _SMALLEST_E4M3)
             narrow = call("QuantizeLinear", least, self.scale, np.zeros((), E4M3))
             scales = call("DequantizeLinear", narrow, self.scale)
         element = int(onnx_type(self.row.element))
@@ -115,7 +114,7 @@ def _block_peaks(x: Tensor, axis: int, size: int) -> Tensor:
     rows = abs(x) if is_last else abs(x).transpose([*others, axis])
     if length % size:
         rows = call("Pad", rows, [0, -length % size], None, [-1])
-    peaks = autograd.reduce_max(rows.reshape([0] * len(others) + [-(-length // size), size]), -1, keepdims=0)
+    peaks = shapes.reduce_max(rows.reshape([0] * len(others) + [-(-length // size), size]), -1, keepdims=0)
     return peaks if is_last else peaks.transpose(np.argsort([*others, axis]).tolist())
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from sonnx_q import autograd
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError, UnsupportedError
+from sonnx_q.functional import elementwise, shapes
 from sonnx_q.layer.base import Layer, parameter
 
 _GATES = "ifog"
@@ -45,7 +45,7 @@ class RNN(Layer):
         states, h = [], h0
         for x in xs:
             total = h @ self.Wh + x @ self.Wx
-            h = getattr(autograd, self.nonlinearity)(total if self.b is None else total + self.b)
+            h = getattr(elementwise, self.nonlinearity)(total if self.b is None else total + self.b)
             states.append(h)
         return states, h
 
@@ -75,7 +75,7 @@ class LSTM(Layer):
                     setattr(self, f"B{source}_{gate}", parameter(None, hidden_size))
 
     def _joined(self, prefix: str) -> Tensor:
-        return autograd.cat([getattr(self, f"{prefix}_{gate}") for gate in _GATES], -1)
+        return shapes.cat([getattr(self, f"{prefix}_{gate}") for gate in _GATES], -1)
 
     def forward(self, xs: Iterable[Tensor], h0_c0: Any) -> tuple[list[Tensor], Tensor, Tensor]:
         states, (h, c) = [], h0_c0
@@ -83,8 +83,8 @@ class LSTM(Layer):
         bias = self._joined("Bx") + self._joined("Bh") if self.bias else None
         for x in xs:
             total = x @ from_x + h @ from_h
-            i, f, o, g = autograd.split(total if bias is None else total + bias, -1, None, len(_GATES))
-            c = autograd.sigmoid(f) * c + autograd.sigmoid(i) * autograd.tanh(g)
-            h = autograd.sigmoid(o) * autograd.tanh(c)
+            i, f, o, g = shapes.split(total if bias is None else total + bias, -1, None, len(_GATES))
+            c = elementwise.sigmoid(f) * c + elementwise.sigmoid(i) * elementwise.tanh(g)
+            h = elementwise.sigmoid(o) * elementwise.tanh(c)
             states.append(h)
         return states, h, c

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.eager.tensor import Tensor
 from sonnx_q.layer import dense, norms, windows
 from sonnx_q.layer.base import Layer
 from sonnx_q.layer.recurrent import LSTM, RNN

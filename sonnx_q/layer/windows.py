@@ -6,11 +6,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from sonnx_q import autograd
-from sonnx_q.autograd.network import pool
-from sonnx_q.core.eager import alike, call
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.eager.tensor import Tensor, alike, call
 from sonnx_q.errors import InputError
+from sonnx_q.functional import elementwise, shapes
+from sonnx_q.functional.network import pool
 from sonnx_q.layer.base import Layer, parameter
 from sonnx_q.layer.quantizer import CONV, CONV_TRANSPOSE, Product
 
@@ -109,7 +108,7 @@ class Conv2d(Product):
 
     def forward(self, x: Tensor) -> Tensor:
         y = self._convolve(x)
-        return autograd.relu(y) if self.activation == "RELU" else y
+        return elementwise.relu(y) if self.activation == "RELU" else y
 
 
 class ConvTranspose2d(Conv2d):
@@ -195,7 +194,7 @@ class _Pooling1d(Pooling2d):
         super().__init__((1, kernel_size), (1, stride or kernel_size), (0, padding), self.is_max, pad_mode)
 
     def forward(self, x: Tensor) -> Tensor:
-        return autograd.squeeze(super().forward(x[:, :, None]), 2) if x.ndim() == 3 else super().forward(x)
+        return shapes.squeeze(super().forward(x[:, :, None]), 2) if x.ndim() == 3 else super().forward(x)
 
 
 class MaxPool1d(_Pooling1d):

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from sonnx_q.core.formulas import fused
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.kernels.formulas import fused
 from sonnx_q.ops.arguments import check_broadcasts, check_choice, check_one_type
 from sonnx_q.ops.elementwise import unary, unbroadcast
 from sonnx_q.ops.erf import erf
+from sonnx_q.ops.registry import Gradients, operator
 
 _GELU_CUBIC = 0.044715
 _GELU_SLOPE = (2 / np.pi) ** 0.5

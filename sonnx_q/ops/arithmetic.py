@@ -4,14 +4,14 @@ from functools import partial, reduce
 
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.formulas import fused, minus, plus, times
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import Array, is_integer, limits
+from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.graph.nodes import dtype_of
+from sonnx_q.kernels.formulas import fused, minus, plus, times
 from sonnx_q.ops.arguments import check_choice, check_one_type, single
 from sonnx_q.ops.elementwise import unbroadcast
+from sonnx_q.ops.registry import Gradients, operator
 
 
 @operator("Add", widen=True)

@@ -3,10 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.functions import inline_graph
-from sonnx_q.core.registry import expansion
 from sonnx_q.errors import InvalidModelError
+from sonnx_q.graph.builder import Builder, Value
+from sonnx_q.graph.copying import inline_graph
 from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.attention_steps import (
@@ -19,6 +18,7 @@ from sonnx_q.ops.attention_steps import (
     weighted,
 )
 from sonnx_q.ops.composing import cast_like, ints, number_like, plus, positions, size_of, with_rank
+from sonnx_q.ops.registry import expansion
 
 
 def _mask_bias(g: Builder, mask: Value, scores: Value, keys: Value) -> Value:

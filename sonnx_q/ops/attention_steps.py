@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Value
+from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.ops.composing import cast_like, ints, known_size, size_of, times, widened
 
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.formulas import fused, times
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import UnsupportedError
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.graph.builder import Builder, Value
+from sonnx_q.kernels.formulas import fused, times
 from sonnx_q.ops.arguments import check_rank, check_shape, wide
 from sonnx_q.ops.channels import channel_moments, per_channel
+from sonnx_q.ops.registry import Gradients, operator
 
 
 def _with_channels(x: Array) -> Array:

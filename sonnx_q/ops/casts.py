@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import (
     E8M0,
@@ -18,6 +17,7 @@ from sonnx_q.formats.dtypes import (
     onnx_type,
 )
 from sonnx_q.ops.arguments import check_choice
+from sonnx_q.ops.registry import Gradients, operator
 
 
 @operator("Identity")

@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from sonnx_q.core.registry import find
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import check_choice
+from sonnx_q.ops.registry import find
 
 State: TypeAlias = tuple[Array, ...]
 Pullback: TypeAlias = Callable[[Array], Array]

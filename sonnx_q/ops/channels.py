@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from sonnx_q._machine import try_step
-from sonnx_q.core.borrowing import borrows
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.kernels.dispatch import borrows
+from sonnx_q.kernels.machine import try_step
 
 
 def per_channel(values: Array, x: Array) -> Array:

@@ -1,11 +1,14 @@
 """Small phrases that expansions share."""
 
+from typing import Any
+
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.infer import sizes_of
 from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, onnx_type
+from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.graph.nodes import dtype_of
+from sonnx_q.graph.shapes import sizes_of
+from sonnx_q.ops.registry import Operator
 
 
 def ints(*entries: int) -> Array:
@@ -62,3 +65,14 @@ def with_rank(g: Builder, x: Value, usual: int) -> tuple[Value, int]:
 def positions(g: Builder, count: Value) -> Value:
     """0, 1, ... up to the one entry of `count`."""
     return g("Range", np.int64(0), g("Reshape", count, ints()), np.int64(1))
+
+
+def attributes_became_inputs(op: Operator, *, before: int, **dtypes: Any) -> None:
+    """Register the upgrade that appends these old attributes, in order, to the inputs."""
+
+    @op.upgrade(before=before)
+    def _(g: Builder, *inputs: Value, output_count: int, **attributes: Any) -> tuple[Value, ...]:
+        moved = [
+            np.array(attributes.pop(n), dtype) if n in attributes else None for n, dtype in dtypes.items()
+        ]
+        return g.many(output_count, op.name, *inputs, *moved, domain=op.domain, **attributes)

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.registry import expansion, operator
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, is_integer, numpy_type
+from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.ops.arguments import axis_of, check_choice, check_one_type, check_shape, single, sizes_in
+from sonnx_q.ops.registry import expansion, operator
 
 _CONSTANT_TYPES: dict[str, Any] = {
     "value": None,

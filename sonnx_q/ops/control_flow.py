@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.core.bodies import DECLARED_SHAPES
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.registry import operator
-from sonnx_q.core.replay import Subgraph
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import FLOAT32, Array
+from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.graph.nodes import dtype_of
+from sonnx_q.graph.shapes import DECLARED_SHAPES
 from sonnx_q.ops.composing import ints
+from sonnx_q.ops.interpreter import Subgraph
+from sonnx_q.ops.registry import operator
 
 
 @operator("If")

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import check_one_type, check_shape
 from sonnx_q.ops.channels import channel_sums, per_channel
 from sonnx_q.ops.correlation import correlate, filter_gradient, spread_back
+from sonnx_q.ops.registry import Gradients, operator
 from sonnx_q.ops.windows import Sizes, windows_behind, windows_over
 
 

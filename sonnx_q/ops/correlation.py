@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from sonnx_q.core.borrowing import borrows
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.kernels.dispatch import borrows
 from sonnx_q.ops.kernels import windows as kernels
 from sonnx_q.ops.kernels.windows import is_depthwise
 from sonnx_q.ops.windows import Windows

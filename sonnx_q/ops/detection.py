@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sonnx_q.core.registry import operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.ops.registry import operator
 
 
 def _survivors(low: Array, high: Array, candidates: Array, most: int, threshold: Array | float) -> list[int]:

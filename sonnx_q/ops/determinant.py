@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.ops.registry import Gradients, operator
 
 
 @operator("Det", widen=True)

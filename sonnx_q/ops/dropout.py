@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32, Array
+from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.ops.arguments import single
+from sonnx_q.ops.registry import Gradients, operator
 
 
 def _rate(ratio: Array | None, training_mode: Array | None) -> float:

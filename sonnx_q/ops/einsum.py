@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import check_one_type
 from sonnx_q.ops.elementwise import unbroadcast
+from sonnx_q.ops.registry import Gradients, operator
 
 
 def _spelled_out(equation: str, operands: tuple[Array, ...]) -> tuple[list[str], str]:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.formulas import fused
-from sonnx_q.core.registry import Gradients, Operator, operator
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.kernels.formulas import fused
+from sonnx_q.ops.registry import Gradients, Operator, operator
 
 
 def unbroadcast(dy: Array, shape: tuple[int, ...]) -> Array:

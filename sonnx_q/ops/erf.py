@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import hermite
 
-from sonnx_q.core.formulas import Term
 from sonnx_q.formats.dtypes import FLOAT32, Array
+from sonnx_q.kernels.formulas import Term
 
 # atanh(erf(x)) / x as a polynomial in x * x, highest power first: minimax on [0, 4] in erf's error.
 _FIT = np.array(

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.registry import Gradients, expansion, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array, is_float, is_integer
+from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.ops.arguments import (
     axis_of,
     check_choice,
@@ -19,6 +18,7 @@ from sonnx_q.ops.arguments import (
     check_shape,
     wide,
 )
+from sonnx_q.ops.registry import Gradients, expansion, operator
 from sonnx_q.ops.slicing import sum_by_index
 
 _COMBINE: dict[str, np.ufunc] = {

@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from sonnx_q.core.registry import operator
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import FLOAT32, Array, numpy_type
 from sonnx_q.ops.arguments import choice
+from sonnx_q.ops.registry import operator
 
 _NONLINEAR = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8)
 _DOUBLED_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)

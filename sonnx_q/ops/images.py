@@ -4,10 +4,10 @@ import io
 
 import numpy as np
 
-from sonnx_q.core.registry import operator
 from sonnx_q.errors import UnsupportedError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import choice
+from sonnx_q.ops.registry import operator
 
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
 

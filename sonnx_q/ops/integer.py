@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32, Array, is_integer
 from sonnx_q.formats.linear import quantize, spread
@@ -15,6 +14,7 @@ from sonnx_q.ops.arguments import check_broadcasts, check_one_type, check_shape,
 from sonnx_q.ops.convolution import conv, conv_gradients
 from sonnx_q.ops.matmul import matmul, matmul_gradients
 from sonnx_q.ops.quantize import is_unclipped
+from sonnx_q.ops.registry import Gradients, operator
 from sonnx_q.ops.windows import Sizes
 
 _EXACT = np.float64  # BLAS multiplies it quickly, and it holds every such sum

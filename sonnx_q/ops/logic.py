@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32, Array
 from sonnx_q.ops.arguments import check_choice, check_one_type
 from sonnx_q.ops.elementwise import unbroadcast
+from sonnx_q.ops.registry import Gradients, operator
 
 
 def _binary(name: str, function: np.ufunc) -> None:

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.formulas import fused
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.kernels.formulas import fused
 from sonnx_q.ops.arguments import check_choice, check_rank, check_shape
+from sonnx_q.ops.registry import Gradients, operator
 from sonnx_q.ops.softmax import log_softmax
 
 

@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from sonnx_q.core.borrowing import borrows
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.kernels.dispatch import borrows
 from sonnx_q.ops.arguments import check_broadcasts, check_one_type, check_rank
 from sonnx_q.ops.elementwise import unbroadcast
 from sonnx_q.ops.kernels import products as kernels
+from sonnx_q.ops.registry import Gradients, operator
 
 _product = borrows(kernels.product)(np.matmul)
 

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.formulas import fused, times
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import Array, numpy_type
+from sonnx_q.graph.builder import Builder, Value
+from sonnx_q.kernels.formulas import fused, times
 from sonnx_q.ops.arguments import axis_of, check_broadcasts, check_choice, check_rank, check_shape, wide
 from sonnx_q.ops.channels import channel_sums, per_channel
 from sonnx_q.ops.elementwise import unbroadcast
 from sonnx_q.ops.pooling import window_sums
+from sonnx_q.ops.registry import Gradients, operator
 from sonnx_q.ops.windows import windows_over
 
 

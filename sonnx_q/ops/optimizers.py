@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from sonnx_q.core.registry import operator
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import choice
+from sonnx_q.ops.registry import operator
 
 DOMAIN = "ai.onnx.preview.training"
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from sonnx_q.core.registry import operator
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import choice
+from sonnx_q.ops.registry import operator
 
 
 def _layout(bits: int | None, radix: int | None, group_size: int | None) -> tuple[int, Array, int]:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import check_shape, sizes_in
 from sonnx_q.ops.channels import channel_sums
+from sonnx_q.ops.registry import Gradients, operator
 from sonnx_q.ops.sampling import sample, sample_gradients
 from sonnx_q.ops.windows import Region, Sizes, Windows, windows_over
 

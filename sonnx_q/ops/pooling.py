@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.borrowing import borrows
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array, is_float, limits
+from sonnx_q.kernels.dispatch import borrows
 from sonnx_q.ops.arguments import check_choice, check_indices, check_rank, check_shape, sizes_in
 from sonnx_q.ops.kernels import windows as kernels
 from sonnx_q.ops.reductions import mean_over
+from sonnx_q.ops.registry import Gradients, operator
 from sonnx_q.ops.windows import Sizes, Windows, windows_behind, windows_over
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32, UINT8, Array, DType, is_integer, limits, numpy_type
 from sonnx_q.formats.linear import dequantize, quantize, spread
+from sonnx_q.ops.registry import Gradients, operator
 
 
 def _check_zero_point(zero_point: Array | None, scale: Array, dtype: DType) -> None:

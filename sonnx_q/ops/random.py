@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sonnx_q.core.registry import operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array, DType, numpy_type
+from sonnx_q.ops.registry import operator
 
 
 def _generator(seed: float | None) -> np.random.Generator:

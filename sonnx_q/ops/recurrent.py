@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import check_choice, check_lengths, check_one_type, check_shape
 from sonnx_q.ops.cells import Cell, State, Step, activations_named
 from sonnx_q.ops.matmul import as_rows, matmul
+from sonnx_q.ops.registry import Gradients, operator
 
 _RUNS_BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.builder import attributes_became_inputs
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.formats.dtypes import Array, is_float, is_integer, limits
 from sonnx_q.ops.arguments import axis_of, integers, single
 from sonnx_q.ops.arithmetic import div
+from sonnx_q.ops.composing import attributes_became_inputs
+from sonnx_q.ops.registry import Gradients, operator
 
 Axes = tuple[int, ...]
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.infer import sizes_of
-from sonnx_q.core.registry import Gradients, expansion, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32, Array, is_integer, limits
+from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.graph.nodes import constant_of
+from sonnx_q.graph.shapes import sizes_of
 from sonnx_q.ops.arguments import choice
+from sonnx_q.ops.registry import Gradients, expansion, operator
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),

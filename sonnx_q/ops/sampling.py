@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.ops.arguments import check_shape, choice
+from sonnx_q.ops.registry import Gradients, operator
 from sonnx_q.ops.resize import cubic_weight, linear_weight
 from sonnx_q.ops.slicing import sum_by_index
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.ops.arguments import axis_of, single, wide
+from sonnx_q.ops.registry import Gradients, operator
 
 
 def _position_of_extreme(name: str, find: Callable[..., Any]) -> None:

@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from sonnx_q.core.registry import Gradients, operator
-from sonnx_q.core.replay import Subgraph
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.ops.interpreter import Subgraph
+from sonnx_q.ops.registry import Gradients, operator
 
 ByPosition: TypeAlias = dict[int, Array]
 

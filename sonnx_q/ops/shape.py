@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.builder import attributes_became_inputs
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import axes_of, check_choice, integers, sizes_in
+from sonnx_q.ops.composing import attributes_became_inputs
 from sonnx_q.ops.elementwise import unbroadcast
+from sonnx_q.ops.registry import Gradients, operator
 
 
 @operator("Shape")

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array, DType, numpy_type
+from sonnx_q.graph.builder import Builder, Value
+from sonnx_q.ops.registry import Gradients, operator
 from sonnx_q.ops.slicing import sum_by_index
 
 

@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Value, attributes_became_inputs
-from sonnx_q.core.infer import sizes_of
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.graph.builder import Builder, Value
+from sonnx_q.graph.shapes import sizes_of
 from sonnx_q.ops.arguments import (
     axes_of,
     axis_of,
@@ -20,6 +19,8 @@ from sonnx_q.ops.arguments import (
     sizes_in,
 )
 from sonnx_q.ops.arithmetic import number_like
+from sonnx_q.ops.composing import attributes_became_inputs
+from sonnx_q.ops.registry import Gradients, operator
 
 
 @operator("Concat")

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from sonnx_q._machine import try_step
-from sonnx_q.core.borrowing import borrows
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.formulas import exp, fused, minus
-from sonnx_q.core.infer import sizes_of
-from sonnx_q.core.registry import Gradients, Operator, operator
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.graph.builder import Builder, Value
+from sonnx_q.graph.shapes import sizes_of
+from sonnx_q.kernels.dispatch import borrows
+from sonnx_q.kernels.formulas import exp, fused, minus
+from sonnx_q.kernels.machine import try_step
 from sonnx_q.ops.arguments import axis_of
+from sonnx_q.ops.registry import Gradients, Operator, operator
 
 
 def _shifted(x: Array, axis: int) -> Array:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.registry import operator
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import choice
+from sonnx_q.ops.registry import operator
 
 
 @operator("StringConcat")

@@ -15,7 +15,7 @@ from sonnx_q.report.distance import Distance, is_float_tensor
 from sonnx_q.report.findings import Comparison, LayerFinding, NonFinite, OutputFinding
 from sonnx_q.report.matching import corrected_products, layer_behind, match_ports, match_values, next_matched
 from sonnx_q.report.progress import Tracker
-from sonnx_q.sonnx.observe import Observer
+from sonnx_q.runtime.observe import Observer
 
 
 def compare(

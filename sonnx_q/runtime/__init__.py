@@ -1,1 +1,1 @@
-"""Compile a normalized graph into a native plan."""
+"""Plans on arrays: weights, feeds, the profile and the observer."""

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q._machine import Declined, TooLarge, new_plan
-from sonnx_q.core.replay import blaming
+from sonnx_q.compiler.bodies import Run
+from sonnx_q.compiler.rewrites import rewrite
+from sonnx_q.compiler.rules.types import MOST_AXES, MOVABLE
+from sonnx_q.compiler.select import select
+from sonnx_q.compiler.step import Operand, Step
+from sonnx_q.compiler.view import View
 from sonnx_q.errors import InputError, InvalidModelError
-from sonnx_q.graph.nodes import describe, dtype_of
-from sonnx_q.runtime.bodies import Run
+from sonnx_q.graph.nodes import blaming, describe, dtype_of
+from sonnx_q.graph.shapes import rank_of
+from sonnx_q.kernels.machine import Declined, TooLarge, new_plan
 from sonnx_q.runtime.profile import Profile, StepProfile
-from sonnx_q.runtime.rewrites import rewrite
-from sonnx_q.runtime.rules.types import MOST_AXES, MOVABLE
-from sonnx_q.runtime.select import select
-from sonnx_q.runtime.step import Operand, Step
-from sonnx_q.runtime.view import View, rank_of
 
 
 class Program:
@@ -30,17 +30,16 @@ class Program:
         graph: ir.Graph,
         threads: int | None,
         precision: str,
-        outer: View | None = None,
         captured: Sequence[ir.Value] = (),
     ) -> None:
         inputs = [*graph.inputs, *captured]
         self._plan = new_plan(len(inputs), threads)
-        self._view = rewrite(graph, outer)
+        self._view = rewrite(graph)
         self._numbers = {value: number for number, value in enumerate(inputs)}
         self._steps: list[Step] = []
 
         def compile_body(body: ir.Graph, outside: list[ir.Value]) -> Run:
-            program = Program(body, threads, precision, self._view, outside)
+            program = Program(body, threads, precision, outside)
             return partial(program._call, program._plan.run)
 
         for step in select(self._view, list(graph.outputs), precision == "fast", compile_body):
@@ -74,7 +73,7 @@ class Program:
 
     def _nodes(self, step: Step) -> tuple[str, ...]:
         given = {x for x in step.inputs if isinstance(x, ir.Value)}
-        nodes = step.stand_in[:1] if step.stand_in else self._view.between(given, step.outputs, folded=False)
+        nodes = step.stand_in[:1] if step.stand_in else self._view.between(given, step.outputs)
         return tuple(dict.fromkeys(map(describe, nodes)))
 
     def _call(self, method: Run, inputs: Sequence[Any]) -> list[Any]:
@@ -117,17 +116,12 @@ def _fallback(
     outputs: Sequence[ir.Value],
     stand_in: tuple[ir.Node, Callable[..., Any]] | None,
 ) -> Callable[[list[Any]], list[Any]]:
-    nodes: list[ir.Node] | None = None
-
     def replay(arrays: list[Any]) -> list[Any]:
-        nonlocal nodes
         if stand_in:
             with blaming(stand_in[0]):
                 result = stand_in[1](*arrays)
                 return list(result) if isinstance(result, tuple) else [result]
         given = {x: array for x, array in zip(inputs, arrays, strict=True) if isinstance(x, ir.Value)}
-        if nodes is None:
-            nodes = view.between(given, outputs, folded=True)
-        return view.replay(nodes, given, outputs)
+        return view.computed(outputs, given)
 
     return replay

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from sonnx_q.core.device import CPU
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.eager.device import CPU
+from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import onnx_type
 from sonnx_q.graph.source import ModelOrPath

@@ -8,8 +8,8 @@ import numpy as np
 
 from sonnx_q import autograd
 from sonnx_q.autograd.classes import CLASSES
-from sonnx_q.core.tape import tracing
-from sonnx_q.core.tensor import SINGA_TYPES, Tensor, constant
+from sonnx_q.eager.tape import tracing
+from sonnx_q.eager.tensor import SINGA_TYPES, Tensor, constant
 from sonnx_q.errors import UnsupportedError
 from sonnx_q.formats.dtypes import FLOAT32, Array, is_integer
 from sonnx_q.singa_wrap import BatchNormHandle, ConvHandle, PoolingHandle

@@ -6,16 +6,16 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from sonnx_q.core.tape import Link, Output
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.eager.custom import custom
+from sonnx_q.eager.tape import Link, Output
+from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError, InvalidModelError
+from sonnx_q.export.graph import DynamicAxes, model_from_tape
+from sonnx_q.export.trace import Trace, reads_of, sources_of
+from sonnx_q.export.writer import Claim, Writer, role_of
 from sonnx_q.graph.repair import newest_opset
 from sonnx_q.graph.save import to_proto
-from sonnx_q.ops.contrib.custom import custom
 from sonnx_q.sonnx import bridge
-from sonnx_q.sonnx.export.graph import DynamicAxes, model_from_tape
-from sonnx_q.sonnx.export.trace import Trace, reads_of, sources_of
-from sonnx_q.sonnx.export.writer import Claim, Writer, role_of
 
 
 def to_onnx(

@@ -6,15 +6,14 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from sonnx_q.autograd.elementwise import truth
-from sonnx_q.core.eager import as_tensor, whole
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.eager.tensor import Tensor, as_tensor, whole
 from sonnx_q.errors import InputError
+from sonnx_q.finetune.imported import ImportedGraph
 from sonnx_q.formats.dtypes import onnx_type
+from sonnx_q.functional.elementwise import truth
 from sonnx_q.graph.repair import newest_opset
 from sonnx_q.graph.schemas import parameter_at, schema_of
 from sonnx_q.graph.source import Source
-from sonnx_q.sonnx.imported import ImportedGraph
 
 
 class OnnxAttributes(dict[str, Any]):

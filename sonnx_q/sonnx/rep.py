@@ -8,16 +8,15 @@ import numpy as np
 import onnx.backend.base
 import onnx_ir as ir
 
-import sonnx_q.ops  # noqa: F401 (registers the operators)
-from sonnx_q.core.normalize import normalize
-from sonnx_q.core.tensor import Tensor, constant
+from sonnx_q.eager.tensor import Tensor, constant
 from sonnx_q.errors import InputError
+from sonnx_q.finetune.imported import ImportedGraph
 from sonnx_q.graph.source import ModelOrPath, Source
+from sonnx_q.passes.normalize import normalize
+from sonnx_q.runtime.feeds import Port, by_name
 from sonnx_q.runtime.profile import Profile
 from sonnx_q.runtime.program import Program
 from sonnx_q.sonnx import bridge
-from sonnx_q.sonnx.feeds import Port, by_name
-from sonnx_q.sonnx.imported import ImportedGraph
 
 _MOST_PROGRAMS = 8
 

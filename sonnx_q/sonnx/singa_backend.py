@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 import onnx.backend.base
 
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.graph.source import ModelOrPath
 from sonnx_q.sonnx import backend

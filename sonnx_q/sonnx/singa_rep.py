@@ -11,14 +11,13 @@ import onnx.backend.base
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from sonnx_q.core.eager import as_tensor
-from sonnx_q.core.tape import no_record
-from sonnx_q.core.tensor import Tensor, array_from
+from sonnx_q.eager.tape import no_record
+from sonnx_q.eager.tensor import Tensor, array_from, as_tensor
 from sonnx_q.errors import InputError
+from sonnx_q.finetune.imported import ImportedGraph
 from sonnx_q.graph.source import Source
+from sonnx_q.runtime.feeds import by_name
 from sonnx_q.sonnx import bridge
-from sonnx_q.sonnx.feeds import by_name
-from sonnx_q.sonnx.imported import ImportedGraph
 from sonnx_q.sonnx.nodes import NodeOperator, OnnxNode, model_of_nodes
 from sonnx_q.sonnx.rep import Rep
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import onnx_ir as ir
 
-from sonnx_q.core.tensor import Tensor
+from sonnx_q.eager.tensor import Tensor
 from sonnx_q.formats.dtypes import is_float
 from sonnx_q.graph.source import ModelOrPath
 from sonnx_q.layer.base import checked_patterns, matches

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sonnx_q import InputError, UnsupportedError, autograd, opt, tensor
-from sonnx_q.core.eager import call
+from sonnx_q.eager.tensor import call
 from sonnx_q.tensor import Tensor
 from tests.training import fresh_mode as fresh_mode
 from tests.training import parameter

@@ -13,12 +13,11 @@ from pathlib import Path
 import numpy as np
 
 import sonnx_q
-from sonnx_q.core.normalize import normalize
-from sonnx_q.core.replay import read, replay_node
-from sonnx_q.core.tensor import constant
 from sonnx_q.formats.dtypes import is_float
-from sonnx_q.graph.nodes import reads_of
+from sonnx_q.graph.nodes import ancestors
 from sonnx_q.graph.source import Source
+from sonnx_q.ops.interpreter import Interpreter
+from sonnx_q.passes.normalize import normalize
 from sonnx_q.quantization.qdq_utils import read_calibration_cache
 from tests.capped import run_capped
 from tests.fuzzing.mutations import damaged, mutate
@@ -30,16 +29,8 @@ CACHE = "TRT-8501-EntropyCalibration2\r\ninput:0: 3c010a14\n(Unnamed Layer* 1) [
 def by_definition_of_live_nodes(model, feed):
     """A plan never runs a node that no output needs, so neither does its oracle."""
     graph = normalize(Source(model).model(inner_types=False))
-
-    live, needed = [], set(graph.outputs)
-    for node in reversed(graph):
-        if not needed.isdisjoint(node.outputs):
-            live.append(node)
-            needed.update(reads_of(node))
-    scope = {x: constant(feed[x.name]) for x in graph.inputs}
-    for node in reversed(live):
-        replay_node(node, scope)
-    return [read(y, scope).data for y in graph.outputs]
+    live = ancestors(graph.outputs, lambda x: False)
+    return Interpreter().evaluate(live, {x: feed[x.name] for x in graph.inputs}, graph.outputs)
 
 
 def assert_alike(actual, expected):

@@ -7,8 +7,8 @@ import pytest
 from onnx import helper
 
 import sonnx_q
-from sonnx_q.core.apply import tuple_length
-from sonnx_q.core.registry import find
+from sonnx_q.eager.record import tuple_length
+from sonnx_q.ops.registry import find
 from tests.support import model_of, run_onnxruntime
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from sonnx_q.core.registry import find
 from sonnx_q.formats.dtypes import E8M0, HALVES, is_integer, numpy_type
+from sonnx_q.ops.registry import find
 from tests.ops.test_gradients import CASES
 
 MOVERS = """Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile DepthToSpace SpaceToDepth

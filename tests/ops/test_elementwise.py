@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from sonnx_q.core.registry import find
+from sonnx_q.ops.registry import find
 from tests.ops.cases import Case, check_against_onnxruntime, check_refused, codes, floats, ints, normal, table
 
 UNARY = """Abs Neg Reciprocal Sqrt Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh

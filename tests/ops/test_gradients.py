@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sonnx_q.core.registry import OPERATORS, find
+from sonnx_q.ops.registry import OPERATORS, find
 from tests.ops.cases import Case, check_gradient, floats, gradients_of, ints, normal, positive, table
 
 X, OTHER, ROW, IMAGE = normal(2, 3, 4), normal(2, 3, 4, seed=1), normal(4), normal(2, 4, 5, 6)

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sonnx_q import _machine
-from sonnx_q.core.apply import tuple_length
-from sonnx_q.core.borrowing import borrowing_from
-from sonnx_q.core.formulas import fused
-from sonnx_q.core.registry import find
+from sonnx_q.eager.record import tuple_length
+from sonnx_q.kernels import machine
+from sonnx_q.kernels.dispatch import borrowing_from
+from sonnx_q.kernels.formulas import fused
 from sonnx_q.ops import channels, correlation
 from sonnx_q.ops.kernels import products, windows
+from sonnx_q.ops.registry import find
 from sonnx_q.ops.windows import windows_over
 from tests.ops.cases import Case, gradients_of, normal, table
 from tests.ops.test_gradients import CASES
@@ -25,8 +25,8 @@ pytestmark = pytest.mark.usefixtures("isa")
 @pytest.fixture
 def threads_asked(monkeypatch):
     """Of each step that is built."""
-    asked, new_plan = [], _machine.new_plan
-    monkeypatch.setattr(_machine, "new_plan", lambda count, n: asked.append(n) or new_plan(count, n))
+    asked, new_plan = [], machine.new_plan
+    monkeypatch.setattr(machine, "new_plan", lambda count, n: asked.append(n) or new_plan(count, n))
     return asked
 
 

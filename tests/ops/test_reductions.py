@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sonnx_q.core.registry import find
+from sonnx_q.ops.registry import find
 from tests.ops.cases import (
     Case,
     check_against_onnxruntime,

@@ -5,8 +5,8 @@ import pytest
 from onnx.helper import make_node
 
 import sonnx_q
-from sonnx_q.core.normalize import normalize
 from sonnx_q.graph.source import Source
+from sonnx_q.passes.normalize import normalize
 from tests.ops.cases import (
     Case,
     check_against_onnxruntime,

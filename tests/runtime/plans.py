@@ -5,11 +5,10 @@ import numpy as np
 import onnx.parser
 
 import sonnx_q
-from sonnx_q.core.borrowing import borrowing_from
-from sonnx_q.core.normalize import normalize
-from sonnx_q.core.replay import replay
-from sonnx_q.core.tensor import constant
 from sonnx_q.graph.source import Source
+from sonnx_q.kernels.dispatch import borrowing_from
+from sonnx_q.ops.interpreter import Interpreter
+from sonnx_q.passes.normalize import normalize
 from tests.support import model_of
 
 FLOAT_TYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
@@ -29,7 +28,7 @@ def graph(text, feed, weights=None, outputs=("y",), dynamic=False):
 def by_definition(model, feed):
     normal = normalize(Source(model).model())
     with borrowing_from(np.inf):
-        return [y.data for y in replay(normal, {x: constant(feed[x.name]) for x in normal.inputs})]
+        return Interpreter().run(normal, {x: feed[x.name] for x in normal.inputs})
 
 
 def kernels_of(rep, feed):

@@ -3,7 +3,7 @@ import pytest
 from onnx import numpy_helper
 
 import sonnx_q
-from sonnx_q.core import replay
+from sonnx_q.ops.interpreter import Interpreter
 from tests.ops.cases import normal
 from tests.runtime.plans import assert_same, by_definition
 from tests.runtime.test_linear import nvfp4
@@ -34,6 +34,6 @@ def test_nested_bodies_run_natively_on_outer_values_and_weights(flag, monkeypatc
     )
     feed = {"x": normal(3, 32), "flag": np.array(flag), "trips": np.array(3)}
     rep, wanted = sonnx_q.prepare(model), by_definition(model, feed)
-    monkeypatch.delattr(replay, "apply")  # from here on, nothing can be replayed
+    monkeypatch.delattr(Interpreter, "compute")  # from here on, nothing can be replayed
     for actual, expected in zip(rep.run(feed), wanted, strict=True):
         assert_same(actual, expected)

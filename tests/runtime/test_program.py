@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import sonnx_q
-from sonnx_q import _machine
+from sonnx_q.kernels import machine
 from tests.ops.cases import ints, normal
 from tests.runtime.plans import by_definition, graph
 
@@ -132,7 +132,7 @@ def test_a_bad_run_names_its_node_and_leaves_the_rep_working(text, good, bad, me
 
 
 def test_an_interrupt_stops_a_native_run():
-    plan = _machine.new_plan(1, threads=1)
+    plan = machine.new_plan(1, threads=1)
     value, reached = 0, []
     for _ in range(5000):
         value = plan.add_step("matmul", {}, [value, 0], 1, None)
@@ -179,4 +179,4 @@ def test_the_cpu_quota_of_a_control_group(tmp_path, files, cores):
     for name, text in (files | {"self": "0::/a/b"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert _machine.cpu_quota(tmp_path, tmp_path / "self") == cores
+    assert machine.cpu_quota(tmp_path, tmp_path / "self") == cores

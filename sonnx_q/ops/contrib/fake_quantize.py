@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.registry import Gradients, operator
 from sonnx_q.formats.dtypes import FLOAT32, Array
 from sonnx_q.formats.linear import dequantize, quantize, spread
 from sonnx_q.formats.table import Encoded, number_format, peaks_of
+from sonnx_q.ops.registry import Gradients, operator
 
 DOMAIN = "sonnx_q.training"
 _LARGEST_BIAS_CODE = 2**30  # which leaves room for the sum that it is added to

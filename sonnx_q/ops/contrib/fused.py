@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.infer import sizes_of
-from sonnx_q.core.registry import expansion
 from sonnx_q.errors import UnsupportedError
+from sonnx_q.graph.builder import Builder, Value
+from sonnx_q.graph.shapes import sizes_of
 from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.composing import cast_like, number_like, plus, times, widened
+from sonnx_q.ops.registry import expansion
 
 DOMAIN = "com.microsoft"
 

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.registry import expansion
 from sonnx_q.errors import InvalidModelError
+from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.attention_steps import (
     capped,
@@ -27,6 +26,7 @@ from sonnx_q.ops.composing import (
 )
 from sonnx_q.ops.contrib.fused import DOMAIN
 from sonnx_q.ops.contrib.multi_head import refuse
+from sonnx_q.ops.registry import expansion
 
 
 def _rotated(

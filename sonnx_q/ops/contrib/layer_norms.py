@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.registry import expansion
+from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.ops.composing import cast_like, ints, number_like, plus, positions, size_of, widened, with_rank
 from sonnx_q.ops.contrib.fused import DOMAIN
+from sonnx_q.ops.registry import expansion
 
 
 def _is_asked(g: Builder, position: int) -> bool:

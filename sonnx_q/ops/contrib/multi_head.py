@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Operand, Value
-from sonnx_q.core.registry import expansion
 from sonnx_q.errors import UnsupportedError
+from sonnx_q.graph.builder import Builder, Operand, Value
 from sonnx_q.ops.attention_steps import exclusion, join_heads, scores_of, split_heads, weighted
 from sonnx_q.ops.composing import ints, plus, positions, size_of, with_rank
 from sonnx_q.ops.contrib.fused import DOMAIN
 from sonnx_q.ops.contrib.narrow_weights import matmul_integer_to_float
+from sonnx_q.ops.registry import expansion
 
 
 def refuse(**features: Any) -> None:

@@ -5,15 +5,15 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.infer import sizes_of
-from sonnx_q.core.registry import expansion
 from sonnx_q.errors import InvalidModelError, UnsupportedError
 from sonnx_q.formats.dtypes import Array, is_float
+from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.graph.nodes import dtype_of
+from sonnx_q.graph.shapes import sizes_of
 from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.composing import cast_like, ints, plus
 from sonnx_q.ops.contrib.fused import DOMAIN
+from sonnx_q.ops.registry import expansion
 
 _CODE_TYPES = {2: ir.DataType.UINT2, 4: ir.DataType.UINT4, 8: ir.DataType.UINT8}
 

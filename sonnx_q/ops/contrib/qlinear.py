@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Operand, Value
-from sonnx_q.core.infer import sizes_of
-from sonnx_q.core.registry import Gradients, expansion, operator
 from sonnx_q.errors import InputError, InvalidModelError, UnsupportedError
 from sonnx_q.formats.dtypes import Array, DType
+from sonnx_q.graph.builder import Builder, Operand, Value
 from sonnx_q.graph.nodes import dtype_of
+from sonnx_q.graph.shapes import sizes_of
 from sonnx_q.ops.arguments import check_one_type, check_rank, single
 from sonnx_q.ops.integer import gradient_of_sums, requantize
+from sonnx_q.ops.registry import Gradients, expansion, operator
 from sonnx_q.ops.softmax import over_trailing_axes
 from sonnx_q.ops.windows import Sizes
 

@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.infer import sizes_of
-from sonnx_q.core.registry import expansion
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES
 from sonnx_q.formats.table import number_format
+from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.graph.nodes import constant_of, dtype_of
+from sonnx_q.graph.shapes import sizes_of
 from sonnx_q.ops.arguments import check_choice
 from sonnx_q.ops.composing import cast_like, ints, or_one, size_of, widened
+from sonnx_q.ops.registry import expansion
 
 DOMAIN = "trt"
 _FP4, _FP8, _E8M0 = TensorProto.FLOAT4E2M1, TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E8M0

@@ -1,7 +1,7 @@
 """Matrix products. With these borrowed too, a pass wakes no BLAS threads to compete with the kernels'."""
 
-from sonnx_q._machine import Declined, try_step
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.kernels.machine import Declined, try_step
 
 _MANY_ROWS = 96  # from here on, it pays to pack all of the right operand first
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q._machine import try_step
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.kernels.machine import try_step
 from sonnx_q.ops.windows import Windows
 
 _FEW_CHANNELS = 32  # fewer make too short a segment, and are worth the copy that joins taps

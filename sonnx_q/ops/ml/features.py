@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.core.builder import Builder, Value
-from sonnx_q.core.registry import operator
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32, Array, DType, is_float
+from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.ml.scores import DOMAIN
+from sonnx_q.ops.registry import operator
 
 _CAST_TYPES: dict[str, DType] = {
     "TO_FLOAT": FLOAT32,

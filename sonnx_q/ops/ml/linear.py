@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from sonnx_q.core.registry import operator
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.ml.scores import DOMAIN, classifier_types, labels_of, logistic, regressor_types, transformed
+from sonnx_q.ops.registry import operator
 
 
 def _products(x: Array, vectors: Sequence[float]) -> Array:

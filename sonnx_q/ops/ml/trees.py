@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import onnx
 
-from sonnx_q.core.registry import check_attributes, operator
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import choice
@@ -19,6 +18,7 @@ from sonnx_q.ops.ml.scores import (
     regressor_types,
     transformed,
 )
+from sonnx_q.ops.registry import check_attributes, operator
 
 # In the order of TreeEnsemble's numbers for them.
 _TESTS: dict[str, Callable[[Array, Array], Array]] = {

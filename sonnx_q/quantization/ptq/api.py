@@ -15,20 +15,20 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from sonnx_q.core.annotate import annotate
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32
-from sonnx_q.graph.inline import inline_functions
-from sonnx_q.graph.opset import raise_opset
 from sonnx_q.graph.save import to_proto
 from sonnx_q.graph.source import ModelOrPath, Source
+from sonnx_q.passes.annotate import annotate
+from sonnx_q.passes.inline import inline_functions
+from sonnx_q.passes.raise_opset import raise_opset
 from sonnx_q.quantization.ptq.budget import Budget
 from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.layers import Layer, find_layers
 from sonnx_q.quantization.ptq.pipeline import quantize_layers
 from sonnx_q.quantization.ptq.recipe import Recipe, choose_recipe
 from sonnx_q.report.progress import Tracker
-from sonnx_q.sonnx.observe import Observer
+from sonnx_q.runtime.observe import Observer
 
 _logger = logging.getLogger("sonnx_q.quantize")
 

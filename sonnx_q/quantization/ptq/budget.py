@@ -13,7 +13,7 @@ from sonnx_q.quantization.ptq.pipeline import quantize_layers
 from sonnx_q.quantization.ptq.recipe import Recipe
 from sonnx_q.report.distance import Distance
 from sonnx_q.report.progress import Tracker
-from sonnx_q.sonnx.observe import Observer
+from sonnx_q.runtime.observe import Observer
 
 _FEEDS_TO_RANK_ON = 4  # ranking runs the model once for each layer and feed
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.core.registry import find
 from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, numpy_type
 from sonnx_q.graph.nodes import attributes_of, constant_of, nodes_of
+from sonnx_q.ops.registry import find
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 Slot = tuple[ir.Node, int]

@@ -16,7 +16,7 @@ from sonnx_q.errors import InputError
 from sonnx_q.graph.nodes import constant_of, reads_of, tensor_of
 from sonnx_q.graph.source import Source
 from sonnx_q.quantization.ptq.calibration import Calibration
-from sonnx_q.sonnx.observe import Observer
+from sonnx_q.runtime.observe import Observer
 
 Columns = Mapping[str, list[Any]]
 """For each name, a value for each feed of a chunk."""

@@ -1,6 +1,5 @@
 """The Q/DQ graph utilities of NVIDIA ModelOpt, under the same names. See docs/qdq-utils.md."""
 
-import sonnx_q.ops  # noqa: F401 (registers the operators)
 from sonnx_q.quantization.qdq_utils._calibration import (
     read_calibration_cache,
     replace_scale_values,

@@ -7,17 +7,16 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from sonnx_q.core.annotate import annotate
-from sonnx_q.core.registry import find
-from sonnx_q.core.replay import blaming
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.graph.edit import Names, discard, is_read
-from sonnx_q.graph.inline import inline_functions
-from sonnx_q.graph.nodes import attributes_of, nodes_of, tensor_of
-from sonnx_q.graph.opset import raise_opset
+from sonnx_q.graph.nodes import attributes_of, blaming, nodes_of, tensor_of
 from sonnx_q.graph.schemas import allows, parameter_at, schema_of
 from sonnx_q.graph.weights import array_of
+from sonnx_q.ops.registry import find
+from sonnx_q.passes.annotate import annotate
+from sonnx_q.passes.inline import inline_functions
+from sonnx_q.passes.raise_opset import raise_opset
 from sonnx_q.quantization.qdq_utils._rewrite import is_standard, rewriting, stored, tensor_in
 
 _QUANTIZERS = {

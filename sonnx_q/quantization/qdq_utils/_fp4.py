@@ -7,18 +7,17 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from sonnx_q.core.annotate import annotate
-from sonnx_q.core.registry import find
-from sonnx_q.core.replay import blaming
 from sonnx_q.errors import InputError, InvalidModelError, UnsupportedError
 from sonnx_q.formats.dtypes import E2M1, E4M3, FLOAT32, Array
 from sonnx_q.formats.table import Encoded, number_format
 from sonnx_q.graph.edit import Names, claim, discard
-from sonnx_q.graph.inline import inline_functions
-from sonnx_q.graph.nodes import attributes_of, constant_value, make_attributes, nodes_of
-from sonnx_q.graph.opset import raise_opset
+from sonnx_q.graph.nodes import attributes_of, blaming, constant_value, make_attributes, nodes_of
 from sonnx_q.graph.schemas import parameter_at, schema_of
 from sonnx_q.graph.weights import array_of
+from sonnx_q.ops.registry import find
+from sonnx_q.passes.annotate import annotate
+from sonnx_q.passes.inline import inline_functions
+from sonnx_q.passes.raise_opset import raise_opset
 from sonnx_q.quantization.qdq_utils._make import exactly
 from sonnx_q.quantization.qdq_utils._rewrite import is_standard, rewriting, stored, tensor_in
 

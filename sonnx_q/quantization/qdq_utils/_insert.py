@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
-from sonnx_q.core.registry import OPERATORS
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, DType, onnx_type
 from sonnx_q.formats.linear import spread
+from sonnx_q.ops.registry import OPERATORS
 from sonnx_q.quantization.qdq_utils import _make as make
 
 if TYPE_CHECKING:

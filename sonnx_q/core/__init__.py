@@ -1,1 +1,0 @@
-"""The operator registry, and the one path through which operators are computed and recorded."""

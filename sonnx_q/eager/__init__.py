@@ -1,0 +1,3 @@
+"""Tensors, the tape, and gradients."""
+
+from sonnx_q.eager import gradient_operator  # noqa: F401 (registers it)

@@ -1,0 +1,125 @@
+"""Gradients, by walking the tape from its end."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from sonnx_q.eager.interpreter import TapeInterpreter
+from sonnx_q.eager.record import leads_to_a_parameter, tuple_length
+from sonnx_q.eager.tape import Link, Origin, Output, differentiating
+from sonnx_q.eager.tensor import Tensor, array_from, constant
+from sonnx_q.eager.unroll import UNROLLED
+from sonnx_q.errors import InputError, UnsupportedError
+from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array
+from sonnx_q.kernels.formulas import plus
+from sonnx_q.ops.interpreter import Subgraph
+
+
+def backward(y: Tensor, dy: Any = None) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each parameter that `y` depends on, with its gradient. `y` has one element unless `dy` is given.
+
+    Every gradient is known before the first is handed out, so a failure leaves no model half updated.
+    """
+    if not isinstance(y, Tensor):
+        raise InputError(f"backward expects a Tensor, not {type(y).__name__}")
+    if y.creator is None and not y.stores_grad:
+        raise InputError("this tensor has no record: it is a leaf, or was computed under no_record()")
+    if dy is None and y.size() != 1:
+        raise InputError(f"backward needs a tensor of one element, or `dy`; got shape {y.shape}")
+    seed = array_from(1 if dy is None else dy).astype(_widened(y.data).dtype)
+    if seed.size != 1 and seed.shape != y.shape:
+        raise InputError(f"dy has shape {seed.shape}; expected {y.shape}")
+    found = _propagate([(y, np.full(y.shape, seed.item(), seed.dtype) if seed.size == 1 else seed)])
+    return ((x, constant(gradient.astype(x.data.dtype, copy=False))) for x, gradient in found.items())
+
+
+def gradients(y: Tensor, dy: Any = None) -> dict[int, Tensor]:
+    """The gradient of each parameter, under the parameter's `id`."""
+    return {id(parameter): gradient for parameter, gradient in backward(y, dy)}
+
+
+def _propagate(seeds: Iterable[tuple[Tensor, Array]]) -> dict[Tensor, Array]:
+    found: dict[Any, Array] = {}
+    waiting: dict[Link, dict[int, Array]] = {}
+    latest_first: list[tuple[int, Link]] = []
+
+    def send(origin: Origin, gradient: Array) -> None:
+        if isinstance(origin, Output):
+            if origin.link not in waiting:
+                heapq.heappush(latest_first, (-origin.link.serial, origin.link))
+            _accumulate(waiting.setdefault(origin.link, {}), origin.position, gradient)
+        else:
+            _accumulate(found, origin, gradient)
+
+    for y, seed in seeds:
+        if leads_to_a_parameter(y):
+            send(y.origin(), seed)
+    with np.errstate(all="ignore"):
+        while latest_first:
+            link = heapq.heappop(latest_first)[1]
+            for origin, gradient in _step_back(link, waiting.pop(link)):
+                send(origin, gradient)
+    return found
+
+
+def _accumulate(totals: dict[Any, Any], key: Any, gradient: Any) -> None:
+    if isinstance(gradient, dict):
+        for position, item in gradient.items():
+            _accumulate(totals.setdefault(key, {}), position, item)
+    else:
+        totals[key] = np.asarray(plus(totals[key], gradient)) if key in totals else gradient
+
+
+def _step_back(link: Link, received: dict[int, Array]) -> Iterator[tuple[Origin, Any]]:
+    op = link.op
+    if op.gradient_rule is None and op.name not in UNROLLED:
+        where = f" (it makes {link.labels[0].name!r})" if 0 in link.labels else ""
+        raise UnsupportedError(f"{op.name} has no gradient{where}; freeze the parameters before it")
+    if link.saved is None:
+        raise InputError(
+            f"the values of {link.name} were not kept: set autograd.training = True before the forward pass, "
+            "and call backward once for each pass"
+        )
+    saved, link.saved = link.saved, None
+    if op.gradient_rule is None:
+        yield from _through_subgraphs(link, saved[0], received)
+        return
+    inputs, outputs = ([_widened(x) for x in values] for values in saved)
+    dys = tuple(received.get(index) for index in range(len(outputs)))
+    dy, y = (dys[0], outputs[0]) if tuple_length(op) is None else (dys, tuple(outputs))
+    given = op.gradient_rule(dy, y, *inputs, **{**op.form.defaults, **link.attributes})
+    for origin, wanted, gradient in zip(link.sources, link.wanted, given, strict=False):
+        if origin is not None and wanted and gradient is not None:
+            value = gradient() if callable(gradient) else gradient
+            if not isinstance(value, dict):
+                yield origin, _widened(np.asarray(value))
+            elif value:
+                yield origin, value
+
+
+def _through_subgraphs(
+    link: Link, inputs: list[Any], received: dict[int, Array]
+) -> Iterator[tuple[Origin, Any]]:
+    bodies = {key: x for key, x in link.attributes.items() if isinstance(x, Subgraph)}
+    outer = {value: x for body in bodies.values() for value, x in body.captured.items()}
+    leaves = [constant(x) for x in (*inputs, *(outer[value] for value in link.captured))]
+    for leaf, wanted in zip(leaves, link.wanted, strict=True):
+        leaf.requires_grad = leaf.stores_grad = wanted and leaf.data is not None
+    captured = dict(zip(link.captured, leaves[len(inputs) :], strict=True))
+    operands = [None if x is None else leaf for x, leaf in zip(inputs, leaves, strict=False)]
+    attributes = {
+        **link.attributes,
+        **{key: Subgraph(body.graph, captured, TapeInterpreter()) for key, body in bodies.items()},
+    }
+    with differentiating():
+        results = UNROLLED[link.op.name](*operands, **attributes)
+    found = _propagate((y, received[position]) for position, y in enumerate(results) if position in received)
+    for origin, leaf in zip([*link.sources, *link.captured.values()], leaves, strict=True):
+        if origin is not None and leaf in found:
+            yield origin, found[leaf]
+
+
+def _widened(x: Any) -> Any:
+    return x.astype(FLOAT32) if isinstance(x, np.ndarray) and x.dtype in HALVES else x

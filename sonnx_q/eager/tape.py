@@ -1,0 +1,134 @@
+"""The record of applied operators, from which gradients and exports are made."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import onnx_ir as ir
+
+from sonnx_q.formats.dtypes import DType
+from sonnx_q.ops.registry import Operator
+
+recording: ContextVar[bool] = ContextVar("recording", default=True)
+keeping: ContextVar[bool] = ContextVar("keeping", default=False)
+_serial = itertools.count()
+
+
+class Mode:
+    """Flags for the whole process, as in SINGA. The first is `autograd.training`."""
+
+    training = False
+    tracing = False
+    """The pass is made only for its structure: no layer learns anything from its values."""
+
+
+class Output(NamedTuple):
+    """One result of a link. Holding it keeps no activation alive."""
+
+    link: "Link"
+    position: int
+
+
+class Variable:
+    """What the tape knows of a Tensor. Inside a graph, `data` may also be a sequence or an optional."""
+
+    data: Any
+    creator: "Link | None" = None
+    output_index = 0
+    name: str | None = None
+    requires_grad = False
+    stores_grad = False
+
+    def origin(self) -> "Origin":
+        """What a link holds on to. A parameter is a leaf, however it was computed."""
+        return self if self.creator is None or self.stores_grad else Output(self.creator, self.output_index)
+
+
+Origin: TypeAlias = Output | Variable
+"""Where a value comes from: a link, or a leaf."""
+
+
+class ArrayType(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+class Label(NamedTuple):
+    """What an imported file calls a value and, for an input or output, the shape that it declares."""
+
+    name: str
+    shape: ir.Shape | None = None
+    is_input: bool = False
+
+
+class InferenceForm(NamedTuple):
+    """How a link that was applied in its training form is exported: with its first output alone."""
+
+    input_count: int
+    attributes: Mapping[str, Any]
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Link:
+    """One applied operator."""
+
+    op: Operator
+    attributes: Mapping[str, Any]
+    sources: "list[Origin | None]"
+    captured: "dict[ir.Value, Origin]"
+    """What the operator's subgraphs read from outside."""
+    types: list[ArrayType | None]
+    wanted: list[bool]
+    """For each source, then each captured value: whether a gradient for it would reach a parameter."""
+    carries: list[bool]
+    """The same for each output."""
+    saved: tuple[list[Any], list[Any]] | None = None
+    """The inputs and outputs, from a pass in training mode until `backward` has used them."""
+    labels: dict[int, Label] = field(default_factory=dict)
+    inference_form: InferenceForm | None = None
+    serial: int = field(default_factory=_serial.__next__)
+    """Higher than that of every link before it."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.op.name}#{self.serial}"
+
+    def output_name(self, index: int) -> str:
+        return f"{self.name}:{index}"
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+
+@contextmanager
+def no_record() -> Iterator[None]:
+    """Operators applied in this block, by this thread, leave no record."""
+    token = recording.set(False)
+    try:
+        yield
+    finally:
+        recording.reset(token)
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    """In this block, this thread records and keeps values for `backward`, whatever the mode."""
+    tokens = recording.set(True), keeping.set(True)
+    try:
+        yield
+    finally:
+        recording.reset(tokens[0])
+        keeping.reset(tokens[1])
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    before = Mode.training, Mode.tracing
+    Mode.training, Mode.tracing = False, True
+    try:
+        yield
+    finally:
+        Mode.training, Mode.tracing = before

@@ -1,0 +1,1 @@
+"""The functions on Tensors that `autograd` offers, and that layers are made of."""

@@ -1,0 +1,176 @@
+"""The functions behind layers: products, convolution, pooling, normalization, dropout and attention."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sonnx_q.functional import shapes
+from sonnx_q.eager.device import CPU
+from sonnx_q.eager.tape import InferenceForm, Mode
+from sonnx_q.eager.tensor import Tensor, alike, call, call_many
+from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import limits
+from sonnx_q.singa_wrap import BatchNormHandle, ConvHandle, PoolingHandle
+
+_NO_PADDING = (0, 0, 0, 0)
+
+
+def matmul(x: Tensor, w: Tensor) -> Tensor:
+    return call("MatMul", *alike(x, w))
+
+
+def gemm(
+    A: Tensor,
+    B: Tensor,
+    C: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    factors = {"alpha": float(alpha), "beta": float(beta)}
+    return call("Gemm", *alike(A, B, C), transA=int(transA), transB=int(transB), **factors)
+
+
+def softmax(x: Tensor, axis: int = 1) -> Tensor:
+    """Over all the axes from `axis` on, together."""
+    if axis in (-1, x.ndim() - 1) or (axis == 1 and x.ndim() == 1):
+        return call("Softmax", x)
+    return call("Softmax", shapes.flatten(x, axis)).reshape(shapes.shape(x))
+
+
+def cossim(a: Tensor, b: Tensor) -> Tensor:
+    """The cosine of the angle between each pair of rows."""
+    ab, aa, bb = (shapes.reduce_sum(product, -1, keepdims=0) for product in (a * b, a * a, b * b))
+    return ab / call("Sqrt", aa * bb)
+
+
+def _pads(padding: Sequence[int], extra: Sequence[int]) -> tuple[int, ...]:
+    (height, width), (top, bottom, left, right) = padding, extra
+    return height + top, width + left, height + bottom, width + right
+
+
+def conv2d(
+    handle: ConvHandle,
+    x: Tensor,
+    W: Tensor,
+    b: Tensor | None = None,
+    odd_padding: Sequence[int] = _NO_PADDING,
+) -> Tensor:
+    """`odd_padding` is (top, bottom, left, right), on top of the handle's padding."""
+    pads = _pads(handle.padding, odd_padding)
+    return call("Conv", *alike(x, W, b), strides=tuple(handle.stride), pads=pads, group=handle.group)
+
+
+def pooling_2d(handle: PoolingHandle, x: Tensor, odd_padding: Sequence[int] = _NO_PADDING) -> Tensor:
+    window = tuple(handle.kernel_size), tuple(handle.stride)
+    return pool(x, *window, is_max=handle.is_max, pads=_pads(handle.padding, odd_padding))
+
+
+def pool(
+    x: Tensor, kernel: tuple[int, ...], strides: tuple[int, ...], *, is_max: bool, **padding: Any
+) -> Tensor:
+    return call("MaxPool" if is_max else "AveragePool", x, kernel_shape=kernel, strides=strides, **padding)
+
+
+def globalaveragepool(x: Tensor, data_format: str = "channels_first") -> Tensor:
+    if data_format == "channels_first":
+        return call("GlobalAveragePool", x)
+    return shapes.reduce_mean(x, list(range(1, x.ndim() - 1)))
+
+
+def _exported_as(y: Tensor, input_count: int, **attributes: Any) -> Tensor:
+    if y.creator is not None:
+        y.creator.inference_form = InferenceForm(input_count, attributes)
+    return y
+
+
+def batchnorm_2d(
+    handle: BatchNormHandle,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    epsilon: float = 1e-5,
+) -> Tensor:
+    """In training, normalize by the batch and move the running statistics; else normalize by those."""
+    operands = alike(x, scale, bias, running_mean, running_var)
+    if not Mode.training:
+        return call("BatchNormalization", *operands, epsilon=epsilon, momentum=1 - handle.momentum)
+    # With no momentum ONNX gives the batch's own statistics. Its variance is biased, and SINGA's is not.
+    y, mean, var = call_many(
+        3, "BatchNormalization", *operands, epsilon=epsilon, momentum=0.0, training_mode=1
+    )
+    count = x.size() // x.shape[1]
+    for running, batch in (running_mean, mean.data), (running_var, var.data * (count / max(count - 1, 1))):
+        running.copy_from(running.data + handle.momentum * (batch - running.data))
+    return _exported_as(y, 5, epsilon=epsilon, momentum=1 - handle.momentum)
+
+
+def layer_norm(x: Tensor, scale: Tensor, bias: Tensor | None = None, epsilon: float = 1e-5) -> Tensor:
+    """Over as many last axes as `scale` has."""
+    return call("LayerNormalization", *alike(x, scale, bias), axis=-scale.ndim(), epsilon=float(epsilon))
+
+
+def rms_norm(x: Tensor, scale: Tensor, epsilon: float = 1e-5) -> Tensor:
+    """Over as many last axes as `scale` has."""
+    return call("RMSNormalization", *alike(x, scale), axis=-scale.ndim(), epsilon=float(epsilon))
+
+
+def dropout(x: Tensor, seed: float = 0, ratio: float = 0.5) -> Tensor:
+    """A `seed` other than 0 fixes the mask. A float in its place is the ratio, as in SINGA 3.0."""
+    if isinstance(seed, float | np.floating):
+        seed, ratio = 0, float(seed)
+    if not 0 <= ratio < 1:
+        raise InputError(f"the dropout ratio is {ratio}; expected at least 0 and less than 1")
+    if not Mode.training:
+        return call("Dropout", x, np.float32(ratio))
+    drawn = seed or int(CPU.random.integers(2**31))
+    return _exported_as(call("Dropout", x, np.float32(ratio), np.True_, seed=drawn), 2)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """softmax(q kᵀ scale + mask) v, on (batch, heads, length, size). Groups of heads may share k and v.
+
+    A boolean mask says what may be seen, and any other is added. With `is_causal` the queries are the last
+    positions of the keys, so keys from a cache stay visible.
+    """
+    if any(x.ndim() != 4 for x in (q, k, v)) or q.shape[1] % k.shape[1]:
+        raise InputError(
+            "attention expects (batch, heads, length, size), with a multiple of k's heads in q; "
+            f"got {q.shape}, {k.shape} and {v.shape}"
+        )
+    heads, shared, size = q.shape[1], k.shape[1], q.shape[3]
+    scaled = q * (1 / math.sqrt(size) if scale is None else scale)
+    # The queries of a group are stacked as rows, so that k and v need not be repeated.
+    scores = _with_heads(_with_heads(scaled, shared) @ k.transpose((0, 1, 3, 2)), heads)
+    if mask is not None:
+        scores = scores + (_barrier(mask, scores) if mask.data.dtype == bool else mask)
+    if is_causal:
+        queries, keys = shapes.shape(q)[2], shapes.shape(k)[2]
+        visible = call("LessOrEqual", shapes.arange(0, keys), shapes.arange(keys - queries, keys)[:, None])
+        scores = scores + _barrier(visible, scores)
+    return _with_heads(_with_heads(call("Softmax", scores), shared) @ v, heads)
+
+
+def _with_heads(x: Tensor, heads: int) -> Tensor:
+    """(batch, heads, rows, columns) with as many rows as that leaves."""
+    if x.shape[1] == heads:
+        return x
+    return x.reshape([0, heads, -1, 0])
+
+
+def _barrier(visible: Tensor, scores: Tensor) -> Tensor:
+    """Finite, even when two are added, so that a row which sees nothing gives no NaN."""
+    dtype = scores.data.dtype
+    return call("Where", visible, np.zeros((), dtype), np.array(limits(dtype)[0] / 4, dtype))

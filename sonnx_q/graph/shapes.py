@@ -1,0 +1,64 @@
+"""What is known of a value's shape. Two sizes with one symbol are equal in every run."""
+
+import itertools
+from typing import TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from sonnx_q.formats.dtypes import Array
+from sonnx_q.graph.nodes import constant_of
+
+Size: TypeAlias = int | str
+MOST_FOLLOWED = 64
+"""The longest integer tensor that inference follows entry by entry."""
+DECLARED_SHAPES = "declared_shapes"
+"""The key in a body's `meta` for its outputs' shapes in the file. A loop that never runs has no others."""
+_serial = itertools.count()
+
+
+def new_symbol() -> str:
+    return f"s{next(_serial)}"
+
+
+def sizes_of(value: ir.Value | None) -> tuple[Size, ...] | None:
+    """A tensor's shape as integers and symbols, if its rank is known."""
+    if value is None or value.shape is None or not isinstance(value.type, ir.TensorType):
+        return None
+    return tuple(size if isinstance(size, int) else size.value or new_symbol() for size in value.shape)
+
+
+def entries_of(value: ir.Value | None) -> Array | None:
+    """A small int64 tensor as an object array of integers, symbols of sizes, and None for the unknown."""
+    sizes = sizes_of(value)
+    if value is None or value.dtype != ir.DataType.INT64 or sizes is None or len(sizes) > 1:
+        return None
+    if sizes and not (isinstance(sizes[0], int) and sizes[0] <= MOST_FOLLOWED):
+        return None
+    if (constant := constant_of(value)) is not None:
+        return constant.astype(object)
+    return value.meta.get("entries", np.full([int(size) for size in sizes], None))
+
+
+def rank_of(value: ir.Value | None) -> int | None:
+    return None if value is None or value.shape is None else len(value.shape)
+
+
+def is_last_axis(axis: int, value: ir.Value | None) -> bool:
+    return axis == -1 or axis + 1 == rank_of(value)
+
+
+def may_broadcast(value: ir.Value, against: ir.Value) -> bool:
+    """Whether the graph shows that `value` can have fewer elements than `against`, or shows nothing."""
+    own, other = sizes_of(value), sizes_of(against)
+    if own is None or other is None:
+        return True
+    return len(own) < len(other) or any(a == 1 != b for a, b in zip(own[::-1], other[::-1], strict=False))
+
+
+def surely_covers(x: ir.Value, operand: ir.Value) -> bool:
+    """Whether the graph shows that broadcasting with `operand` leaves the shape of `x` as it is."""
+    own, other = sizes_of(x), sizes_of(operand)
+    if own is None or other is None or len(other) > len(own):
+        return False
+    return all(b in (1, a) for a, b in zip(own[::-1], other[::-1], strict=False))

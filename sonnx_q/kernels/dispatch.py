@@ -1,0 +1,50 @@
+"""NumPy functions that hand large float32 operands to a native kernel, which is threaded."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+import numpy as np
+
+from sonnx_q.kernels.machine import Array, Declined
+
+smallest_borrowed: ContextVar[float] = ContextVar("smallest_borrowed", default=2**16)
+"""In elements of the largest operand. Below it, NumPy is done before a step is built."""
+
+
+@contextmanager
+def borrowing_from(size: float) -> Iterator[None]:
+    """With infinity, this thread computes by the definitions alone, as a reference for the kernels must."""
+    token = smallest_borrowed.set(size)
+    try:
+        yield
+    finally:
+        smallest_borrowed.reset(token)
+
+
+def _are_large_float32(arguments: tuple[Any, ...]) -> bool:
+    largest = -1
+    for x in arguments:
+        if isinstance(x, (np.ndarray, np.generic)):
+            if x.dtype != np.float32:
+                return False
+            largest = max(largest, x.size)
+    return largest >= smallest_borrowed.get()
+
+
+def borrows(kernel: Callable[..., Array]) -> Callable[[Callable[..., Any]], Callable[..., Array]]:
+    """`kernel` takes the function's arguments, and gives the same result to rounding or raises `Declined`."""
+
+    def decorate(definition: Callable[..., Any]) -> Callable[..., Array]:
+        @wraps(definition)
+        def either(*arguments: Any, **options: Any) -> Array:
+            if _are_large_float32(arguments):
+                with suppress(Declined, MemoryError):
+                    return kernel(*arguments, **options)
+            return definition(*arguments, **options)
+
+        return either
+
+    return decorate

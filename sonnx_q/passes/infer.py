@@ -1,0 +1,196 @@
+"""Types and shapes of a node's outputs, from those of its inputs. What a file declares is not trusted.
+
+Sizes that are not known get symbols, and two sizes with one symbol are equal in every run. Small integer
+tensors are followed entry by entry, so that a shape which the graph computes still gives a rank and sizes.
+"""
+
+import itertools
+from collections.abc import Container
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from sonnx_q.errors import InvalidModelError, SonnxError
+from sonnx_q.formats.dtypes import onnx_type
+from sonnx_q.graph.nodes import attributes_of, constant_of, dtype_of, subgraphs_of
+from sonnx_q.graph.shapes import MOST_FOLLOWED, Size, entries_of, new_symbol, sizes_of
+from sonnx_q.ops.registry import Operator
+
+_MOVES_ENTRIES = {"Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
+_EVERY_AXIS = range(64)
+
+
+def declare_input(value: ir.Value) -> None:
+    """Give each open size of an input a symbol of its own: callers need not honour the file's names."""
+    if value.shape is not None:
+        value.shape = ir.Shape([n if isinstance(n, int) and n >= 0 else new_symbol() for n in value.shape])
+
+
+def infer(node: ir.Node, op: Operator) -> None:
+    for output in node.outputs:
+        output.type, output.shape = None, None
+    if op.type_rule is not None:
+        dtypes = op.type_rule(*map(dtype_of, node.inputs), **{**op.form.defaults, **attributes_of(node)})
+        for output, dtype in zip(node.outputs, dtypes, strict=False):
+            output.type = None if dtype is None else ir.TensorType(onnx_type(dtype))
+    elif bodies := list(subgraphs_of(node)):
+        _infer_from_bodies(node, bodies)
+    elif _schema(node.domain, node.op_type) and all(x is None or x.type is not None for x in node.inputs):
+        _infer_from_schema(node)
+        if not node.domain:
+            _follow_entries(node, op)
+            _doubt_rounded_sizes(node)
+
+
+def _doubt_rounded_sizes(node: ir.Node) -> None:
+    """Where a size comes from rounding, ONNX's inference and the operator's text may disagree."""
+    axes: Container[int] = ()
+    if node.op_type == "Range" and node.outputs[0].dtype not in (ir.DataType.INT64, ir.DataType.INT32):
+        axes = _EVERY_AXIS
+    elif node.op_type.endswith("Pool") or node.op_type == "ConvTranspose":
+        same = node.attributes.get_string("auto_pad", "").startswith("SAME")
+        axes = _EVERY_AXIS[2:] if same or attributes_of(node).get("ceil_mode") else ()
+    for y in node.outputs if axes else ():
+        if (sizes := sizes_of(y)) is not None:
+            y.shape = ir.Shape([new_symbol() if axis in axes else n for axis, n in enumerate(sizes)])
+
+
+def _infer_from_bodies(node: ir.Node, bodies: list[ir.Graph]) -> None:
+    if node.op_type in ("If", "Loop", "Scan"):
+        results = list(bodies[0].outputs)[node.op_type == "Loop" :]
+        for output, result in zip(node.outputs, results, strict=False):
+            output.type = result.type
+
+
+@cache
+def _schema(domain: str, op_type: str) -> onnx.defs.OpSchema | None:
+    return onnx.defs.get_schema(op_type, domain) if onnx.defs.has(op_type, domain) else None
+
+
+def _infer_from_schema(node: ir.Node) -> None:
+    # Symbols are numbered within the node, so that the layers of a model ask the same question.
+    symbols: dict[str, str] = {}
+    operands: list[Any] = []
+    for x in node.inputs:
+        if x is None:
+            operands.append(None)
+            continue
+        sizes, data = sizes_of(x), None
+        if sizes is not None:
+            sizes = tuple(
+                n if isinstance(n, int) else symbols.setdefault(n, f"d{len(symbols)}") for n in sizes
+            )
+        if (tensor := x.const_value) is not None and _may_set_a_shape(node, tensor):
+            data = tensor.tobytes()
+        operands.append((x.type, sizes, data))
+    attributes = tuple(ir.serde.serialize_attribute(a).SerializeToString() for a in node.attributes.values())
+    present = tuple(bool(y.name) for y in node.outputs)
+    answers = _ask_schema(node.domain, node.op_type, attributes, tuple(operands), present)
+    back = {local: symbol for symbol, local in symbols.items()}
+    for output, (kind, sizes) in zip(node.outputs, answers, strict=True):
+        output.type = kind
+        if sizes is not None:
+            output.shape = ir.Shape([n if isinstance(n, int) else back.get(n) or new_symbol() for n in sizes])
+
+
+def _may_set_a_shape(node: ir.Node, tensor: ir.TensorProtocol) -> bool:
+    counts = tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32) or node.op_type in ("Resize", "Range")
+    return counts and len(tensor.shape) <= 1 and tensor.size <= MOST_FOLLOWED
+
+
+@lru_cache(maxsize=4096)
+def _ask_schema(
+    domain: str,
+    op_type: str,
+    attributes: tuple[bytes, ...],
+    operands: tuple[Any, ...],
+    present: tuple[bool, ...],
+) -> list[tuple[ir.TypeProtocol | None, tuple[Any, ...] | None]]:
+    inputs = [f"input {i}" if operand else "" for i, operand in enumerate(operands)]
+    outputs = [f"output {i}" if named else "" for i, named in enumerate(present)]
+    node = onnx.NodeProto(domain=domain, op_type=op_type, input=inputs, output=outputs)
+    node.attribute.extend(map(onnx.AttributeProto.FromString, attributes))
+    types, constants = {}, {}
+    for name, operand in zip(inputs, operands, strict=True):
+        if operand:
+            kind, sizes, data = operand
+            types[name] = ir.serde.serialize_type(kind)
+            if sizes is not None:
+                types[name] = onnx.helper.make_tensor_type_proto(kind.dtype, sizes)
+            if data is not None:
+                constants[name] = onnx.TensorProto(data_type=kind.dtype, dims=sizes, raw_data=data)
+    schema = onnx.defs.get_schema(op_type, domain)
+    try:
+        found = onnx.shape_inference.infer_node_outputs(schema, node, types, constants)
+    except (
+        onnx.shape_inference.InferenceError,
+        onnx.checker.ValidationError,
+        ValueError,
+        RuntimeError,
+    ) as error:
+        raise InvalidModelError(" ".join(str(error).split())) from error
+    return [_type_and_sizes(found.get(name)) for name in outputs]
+
+
+def _type_and_sizes(proto: onnx.TypeProto | None) -> tuple[ir.TypeProtocol | None, tuple[Any, ...] | None]:
+    if proto is None:
+        return None, None
+    try:
+        kind = ir.serde.deserialize_type_proto_for_type(proto)
+    except (ir.serde.SerdeError, NotImplementedError):  # maps have no type in onnx-ir
+        return None, None
+    if not proto.tensor_type.HasField("shape"):
+        return kind, None
+    dims = proto.tensor_type.shape.dim
+    return kind, tuple(d.dim_value if d.HasField("dim_value") else d.dim_param for d in dims)
+
+
+def _follow_entries(node: ir.Node, op: Operator) -> None:
+    if node.op_type in ("Reshape", "Expand") and (target := entries_of(node.inputs[1])) is not None:
+        rule = _reshaped if node.op_type == "Reshape" else _expanded
+        if node.inputs[1] is not None and node.inputs[1].const_value is None and target.ndim == 1:
+            node.outputs[0].shape = rule(node, sizes_of(node.inputs[0]), target.tolist())
+    if node.op_type == "Shape" and (sizes := sizes_of(node.inputs[0])) is not None:
+        attributes = attributes_of(node)
+        node.outputs[0].meta["entries"] = np.array(
+            sizes[attributes.get("start") : attributes.get("end")], object
+        )
+    elif node.op_type in _MOVES_ENTRIES and entries_of(node.outputs[0]) is not None:
+        moved = len(node.inputs) if node.op_type == "Concat" else 1
+        operands = [*map(entries_of, node.inputs[:moved]), *map(constant_of, node.inputs[moved:])]
+        if all(known is not None or x is None for known, x in zip(operands, node.inputs, strict=True)):
+            try:
+                node.outputs[0].meta["entries"] = np.asarray(
+                    op.compute(operands, attributes_of(node))[0], object
+                )
+            except SonnxError:  # reported if the node is ever run
+                return
+
+
+def _reshaped(node: ir.Node, sizes: tuple[Size, ...] | None, target: list[Any]) -> ir.Shape:
+    def size(axis: int, entry: Any) -> Size:
+        own = sizes[axis] if sizes is not None and axis < len(sizes) else None
+        if entry is None or entry == -1:
+            return new_symbol()
+        if node.attributes.get_int("allowzero", 0) or entry == own or (isinstance(entry, int) and entry):
+            return entry
+        return (
+            own if entry == 0 and own is not None else new_symbol()
+        )  # a symbol may be 0, which copies a size
+
+    return ir.Shape([size(axis, entry) for axis, entry in enumerate(target)])
+
+
+def _expanded(node: ir.Node, sizes: tuple[Size, ...] | None, target: list[Any]) -> ir.Shape | None:
+    def size(own: Size, entry: Any) -> Size:
+        if entry in (1, own) or (isinstance(own, int) and own != 1):
+            return own
+        return entry if isinstance(entry, int) or (own == 1 and entry is not None) else new_symbol()
+
+    if sizes is None:
+        return None
+    pairs = itertools.zip_longest(reversed(sizes), reversed(target), fillvalue=1)
+    return ir.Shape([size(own, entry) for own, entry in pairs][::-1])

@@ -1,0 +1,92 @@
+"""Bring a loaded model to the one form that replay and the runtime read."""
+
+from collections.abc import Collection, Sequence
+
+import onnx_ir as ir
+
+from sonnx_q.errors import InvalidModelError
+from sonnx_q.graph.builder import Builder
+from sonnx_q.graph.copying import CALLS, inline
+from sonnx_q.graph.nodes import attributes_of, blaming, subgraphs_of, type_initializers
+from sonnx_q.ops.registry import OPERATORS, find
+from sonnx_q.passes import functions, mixed_floats, subgraphs
+from sonnx_q.passes.infer import declare_input
+from sonnx_q.passes.opsets import stamp
+
+
+def normalize(model: ir.Model, overridden: Collection[str] = ()) -> ir.Graph:
+    """In place: every node is a defined operator in its newest form, and every value has its inferred type.
+
+    Values keep their names. An initializer that is listed as an input is a constant unless it is
+    `overridden`, and only true inputs stay listed.
+    """
+    graph = model.graph
+    stamp(model)
+    mixes = mixed_floats.may_mix_floats(model)
+    declared = [y.dtype if isinstance(y.type, ir.TensorType) else None for y in graph.outputs]
+    graph.inputs[:] = [x for x in graph.inputs if x.const_value is None or x.name in overridden]
+    for value in graph.inputs:
+        if value.const_value is not None:
+            del graph.initializers[str(value.name)]
+            value.const_value = None
+        declare_input(value)
+    _settle_graph(graph, mixes)
+    if mixes:
+        mixed_floats.cast_outputs(graph, declared)
+    model.functions.clear()
+    return graph
+
+
+def _settle_graph(graph: ir.Graph, mixes: bool = False) -> None:
+    type_initializers(graph)
+    for node in list(graph):
+        with blaming(node, InvalidModelError):
+            if mixes:
+                mixed_floats.widen_operands(node)
+            settle(node)
+
+
+def settle(node: ir.Node, opset: int | None = None) -> Sequence[ir.Value]:
+    """Upgrade, expand or inline one node, infer its types, and give the values that stand for its outputs.
+
+    The node is read in the form of `opset`, by default its own `version`, and without either in the newest.
+    """
+    opset, node.version = opset or node.version, None
+    if (function := _body_of(node, opset)) is not None:
+        builder = Builder(node, settle)
+        return builder.replace_with(inline(builder, function))
+    op, attributes = find(node.op_type, node.domain), attributes_of(node)
+    upgrade = None if opset is None else op.upgrade_for(opset)
+    form = upgrade or op.form
+    form.check(attributes)
+    if upgrade is not None or op.expands:
+        builder = Builder(node, settle)
+        return builder.replace_with(form([builder, *node.inputs], attributes, len(node.outputs)))
+    form.check_input_count(len(node.inputs))
+    if op.load_check is not None:
+        op.load_check(*node.inputs, **form.defaults | attributes)
+    bodies = list(subgraphs_of(node))
+    for subgraph in bodies:
+        subgraphs.type_body_inputs(node, subgraph)
+        _settle_graph(subgraph)
+    subgraphs.infer_leniently(node, op)
+    _doubt_negative_sizes(node)
+    if op.shape_rule is not None:
+        op.shape_rule(node)
+    if bodies:
+        subgraphs.type_outputs(node)
+    return node.outputs
+
+
+def _doubt_negative_sizes(node: ir.Node) -> None:
+    """ONNX infers them for a node that cannot run, which is no error in a branch that is never taken."""
+    for y in node.outputs:
+        if y.shape is not None and any(isinstance(n, int) and n < 0 for n in y.shape.dims):
+            y.shape = None
+
+
+def _body_of(node: ir.Node, opset: int | None) -> ir.Function | None:
+    if CALLS in node.meta or (node.domain, node.op_type) in OPERATORS:
+        return node.meta.get(CALLS)
+    schema = functions.schema_with_body(node.op_type, node.domain, opset)
+    return None if schema is None else functions.schema_body(node, schema)
