@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sonnx_q.cli.data import Data, blaming
+from sonnx_q.cli.data import Data, error_context
 from sonnx_q.cli.inspection import weight_bytes
 from sonnx_q.cli.terminal import Result
 from sonnx_q.cli.timing import conditions, time_runs
@@ -30,7 +30,7 @@ def compare_files(
     if html:
         source, inputs = next(iter(data))
         ordered = {str(x.name): inputs[str(x.name)] for x in model.graph.inputs if not x.is_initializer()}
-        with blaming(source):
+        with error_context(source):
             before, after = _cost(original, ordered), _cost(changed, ordered)
         with replacing(html) as file:
             file.write(page(found, before, after, conditions()).encode())

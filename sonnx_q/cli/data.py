@@ -28,7 +28,7 @@ class Feed(NamedTuple):
 
 
 @contextmanager
-def blaming(source: str) -> Iterator[None]:
+def error_context(source: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -53,10 +53,10 @@ class Data:
                 raise InputError(f"no data was given; the model takes {', '.join(self._required)}")
             yield Feed("no inputs", {})
         for whole in self._gathered():
-            with blaming(whole.source):
+            with error_context(whole.source):
                 by_name(whole.inputs, self._ports, self._required)
             for source, inputs in self._batches(whole):
-                with blaming(source):
+                with error_context(source):
                     accepted = {name: self._accept(self._ports[name], x) for name, x in inputs.items()}
                 yield Feed(source, accepted)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.cli.data import Data, blaming
+from sonnx_q.cli.data import Data, error_context
 from sonnx_q.cli.terminal import Result
 from sonnx_q.errors import UnsupportedError
 from sonnx_q.formats.dtypes import Array, is_float
@@ -41,7 +41,7 @@ def run_feeds(
     with ExitStack() as stack, Tracker(None) as tracker:
         archive = output and stack.enter_context(zipfile.ZipFile(stack.enter_context(replacing(output)), "w"))
         for index, feed in enumerate(tracker.track(chain(first_two, feeds), "running")):
-            with blaming(feed.source):
+            with error_context(feed.source):
                 results = dict(zip(rep.output_names, rep.run(feed.inputs), strict=True))
             rows += [(feed.source, name, *_summary(y)) for name, y in results.items()]
             facts.append({"source": feed.source})

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.cli.data import Data, Feed, blaming
+from sonnx_q.cli.data import Data, Feed, error_context
 from sonnx_q.cli.terminal import Result
 from sonnx_q.errors import InputError
 from sonnx_q.graph.source import Source
@@ -58,7 +58,7 @@ def bench_model(
     model = source.model(inner_types=False)
     data = Data(paths, model, batch_size)
     feed = next(iter(data)) if paths else _random_feed(model, sizes)
-    with blaming(feed.source):
+    with error_context(feed.source):
         seconds, profile = time_runs(rep, feed.inputs, runs), rep.profile(feed.inputs)
     shapes = {name: list(x.shape) for name, x in feed.inputs.items() if isinstance(x, np.ndarray)}
     spread = {"median": statistics.median(seconds), "fastest": min(seconds), "slowest": max(seconds)}
@@ -92,5 +92,5 @@ def _random_feed(model: ir.Model, settings: Sequence[str]) -> Feed:
             known = f"the named axes are {', '.join(sorted(axes))}" if axes else "the model has no named axis"
             raise InputError(f"--size is {setting!r}; expected AXIS=N, and {known}")
         sizes[axis] = int(size)
-    with blaming(_RANDOM):
+    with error_context(_RANDOM):
         return Feed(_RANDOM, next(random_feeds(inputs, _OPEN_SIZE, sizes)))

@@ -47,4 +47,4 @@ def lower(view: View, node: ir.Node, compile_body: Compile) -> Step | None:
         }
         return tuple(find(node.op_type).compute(given[:count], attributes | compiled, len(node.outputs)))
 
-    return Step(None, [*node.inputs, *captured], node.outputs, stand_in=(node, control))
+    return Step(None, [*node.inputs, *captured], node.outputs, fallback=(node, control))

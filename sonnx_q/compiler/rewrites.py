@@ -12,11 +12,11 @@ from sonnx_q.compiler.view import View
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES
 from sonnx_q.graph.builder import Builder
-from sonnx_q.graph.nodes import blaming, dtype_of, operands
+from sonnx_q.graph.nodes import dtype_of, error_context, operands
 from sonnx_q.graph.shapes import rank_of, sizes_of, surely_covers
 from sonnx_q.ops.registry import attributes
 from sonnx_q.passes.constants import NOT_FOLDED
-from sonnx_q.passes.normalize import settle
+from sonnx_q.passes.normalize import normalize_node
 
 _FLOAT = int(ir.DataType.FLOAT)
 
@@ -65,17 +65,17 @@ def _instance_normalization(g: Builder, view: View, node: ir.Node) -> ir.Value |
 def _gemm(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
     """Only a Gemm of constant weights and a constant bias is a step of its own."""
     a, b, c = operands(node, 3)
-    known = attributes(node)
+    attrs = attributes(node)
     plain_bias = c is None or (view.is_constant(c) and (sizes_of(c) or (1,))[:-1] in ((), (1,)))
     packed = view.is_constant(b) and not _stays_unfolded(b)
     if (packed and plain_bias) or dtype_of(a) not in FLOATS or (rank_of(a), rank_of(b)) != (2, 2):
         return None
-    left, right = (g("Transpose", x) if known[flag] else x for x, flag in ((a, "transA"), (b, "transB")))
+    left, right = (g("Transpose", x) if attrs[flag] else x for x, flag in ((a, "transA"), (b, "transB")))
     y = g("MatMul", _wide(g, left), _wide(g, right))
-    if known["alpha"] != 1:
-        y = g("Mul", y, np.float32(known["alpha"]))
-    if c is not None and known["beta"] != 0:
-        bias = _wide(g, c) if known["beta"] == 1 else g("Mul", _wide(g, c), np.float32(known["beta"]))
+    if attrs["alpha"] != 1:
+        y = g("Mul", y, np.float32(attrs["alpha"]))
+    if c is not None and attrs["beta"] != 0:
+        bias = _wide(g, c) if attrs["beta"] == 1 else g("Mul", _wide(g, c), np.float32(attrs["beta"]))
         total = g("Add", y, bias)
         # Add would let the bias enlarge the product, which Gemm forbids and this Reshape refuses.
         y = total if surely_covers(y, c) else g("Reshape", total, g("Shape", y), allowzero=1)
@@ -91,8 +91,8 @@ def _gather(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
     if scale_numbers(source) is None:
         return None
     codes, *parameters = operands(source, 3)
-    known, width = attributes(source), (sizes_of(table) or ())[1]
-    block, along_rows = known["block_size"], known["axis"] in (0, -2)
+    attrs, width = attributes(source), (sizes_of(table) or ())[1]
+    block, along_rows = attrs["block_size"], attrs["axis"] in (0, -2)
     if view.scalar(parameters[0]) is None and (block or along_rows):
         if block and along_rows:
             return None
@@ -103,7 +103,7 @@ def _gather(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
         block = 0
     rows = g("Gather", codes, indices)
     return g(
-        "DequantizeLinear", rows, *parameters, axis=-1, block_size=block, output_dtype=known["output_dtype"]
+        "DequantizeLinear", rows, *parameters, axis=-1, block_size=block, output_dtype=attrs["output_dtype"]
     )
 
 
@@ -171,10 +171,10 @@ def _keep_narrow(view: View, node: ir.Node) -> None:
                 found[0].meta[NOT_FOLDED] = True
 
 
-def _settle(node: ir.Node) -> Sequence[ir.Value]:
+def _normalize(node: ir.Node) -> Sequence[ir.Value]:
     """ONNX has no Gather of the narrowest types, but the kernels do."""
     if node.op_type != "Gather":
-        return settle(node)
+        return normalize_node(node)
     (table, indices), rows = operands(node, 2), node.outputs[0]
     rows.type = table.type
     if indices.shape is not None:
@@ -188,7 +188,7 @@ def rewrite(graph: ir.Graph) -> View:
     planned = []
     for node in view.nodes:
         if not node.domain and node.op_type in ("MatMul", "Gemm"):
-            with blaming(node, InvalidModelError):
+            with error_context(node, InvalidModelError):
                 _keep_narrow(view, node)
             changed |= any(map(_stays_unfolded, operands(node, 2)))
         rule = _REWRITES.get((node.domain, node.op_type))
@@ -200,8 +200,8 @@ def rewrite(graph: ir.Graph) -> View:
         ):
             planned.append((node, rule))
     for node, rule in planned:
-        builder = Builder(node, _settle)
-        with blaming(node, InvalidModelError):
+        builder = Builder(node, _normalize)
+        with error_context(node, InvalidModelError):
             if (result := rule(builder, view, node)) is not None:
                 result.shape = node.outputs[0].shape or result.shape  # later nodes share its symbols
                 builder.replace_with([result])

@@ -27,7 +27,7 @@ class Step:
     settings: Settings = field(default_factory=dict)
     weights: Callable[[], Settings] = dict
     """More settings, read only while the step is built, so that one weight at a time is in memory."""
-    stand_in: tuple[ir.Node, Callable[..., Any]] | None = None
+    fallback: tuple[ir.Node, Callable[..., Any]] | None = None
     """In place of that replay: a node to name, and a function that gives an output or a tuple of them."""
     detail: str = ""
     note: str = ""

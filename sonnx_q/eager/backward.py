@@ -8,7 +8,7 @@ import numpy as np
 
 from sonnx_q.eager.interpreter import TapeInterpreter
 from sonnx_q.eager.record import leads_to_a_parameter, tuple_length
-from sonnx_q.eager.tape import Link, Origin, Output, differentiating
+from sonnx_q.eager.tape import Origin, Output, TapeNode, differentiating
 from sonnx_q.eager.tensor import Tensor, array_from, constant
 from sonnx_q.eager.unroll import UNROLLED
 from sonnx_q.errors import InputError, UnsupportedError
@@ -42,14 +42,14 @@ def gradients(y: Tensor, dy: Any = None) -> dict[int, Tensor]:
 
 def _propagate(seeds: Iterable[tuple[Tensor, Array]]) -> dict[Tensor, Array]:
     found: dict[Any, Array] = {}
-    waiting: dict[Link, dict[int, Array]] = {}
-    latest_first: list[tuple[int, Link]] = []
+    waiting: dict[TapeNode, dict[int, Array]] = {}
+    latest_first: list[tuple[int, TapeNode]] = []
 
     def send(origin: Origin, gradient: Array) -> None:
         if isinstance(origin, Output):
-            if origin.link not in waiting:
-                heapq.heappush(latest_first, (-origin.link.serial, origin.link))
-            _accumulate(waiting.setdefault(origin.link, {}), origin.position, gradient)
+            if origin.node not in waiting:
+                heapq.heappush(latest_first, (-origin.node.serial, origin.node))
+            _accumulate(waiting.setdefault(origin.node, {}), origin.position, gradient)
         else:
             _accumulate(found, origin, gradient)
 
@@ -58,8 +58,8 @@ def _propagate(seeds: Iterable[tuple[Tensor, Array]]) -> dict[Tensor, Array]:
             send(y.origin(), seed)
     with np.errstate(all="ignore"):
         while latest_first:
-            link = heapq.heappop(latest_first)[1]
-            for origin, gradient in _step_back(link, waiting.pop(link)):
+            tape_node = heapq.heappop(latest_first)[1]
+            for origin, gradient in _step_back(tape_node, waiting.pop(tape_node)):
                 send(origin, gradient)
     return found
 
@@ -72,25 +72,25 @@ def _accumulate(totals: dict[Any, Any], key: Any, gradient: Any) -> None:
         totals[key] = np.asarray(plus(totals[key], gradient)) if key in totals else gradient
 
 
-def _step_back(link: Link, received: dict[int, Array]) -> Iterator[tuple[Origin, Any]]:
-    op = link.op
+def _step_back(tape_node: TapeNode, received: dict[int, Array]) -> Iterator[tuple[Origin, Any]]:
+    op = tape_node.op
     if op.gradient_rule is None and op.name not in UNROLLED:
-        where = f" (it makes {link.labels[0].name!r})" if 0 in link.labels else ""
+        where = f" (it makes {tape_node.labels[0].name!r})" if 0 in tape_node.labels else ""
         raise UnsupportedError(f"{op.name} has no gradient{where}; freeze the parameters before it")
-    if link.saved is None:
+    if tape_node.saved is None:
         raise InputError(
-            f"the values of {link.name} were not kept: set autograd.training = True before the forward pass, "
-            "and call backward once for each pass"
+            f"the values of {tape_node.name} were not kept: set autograd.training = True "
+            "before the forward pass, and call backward once for each pass"
         )
-    saved, link.saved = link.saved, None
+    saved, tape_node.saved = tape_node.saved, None
     if op.gradient_rule is None:
-        yield from _through_subgraphs(link, saved[0], received)
+        yield from _through_subgraphs(tape_node, saved[0], received)
         return
     inputs, outputs = ([_widened(x) for x in values] for values in saved)
     dys = tuple(received.get(index) for index in range(len(outputs)))
     dy, y = (dys[0], outputs[0]) if tuple_length(op) is None else (dys, tuple(outputs))
-    given = op.gradient_rule(dy, y, *inputs, **{**op.form.defaults, **link.attributes})
-    for origin, wanted, gradient in zip(link.sources, link.wanted, given, strict=False):
+    given = op.gradient_rule(dy, y, *inputs, **{**op.form.defaults, **tape_node.attributes})
+    for origin, wanted, gradient in zip(tape_node.sources, tape_node.wanted, given, strict=False):
         if origin is not None and wanted and gradient is not None:
             value = gradient() if callable(gradient) else gradient
             if not isinstance(value, dict):
@@ -100,23 +100,23 @@ def _step_back(link: Link, received: dict[int, Array]) -> Iterator[tuple[Origin,
 
 
 def _through_subgraphs(
-    link: Link, inputs: list[Any], received: dict[int, Array]
+    tape_node: TapeNode, inputs: list[Any], received: dict[int, Array]
 ) -> Iterator[tuple[Origin, Any]]:
-    bodies = {key: x for key, x in link.attributes.items() if isinstance(x, Subgraph)}
+    bodies = {key: x for key, x in tape_node.attributes.items() if isinstance(x, Subgraph)}
     outer = {value: x for body in bodies.values() for value, x in body.captured.items()}
-    leaves = [constant(x) for x in (*inputs, *(outer[value] for value in link.captured))]
-    for leaf, wanted in zip(leaves, link.wanted, strict=True):
+    leaves = [constant(x) for x in (*inputs, *(outer[value] for value in tape_node.captured))]
+    for leaf, wanted in zip(leaves, tape_node.wanted, strict=True):
         leaf.requires_grad = leaf.stores_grad = wanted and leaf.data is not None
-    captured = dict(zip(link.captured, leaves[len(inputs) :], strict=True))
+    captured = dict(zip(tape_node.captured, leaves[len(inputs) :], strict=True))
     operands = [None if x is None else leaf for x, leaf in zip(inputs, leaves, strict=False)]
     attributes = {
-        **link.attributes,
+        **tape_node.attributes,
         **{key: Subgraph(body.graph, captured, TapeInterpreter()) for key, body in bodies.items()},
     }
     with differentiating():
-        results = UNROLLED[link.op.name](*operands, **attributes)
+        results = UNROLLED[tape_node.op.name](*operands, **attributes)
     found = _propagate((y, received[position]) for position, y in enumerate(results) if position in received)
-    for origin, leaf in zip([*link.sources, *link.captured.values()], leaves, strict=True):
+    for origin, leaf in zip([*tape_node.sources, *tape_node.captured.values()], leaves, strict=True):
         if origin is not None and leaf in found:
             yield origin, found[leaf]
 

@@ -1,4 +1,4 @@
-"""The link that a program's own `autograd.Operator` leaves on the tape. It has no ONNX form."""
+"""The tape node that a program's own `autograd.Operator` leaves on the tape. It has no ONNX form."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.eager.tape import ArrayType, Link, Mode, Variable, keeping, recording
+from sonnx_q.eager.tape import ArrayType, Mode, TapeNode, Variable, keeping, recording
 from sonnx_q.formats.dtypes import is_float, is_integer
 from sonnx_q.ops.interpreter import Interpreter, Subgraph
 from sonnx_q.ops.registry import Operator
@@ -18,7 +18,7 @@ _GIVES_POSITIONS = {"ArgMax", "ArgMin", "NonZero"}
 
 def record(
     op: Operator, inputs: Sequence[Variable | None], attributes: Mapping[str, Any], output_count: int
-) -> tuple[list[Any], Link | None, bool]:
+) -> tuple[list[Any], TapeNode | None, bool]:
     """The results, their node on the tape if it is recording, and whether they require a gradient."""
     arrays = [None if x is None else x.data for x in inputs]
     bodies = {name: body for name, body in attributes.items() if isinstance(body, Subgraph)}
@@ -36,7 +36,7 @@ def record(
         arrays, attributes, max(output_count, tuple_length(op) or 0) if saves else output_count
     )
     asked = results[:output_count]
-    link = Link(
+    tape_node = TapeNode(
         op,
         attributes,
         [None if x is None else x.origin() for x in inputs],
@@ -45,9 +45,9 @@ def record(
         wanted,
         [trains and _takes_a_gradient(op, arrays, wanted, y) for y in asked],
     )
-    if saves and any(link.carries):
-        link.saved = arrays, results
-    return asked, link, any(x is not None and x.requires_grad for x in operands)
+    if saves and any(tape_node.carries):
+        tape_node.saved = arrays, results
+    return asked, tape_node, any(x is not None and x.requires_grad for x in operands)
 
 
 def _on_arrays(body: Subgraph) -> Subgraph:

@@ -26,9 +26,9 @@ class Mode:
 
 
 class Output(NamedTuple):
-    """One result of a link. Holding it keeps no activation alive."""
+    """One result of a tape node. Holding it keeps no activation alive."""
 
-    link: "Link"
+    node: "TapeNode"
     position: int
 
 
@@ -36,19 +36,19 @@ class Variable:
     """What the tape knows of a Tensor. Inside a graph, `data` may also be a sequence or an optional."""
 
     data: Any
-    creator: "Link | None" = None
+    creator: "TapeNode | None" = None
     output_index = 0
     name: str | None = None
     requires_grad = False
     stores_grad = False
 
     def origin(self) -> "Origin":
-        """What a link holds on to. A parameter is a leaf, however it was computed."""
+        """What a tape node holds on to. A parameter is a leaf, however it was computed."""
         return self if self.creator is None or self.stores_grad else Output(self.creator, self.output_index)
 
 
 Origin: TypeAlias = Output | Variable
-"""Where a value comes from: a link, or a leaf."""
+"""Where a value comes from: a tape node, or a leaf."""
 
 
 class ArrayType(NamedTuple):
@@ -65,14 +65,14 @@ class Label(NamedTuple):
 
 
 class InferenceForm(NamedTuple):
-    """How a link that was applied in its training form is exported: with its first output alone."""
+    """How a tape node that was applied in its training form is exported: with its first output alone."""
 
     input_count: int
     attributes: Mapping[str, Any]
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class Link:
+class TapeNode:
     """One applied operator."""
 
     op: Operator
@@ -90,7 +90,7 @@ class Link:
     labels: dict[int, Label] = field(default_factory=dict)
     inference_form: InferenceForm | None = None
     serial: int = field(default_factory=_serial.__next__)
-    """Higher than that of every link before it."""
+    """Higher than that of every tape node before it."""
 
     @property
     def name(self) -> str:

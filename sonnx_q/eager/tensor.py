@@ -8,7 +8,7 @@ import numpy as np
 from sonnx_q.eager import indexing
 from sonnx_q.eager.device import CPU, Device, check_device
 from sonnx_q.eager.record import record
-from sonnx_q.eager.tape import Link, Variable, no_record
+from sonnx_q.eager.tape import TapeNode, Variable, no_record
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT16, FLOAT32, Array, DType, is_float, is_integer, onnx_type
 from sonnx_q.ops.registry import Operator, find
@@ -60,7 +60,7 @@ def _in_place(name: str) -> Callable[["Tensor", Any], "Tensor"]:
         if self.creator is None or self.stores_grad:
             with no_record():
                 return self.copy_from(python_operator(name, self, other))
-        # Earlier links hold the old creator, so an intermediate value can simply move on.
+        # Earlier tape nodes hold the old creator, so an intermediate value can simply move on.
         return self._become(python_operator(name, self, other))
 
     return method
@@ -74,7 +74,7 @@ def _by_line(name: str, axis: int) -> Callable[["Tensor", "Tensor"], None]:
 
 
 class Tensor(Variable):
-    """An array and the link that made it.
+    """An array and the tape node that made it.
 
     Updates in place give the tensor a new array, so values saved for `backward` and views never change.
     """
@@ -89,7 +89,7 @@ class Tensor(Variable):
         data: Any = None,
         requires_grad: bool = True,
         stores_grad: bool = False,
-        creator: Link | None = None,
+        creator: TapeNode | None = None,
         name: str | None = None,
     ) -> None:
         """Zeros of `shape`, or a copy of `data`. The type is `dtype`, else that of `data`, else float32."""
@@ -288,10 +288,10 @@ def constant(data: Any) -> Tensor:
 def apply(
     op: Operator, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any], output_count: int = 1
 ) -> list[Tensor]:
-    results, link, requires_grad = record(op, inputs, attributes, output_count)
+    results, tape_node, requires_grad = record(op, inputs, attributes, output_count)
     outputs = [constant(y) for y in results]
-    for index, y in enumerate(outputs if link else ()):
-        y.creator, y.output_index, y.requires_grad = link, index, requires_grad
+    for index, y in enumerate(outputs if tape_node else ()):
+        y.creator, y.output_index, y.requires_grad = tape_node, index, requires_grad
     return outputs
 
 

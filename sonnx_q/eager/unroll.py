@@ -1,4 +1,4 @@
-"""If, Loop and Scan, step by step on the tape. Each is recorded as one link, so `backward` runs it again.
+"""If, Loop and Scan, step by step on the tape. Each is one tape node, so `backward` runs it again.
 
 The node has run once already, so its operands are known to be valid.
 """

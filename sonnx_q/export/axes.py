@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
-from sonnx_q.eager.tape import ArrayType, Link, Origin, Output
+from sonnx_q.eager.tape import ArrayType, Origin, Output, TapeNode
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import onnx_type
 from sonnx_q.graph.nodes import constant_of
@@ -16,12 +16,12 @@ from sonnx_q.passes.infer import infer
 
 def traced_type(origin: Origin) -> ArrayType | None:
     if isinstance(origin, Output):
-        return origin.link.types[origin.position]
+        return origin.node.types[origin.position]
     return ArrayType(origin.data.dtype, origin.data.shape) if hasattr(origin.data, "dtype") else None
 
 
 def infer_all(
-    graph: ir.Graph, links: Mapping[ir.Node, Link]
+    graph: ir.Graph, tape_nodes: Mapping[ir.Node, TapeNode]
 ) -> Iterator[tuple[ir.Node, InvalidModelError | None]]:
     """Type each node in turn. The trace knows the element types that inference cannot find."""
     for node in graph:
@@ -30,14 +30,16 @@ def infer_all(
             infer(node, find(node.op_type, node.domain))
         except InvalidModelError as error:
             fault = error
-        for y, traced in zip(node.outputs, links[node].types if node in links else (), strict=False):
+        for y, traced in zip(
+            node.outputs, tape_nodes[node].types if node in tape_nodes else (), strict=False
+        ):
             if traced is not None and y.type is None:
                 y.type = ir.TensorType(onnx_type(traced.dtype))
         yield node, fault
 
 
 def check_axes_are_free(
-    graph: ir.Graph, links: Mapping[ir.Node, Link], traced: Mapping[ir.Value, tuple[int, ...]]
+    graph: ir.Graph, tape_nodes: Mapping[ir.Node, TapeNode], traced: Mapping[ir.Value, tuple[int, ...]]
 ) -> None:
     """Infer shapes with each dynamic axis at twice its traced size, and see that every node follows."""
     declared = {x: x.shape for x in traced if x.shape is not None and not x.shape.is_static()}
@@ -47,12 +49,12 @@ def check_axes_are_free(
         x.shape = ir.Shape(
             [n if isinstance(d, int) else 2 * n for d, n in zip(shape, traced[x], strict=True)]
         )
-    for node, fault in infer_all(graph, links):
-        link = links.get(node)
-        if link is None or link.labels:  # an imported node is as free as its file says
-            if fault is not None or (link is not None and _fixed_size(node, link)):
+    for node, fault in infer_all(graph, tape_nodes):
+        tape_node = tape_nodes.get(node)
+        if tape_node is None or tape_node.labels:  # an imported node is as free as its file says
+            if fault is not None or (tape_node is not None and _fixed_size(node, tape_node)):
                 break
-        elif reason := _fixed_size(node, link) or fault:
+        elif reason := _fixed_size(node, tape_node) or fault:
             raise InputError(
                 f"a dynamic axis of {', '.join(repr(x.name) for x in declared)} was baked into {node.name} "
                 f"({reason}). x.shape holds plain numbers: take sizes from autograd.shape(x), or use 0 and -1"
@@ -61,12 +63,12 @@ def check_axes_are_free(
         x.shape = shape
 
 
-def _fixed_size(node: ir.Node, link: Link) -> str | None:
+def _fixed_size(node: ir.Node, tape_node: TapeNode) -> str | None:
     """How a Reshape to constant sizes spells out one that has changed, if it does."""
     if node.op_type != "Reshape" or (target := constant_of(node.inputs[1])) is None:
         return None
-    assert link.sources[0] is not None
-    before, after, now = traced_type(link.sources[0]), link.types[0], sizes_of(node.inputs[0])
+    assert tape_node.sources[0] is not None
+    before, after, now = traced_type(tape_node.sources[0]), tape_node.types[0], sizes_of(node.inputs[0])
     if before is None or after is None or now is None:
         return None
     sizes = target.tolist()

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from sonnx_q.eager.tape import ArrayType, Label, Link, Origin, Output
+from sonnx_q.eager.tape import ArrayType, Label, Origin, Output, TapeNode
 from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.export.axes import check_axes_are_free, infer_all, output_shape, traced_type
@@ -19,18 +19,18 @@ DynamicAxes: TypeAlias = Mapping[Any, Mapping[int, str] | Sequence[int]]
 
 
 def _label_of(origin: Origin) -> Label | None:
-    return origin.link.labels.get(origin.position) if isinstance(origin, Output) else None
+    return origin.node.labels.get(origin.position) if isinstance(origin, Output) else None
 
 
-def _is_port(link: Link) -> bool:
-    """Whether a link only hands a value to an imported graph, in the type that the graph declares."""
-    return 0 in link.labels and link.labels[0].is_input
+def _is_port(tape_node: TapeNode) -> bool:
+    """Whether a tape node only hands a value to an imported graph, in the type that the graph declares."""
+    return 0 in tape_node.labels and tape_node.labels[0].is_input
 
 
-def _is_statistic(x: Tensor, link: Link) -> bool:
+def _is_statistic(x: Tensor, tape_node: TapeNode) -> bool:
     return (
-        link.op.name == "BatchNormalization"
-        and all(source is not x for source in link.sources[:3])
+        tape_node.op.name == "BatchNormalization"
+        and all(source is not x for source in tape_node.sources[:3])
         and x.creator is None
     )
 
@@ -49,10 +49,10 @@ class _Export:
                 "and run it outside no_record()"
             )
         self.writer = Writer(self.trace)
-        self.readers: dict[Origin, list[Link]] = {origin: [] for origin in self.trace.inputs}
-        for link in self.trace.links:
-            for origin in reads_of(link):
-                self.readers.get(origin, []).append(link)
+        self.readers: dict[Origin, list[TapeNode]] = {origin: [] for origin in self.trace.inputs}
+        for tape_node in self.trace.tape_nodes:
+            for origin in reads_of(tape_node):
+                self.readers.get(origin, []).append(tape_node)
         self.traced: dict[ir.Value, tuple[int, ...]] = {}
         self.interface: dict[str, ir.Value] = {}
         self.keeps_declarations = True
@@ -76,7 +76,7 @@ class _Export:
 
     def add_input(self, x: Tensor, default_name: str) -> ir.Value:
         readers = self.readers[x.origin()]
-        ports = [link for link in readers if _is_port(link)]
+        ports = [tape_node for tape_node in readers if _is_port(tape_node)]
         label = ports[0].labels[0] if ports else None
         name = x.name or self._free(label.name if label else default_name)
         sizes: list[Any] = list(x.shape if label is None or label.shape is None else label.shape)
@@ -84,26 +84,30 @@ class _Export:
             self.keeps_declarations &= not isinstance(sizes[axis], int)
             sizes[axis] = symbol
         # from_numpy narrows int64; what only an imported graph reads keeps the type that the graph declares.
-        types = {link.types[0] if _is_port(link) else traced_type(x.origin()) for link in readers}
+        types = {
+            tape_node.types[0] if _is_port(tape_node) else traced_type(x.origin()) for tape_node in readers
+        }
         kind = (types.pop() if len(types) == 1 else None) or ArrayType(x.data.dtype, x.shape)
         value = self._enter(ir.Value(type=ir.TensorType(onnx_type(kind.dtype)), shape=ir.Shape(sizes)), name)
         if readers and all(
-            _is_statistic(x, link) for link in readers
+            _is_statistic(x, tape_node) for tape_node in readers
         ):  # SINGA programs list, but never feed, them
             value.const_value = tensor_of(x.data)
             self.writer.constants.append(value)
         self.traced[value], self.writer.values[x.origin()] = x.shape, value
-        self.writer.values.update({Output(link, 0): value for link in ports if link.types[0] == kind})
+        self.writer.values.update(
+            {Output(tape_node, 0): value for tape_node in ports if tape_node.types[0] == kind}
+        )
         return value
 
     def add_nodes(self) -> None:
-        for link in self.trace.links:
-            if _is_port(link):
-                self.keeps_declarations &= link.sources[0] in self.trace.inputs
-            if link.op.name == "Identity" and (source := link.sources[0]) is not None:
-                self.writer.values[Output(link, 0)] = self.writer.read(source, "constant")
-            elif not (_is_port(link) and Output(link, 0) in self.writer.values):
-                self.writer.write(link)
+        for tape_node in self.trace.tape_nodes:
+            if _is_port(tape_node):
+                self.keeps_declarations &= tape_node.sources[0] in self.trace.inputs
+            if tape_node.op.name == "Identity" and (source := tape_node.sources[0]) is not None:
+                self.writer.values[Output(tape_node, 0)] = self.writer.read(source, "constant")
+            elif not (_is_port(tape_node) and Output(tape_node, 0) in self.writer.values):
+                self.writer.write(tape_node)
 
     def add_output(self, y: Tensor, default_name: str) -> ir.Value:
         value, label = self.writer.read(y.origin(), "constant"), _label_of(y.origin())
@@ -115,8 +119,8 @@ class _Export:
         return self._enter(value, self._free(label.name if label else default_name))
 
     def declare(self, graph: ir.Graph, outputs: Sequence[Tensor]) -> None:
-        check_axes_are_free(graph, self.writer.links, self.traced)
-        for node, fault in infer_all(graph, self.writer.links):
+        check_axes_are_free(graph, self.writer.tape_nodes, self.traced)
+        for node, fault in infer_all(graph, self.writer.tape_nodes):
             if fault is not None:
                 raise InvalidModelError(f"{node.name} has no valid form in ONNX: {fault}")
         symbols = {n.value for x in graph.inputs for n in x.shape or () if isinstance(n, ir.SymbolicDim)}

@@ -1,4 +1,4 @@
-"""Write links down as nodes."""
+"""Write tape nodes down as nodes."""
 
 import itertools
 from collections import defaultdict
@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from sonnx_q.eager.tape import Link, Origin, Output
+from sonnx_q.eager.tape import Origin, Output, TapeNode
 from sonnx_q.export.trace import Trace, sources_of
 from sonnx_q.formats.dtypes import FLOAT32, Array, onnx_type
 from sonnx_q.formats.table import Encoded
@@ -65,7 +65,7 @@ class Writer:
         self.values: dict[Origin, ir.Value] = {}
         self.nodes: list[ir.Node] = []
         self.constants: list[ir.Value] = []
-        self.links: dict[ir.Node, Link] = {}
+        self.tape_nodes: dict[ir.Node, TapeNode] = {}
         self._claims: dict[ir.Value, tuple[Claim, str]] = {}
         self._shared: dict[Any, ir.Value] = {}
         self._numbers = itertools.count()
@@ -110,34 +110,44 @@ class Writer:
         self.nodes.append(self._node(find(op_type), inputs, attributes, 1))
         return self.nodes[-1].outputs[0]
 
-    def write(self, link: Link, name: str | None = None) -> None:
-        name = name or self._next_name(link.op)
-        results = [self._stored(link, name)] if self.trace.is_stored(link) else self._applied(link, name)
+    def write(self, tape_node: TapeNode, name: str | None = None) -> None:
+        name = name or self._next_name(tape_node.op)
+        results = (
+            [self._stored(tape_node, name)]
+            if self.trace.is_stored(tape_node)
+            else self._applied(tape_node, name)
+        )
         for position, value in enumerate(results):
-            self.values.setdefault(Output(link, position), value)  # an input may be cut out of the middle
-            label = link.labels.get(position)
+            self.values.setdefault(
+                Output(tape_node, position), value
+            )  # an input may be cut out of the middle
+            label = tape_node.labels.get(position)
             if label and not label.is_input and self._claims[value][0] == Claim.MADE_UP:
                 self.claim(value, label.name, Claim.IMPORTED)
 
     def _next_name(self, op: Operator) -> str:
         return f"{op.name}#{next(self._numbers)}"
 
-    def _operands(self, link: Link, name: str) -> list[ir.Value | None]:
-        sources = enumerate(sources_of(link))
-        return [None if x is None else self.read(x, f"{name}:{role_of(link.op, i)}") for i, x in sources]
+    def _operands(self, tape_node: TapeNode, name: str) -> list[ir.Value | None]:
+        sources = enumerate(sources_of(tape_node))
+        return [None if x is None else self.read(x, f"{name}:{role_of(tape_node.op, i)}") for i, x in sources]
 
-    def _applied(self, link: Link, name: str) -> Sequence[ir.Value]:
-        form = link.inference_form
-        attributes = dict(link.attributes if form is None else form.attributes)
+    def _applied(self, tape_node: TapeNode, name: str) -> Sequence[ir.Value]:
+        form = tape_node.inference_form
+        attributes = dict(tape_node.attributes if form is None else form.attributes)
         for key, body in attributes.items():
             if isinstance(body, Subgraph):
-                outer = {x: self.read(link.captured[x], str(x.name)) for x in body.captured}
+                outer = {x: self.read(tape_node.captured[x], str(x.name)) for x in body.captured}
                 attributes[key] = self._copied(body.graph, outer)
         node = self._node(
-            link.op, self._operands(link, name), attributes, 1 if form else len(link.types), name
+            tape_node.op,
+            self._operands(tape_node, name),
+            attributes,
+            1 if form else len(tape_node.types),
+            name,
         )
         self.nodes.append(node)
-        self.links[node] = link
+        self.tape_nodes[node] = tape_node
         return node.outputs
 
     def _node(
@@ -178,20 +188,22 @@ class Writer:
         inputs, outputs = [scope[x] for x in body.inputs], [result.outputs[0] for result in results]
         return ir.Graph(inputs, outputs, nodes=nodes + results, name=body.name or "body")  # type: ignore[arg-type]
 
-    def _stored(self, link: Link, name: str) -> ir.Value:
+    def _stored(self, tape_node: TapeNode, name: str) -> ir.Value:
         """A weight as its codes. One that was rounded for several products is stored once."""
-        key = link.op, *link.sources, *sorted(link.attributes.items())
+        key = tape_node.op, *tape_node.sources, *sorted(tape_node.attributes.items())
         if key not in self._shared:
-            operands = [self.trace.present_value(x) for x in link.sources]
-            weight = _name_behind(link) or name
-            if link.op.name == "FakeQuantize":
-                encoded = encode_weight(operands[0], **link.attributes)
+            operands = [self.trace.present_value(x) for x in tape_node.sources]
+            weight = _name_behind(tape_node) or name
+            if tape_node.op.name == "FakeQuantize":
+                encoded = encode_weight(operands[0], **tape_node.attributes)
                 self._shared[key] = self._dequantized(encoded, operands[0], weight)
-            elif link.op.name == "FakeQuantizeBias":
-                encoded_bias = encode_bias(*operands, **link.attributes)
+            elif tape_node.op.name == "FakeQuantizeBias":
+                encoded_bias = encode_bias(*operands, **tape_node.attributes)
                 self._shared[key] = self._dequantized(encoded_bias, operands[0], weight)
             else:
-                self._shared[key] = self.constant(link.op.compute(operands, link.attributes)[0], weight)
+                self._shared[key] = self.constant(
+                    tape_node.op.compute(operands, tape_node.attributes)[0], weight
+                )
         return self._shared[key]
 
     def _dequantized(self, encoded: Encoded | None, weight: Array, name: str) -> ir.Value:
@@ -211,9 +223,9 @@ class Writer:
         return y if weight.dtype == FLOAT32 else self.node("Cast", y, to=int(onnx_type(weight.dtype)))
 
 
-def _name_behind(link: Link) -> str | None:
+def _name_behind(tape_node: TapeNode) -> str | None:
     """The name of the leaf that a weight was transposed, reshaped or cast from."""
-    origin = link.sources[0]
+    origin = tape_node.sources[0]
     while isinstance(origin, Output):
-        origin = next(iter(origin.link.sources), None)
+        origin = next(iter(origin.node.sources), None)
     return None if origin is None else origin.name

@@ -14,7 +14,7 @@ from sonnx_q.eager.tensor import Tensor, apply, as_tensor, call, constant
 from sonnx_q.errors import InputError
 from sonnx_q.finetune.weights import Weights
 from sonnx_q.formats.dtypes import limits
-from sonnx_q.graph.nodes import attributes_of, blaming, constant_of, reads_of
+from sonnx_q.graph.nodes import attributes_of, constant_of, error_context, reads_of
 from sonnx_q.graph.source import Source
 from sonnx_q.layer.quantizer import CONV, CONV_TRANSPOSE, MATMUL, Axes, Quantizer, gemm_axes
 from sonnx_q.ops.contrib.fake_quantize import current_codes, master_of
@@ -102,7 +102,7 @@ class ImportedGraph:
             [self._values[name] for name in names]
         ).items():
             grid, zeros = self._grids[value], None if zero_point is None else zero_point.data
-            with blaming(value.consumers()[0]):
+            with error_context(value.consumers()[0]):
                 master = master_of(self._codes[value].data, scale.data, zeros, grid.axis, grid.block_size)
             self.tensors[str(value.name)].data = master
 
@@ -129,7 +129,7 @@ class ImportedGraph:
         return self._computed([self._values[name] for name in wanted], scope)
 
     def _entered(self, port: Port, given: Any) -> Tensor:
-        """Through a link of its own, which tells an export the input's name, type and dynamic axes."""
+        """Through a tape node of its own, which tells an export the input's name, type and dynamic axes."""
         if not isinstance(given, Tensor):
             accepted = port.accept(given)
             return as_tensor(accepted) if isinstance(accepted, np.ndarray) else constant(accepted)
@@ -151,8 +151,8 @@ class ImportedGraph:
         for node, spent in reversed(steps):
             self._apply(node, scope)
             for position, y in enumerate(node.outputs):
-                if y.name and y in scope and (link := scope[y].creator) is not None:
-                    link.labels[position] = Label(y.name, self._declared.get(y.name))
+                if y.name and y in scope and (tape_node := scope[y].creator) is not None:
+                    tape_node.labels[position] = Label(y.name, self._declared.get(y.name))
             for value in spent:
                 del scope[value]
         return [scope[value] for value in wanted]
@@ -171,7 +171,7 @@ class ImportedGraph:
             return
         op, attributes = find(node.op_type), attributes_of(node)
         x, *others = (None if value is None else scope[value] for value in node.inputs)
-        with blaming(node):
+        with error_context(node):
             has_bias = bool(node.inputs[2:]) and self.weights.is_float(node.inputs[2])
             axes = _axes_of(node.op_type, attributes)
             x, w, b = self.quantizers[node](x, others[0], others[1] if has_bias else None, axes)
@@ -196,7 +196,7 @@ class ImportedGraph:
         )
         if attributes["training_mode"] or not (moves and scale.requires_grad):
             return None
-        with blaming(node):
+        with error_context(node):
             return batchnorm_2d(
                 BatchNormHandle(1 - attributes["momentum"]),
                 x,

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.functional import shapes
 from sonnx_q.eager.device import CPU
 from sonnx_q.eager.tape import InferenceForm, Mode
 from sonnx_q.eager.tensor import Tensor, alike, call, call_many
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import limits
+from sonnx_q.functional import shapes
 from sonnx_q.singa_wrap import BatchNormHandle, ConvHandle, PoolingHandle
 
 _NO_PADDING = (0, 0, 0, 0)

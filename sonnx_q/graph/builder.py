@@ -20,9 +20,9 @@ _serial = itertools.count()
 class Builder:
     """Makes nodes in front of the one that they will replace. Each result has its type at once."""
 
-    def __init__(self, replaced: ir.Node, settle: Callable[[ir.Node], Sequence[ir.Value]]) -> None:
+    def __init__(self, replaced: ir.Node, normalize_node: Callable[[ir.Node], Sequence[ir.Value]]) -> None:
         assert isinstance(replaced.graph, ir.Graph)
-        self.replaced, self._graph, self._settle = replaced, replaced.graph, settle
+        self.replaced, self._graph, self._normalize = replaced, replaced.graph, normalize_node
         self._made: set[ir.Value] = set()
 
     def __call__(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
@@ -44,7 +44,7 @@ class Builder:
         """Insert a finished node, and give the values that stand for its outputs."""
         node.meta["origin"] = describe(self.replaced)
         self._graph.insert_before(self.replaced, node)
-        results = tuple(self._settle(node))
+        results = tuple(self._normalize(node))
         self._made.update(results)
         return results
 

@@ -124,7 +124,7 @@ def both_ways(node: ir.Node | None) -> Iterator[tuple[ir.Value, ir.Value]]:
 
 
 @contextmanager
-def blaming(node: ir.Node, kind: type[SonnxError] = InputError) -> Iterator[None]:
+def error_context(node: ir.Node, kind: type[SonnxError] = InputError) -> Iterator[None]:
     """Put the node's name on errors, and raise those that a malformed node provokes as `kind`."""
     try:
         yield

@@ -10,18 +10,18 @@ import numpy as np
 
 from sonnx_q.kernels.machine import Array, Declined
 
-smallest_borrowed: ContextVar[float] = ContextVar("smallest_borrowed", default=2**16)
+_threshold: ContextVar[float] = ContextVar("_threshold", default=2**16)
 """In elements of the largest operand. Below it, NumPy is done before a step is built."""
 
 
 @contextmanager
-def borrowing_from(size: float) -> Iterator[None]:
+def dispatch_threshold(size: float) -> Iterator[None]:
     """With infinity, this thread computes by the definitions alone, as a reference for the kernels must."""
-    token = smallest_borrowed.set(size)
+    token = _threshold.set(size)
     try:
         yield
     finally:
-        smallest_borrowed.reset(token)
+        _threshold.reset(token)
 
 
 def _are_large_float32(arguments: tuple[Any, ...]) -> bool:
@@ -31,10 +31,10 @@ def _are_large_float32(arguments: tuple[Any, ...]) -> bool:
             if x.dtype != np.float32:
                 return False
             largest = max(largest, x.size)
-    return largest >= smallest_borrowed.get()
+    return largest >= _threshold.get()
 
 
-def borrows(kernel: Callable[..., Array]) -> Callable[[Callable[..., Any]], Callable[..., Array]]:
+def dispatches_to(kernel: Callable[..., Array]) -> Callable[[Callable[..., Any]], Callable[..., Array]]:
     """`kernel` takes the function's arguments, and gives the same result to rounding or raises `Declined`."""
 
     def decorate(definition: Callable[..., Any]) -> Callable[..., Array]:

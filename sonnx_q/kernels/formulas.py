@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from sonnx_q.kernels.dispatch import borrows
+from sonnx_q.kernels.dispatch import dispatches_to
 from sonnx_q.kernels.machine import Array, Declined, try_step
 
 _INSTRUCTIONS: dict[Any, str] = {
@@ -71,7 +71,7 @@ def _run_traced(formula: Callable[..., Any], *arguments: Any) -> Array:
 
 def fused(formula: Callable[..., Any]) -> Callable[..., Array]:
     """`formula` computes floats from arrays and settings, given by position, and does nothing in place."""
-    return borrows(partial(_run_traced, formula))(formula)
+    return dispatches_to(partial(_run_traced, formula))(formula)
 
 
 plus, minus, times, exp = map(fused, (np.add, np.subtract, np.multiply, np.exp))

@@ -90,8 +90,8 @@ def _(
     def of_input() -> Array:
         if not training_mode:
             return times(*_by_channel(dy, slope))
-        pull = -slope * inverse * inverse * covariance
-        return _plane(*_by_channel(data, centre, pull), *_by_channel(dy, dy_mean, slope))
+        x_slope = -slope * inverse * inverse * covariance
+        return _plane(*_by_channel(data, centre, x_slope), *_by_channel(dy, dy_mean, slope))
 
     sums = [each * count if count else np.zeros_like(each) for each in (covariance * inverse, dy_mean)]
     return [lambda: of_input().reshape(x.shape), *sums, None, None]

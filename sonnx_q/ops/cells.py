@@ -116,41 +116,45 @@ class Cell:
         gates, to_gate_sums = self._gate(0, x[:, : 2 * size] + recurrent)
         update, reset = gates[:, :size], gates[:, size:]
         linear, from_linear = self._recur(h if linear_before_reset else reset * h, 2, 3)
-        fresh, to_fresh_sums = self._gate(
+        candidate, to_candidate_sums = self._gate(
             1, x[:, 2 * size :] + (reset * linear if linear_before_reset else linear)
         )
 
         def back(dstate: State) -> tuple[Array, State]:
-            dfresh = to_fresh_sums(dstate[0] * (1 - update))
+            d_candidate = to_candidate_sums(dstate[0] * (1 - update))
             if linear_before_reset:
-                dreset, dh = dfresh * linear, from_linear(dfresh * reset)
+                dreset, dh = d_candidate * linear, from_linear(d_candidate * reset)
             else:
-                dproduct = from_linear(dfresh)
+                dproduct = from_linear(d_candidate)
                 dreset, dh = dproduct * h, dproduct * reset
-            dgates = to_gate_sums(np.hstack([dstate[0] * (h - fresh), dreset]))
-            return np.hstack([dgates, dfresh]), (dh + dstate[0] * update + gates_to_h(dgates),)
+            dgates = to_gate_sums(np.hstack([dstate[0] * (h - candidate), dreset]))
+            return np.hstack([dgates, d_candidate]), (dh + dstate[0] * update + gates_to_h(dgates),)
 
-        return ((1 - update) * fresh + update * h,), back
+        return ((1 - update) * candidate + update * h,), back
 
     def long_short_term(self, x: Array, state: State, input_forget: int) -> Step:
         (h, c), peep = state, self.peepholes
         recurrent, to_h = self._recur(h, 0, 4)
         sums = (x + recurrent).reshape(len(x), 4, h.shape[1]).swapaxes(0, 1)
-        admit, from_admit = self._gate(0, sums[0] + peep[0] * c)
-        keep, from_keep = self._gate(0, sums[2] + peep[2] * c)
-        keep = 1 - admit if input_forget else keep
-        fresh, from_fresh = self._gate(1, sums[3])
-        new_c = keep * c + admit * fresh
-        show, from_show = self._gate(0, sums[1] + peep[1] * new_c)
-        shown, from_shown = self.activations[2](new_c)
+        input_gate, from_input_gate = self._gate(0, sums[0] + peep[0] * c)
+        forget_gate, from_forget_gate = self._gate(0, sums[2] + peep[2] * c)
+        forget_gate = 1 - input_gate if input_forget else forget_gate
+        candidate, from_candidate = self._gate(1, sums[3])
+        new_c = forget_gate * c + input_gate * candidate
+        output_gate, from_output_gate = self._gate(0, sums[1] + peep[1] * new_c)
+        activated, from_activated = self.activations[2](new_c)
 
         def back(dstate: State) -> tuple[Array, State]:
-            dshow = from_show(dstate[0] * shown)
-            dc = dstate[1] + from_shown(dstate[0] * show) + dshow * peep[1]
-            dadmit = from_admit(dc * (fresh - c if input_forget else fresh))
-            dkeep = np.zeros_like(dc) if input_forget else from_keep(dc * c)
-            self.dpeepholes += [(dadmit * c).sum(0), (dshow * new_c).sum(0), (dkeep * c).sum(0)]
-            dx = np.hstack([dadmit, dshow, dkeep, from_fresh(dc * admit)])
-            return dx, (to_h(dx), dc * keep + dadmit * peep[0] + dkeep * peep[2])
+            d_output_gate = from_output_gate(dstate[0] * activated)
+            dc = dstate[1] + from_activated(dstate[0] * output_gate) + d_output_gate * peep[1]
+            d_input_gate = from_input_gate(dc * (candidate - c if input_forget else candidate))
+            d_forget_gate = np.zeros_like(dc) if input_forget else from_forget_gate(dc * c)
+            self.dpeepholes += [
+                (d_input_gate * c).sum(0),
+                (d_output_gate * new_c).sum(0),
+                (d_forget_gate * c).sum(0),
+            ]
+            dx = np.hstack([d_input_gate, d_output_gate, d_forget_gate, from_candidate(dc * input_gate)])
+            return dx, (to_h(dx), dc * forget_gate + d_input_gate * peep[0] + d_forget_gate * peep[2])
 
-        return (show * shown, new_c), back
+        return (output_gate * activated, new_c), back

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sonnx_q.formats.dtypes import Array
-from sonnx_q.kernels.dispatch import borrows
+from sonnx_q.kernels.dispatch import dispatches_to
 from sonnx_q.kernels.machine import try_step
 
 
@@ -16,13 +16,13 @@ def _native_moments(x: Array, z: Array) -> Array:
     return try_step("moments", np.moveaxis(x, 1, -1), np.moveaxis(z, 1, -1))
 
 
-@borrows(lambda x: _native_moments(x, x)[0] * np.float32(x[:, 0].size))
+@dispatches_to(lambda x: _native_moments(x, x)[0] * np.float32(x[:, 0].size))
 def channel_sums(x: Array) -> Array:
     """Summed in float64, so that long sums do not drift."""
     return x.sum((0, *range(2, x.ndim)), np.float64).astype(x.dtype)
 
 
-@borrows(_native_moments)
+@dispatches_to(_native_moments)
 def channel_moments(x: Array, z: Array) -> Array:
     """Four rows: the means of `x` and of `z`, the variance of `x`, and the covariance of the two."""
     count = x[:, :1].size

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from sonnx_q.formats.dtypes import Array
-from sonnx_q.kernels.dispatch import borrows
+from sonnx_q.kernels.dispatch import dispatches_to
 from sonnx_q.ops.kernels import windows as kernels
 from sonnx_q.ops.kernels.windows import is_depthwise
 from sonnx_q.ops.windows import Windows
@@ -106,14 +106,14 @@ def _filtered(x: Array, filters: Array, windows: Windows, bias: Array | None = N
     return _first(y)
 
 
-@borrows(kernels.correlate)
+@dispatches_to(kernels.correlate)
 def correlate(x: Array, w: Array, windows: Windows, group: int, bias: Array | None = None) -> Array:
     """[N, C, *sizes] and [M, C / group, *kernel] give [N, M, *counts]."""
     filters = np.ascontiguousarray(_last(w)).reshape(group, len(w) // group, math.prod(w.shape[1:]))
     return _filtered(x, filters.mT, windows, bias)
 
 
-@borrows(kernels.filter_gradient)
+@dispatches_to(kernels.filter_gradient)
 def filter_gradient(x: Array, dy: Array, windows: Windows, group: int) -> Array:
     """The transpose of `correlate` in its filters."""
     shape = (dy.shape[1], x.shape[1] // group, *(s.kernel for s in windows))
@@ -132,7 +132,7 @@ def filter_gradient(x: Array, dy: Array, windows: Windows, group: int) -> Array:
     return np.ascontiguousarray(_first(total.reshape(shape[0], *shape[2:], shape[1])))
 
 
-@borrows(kernels.spread_back)
+@dispatches_to(kernels.spread_back)
 def spread_back(dy: Array, w: Array, windows: Windows, group: int) -> Array:
     """The transpose of `correlate` in its input: [N, M, *counts] gives [N, C, *sizes]."""
     channels, taps = group * w.shape[1], tuple(range(1, len(windows) + 1))

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import onnx_ir as ir
 
 from sonnx_q.errors import InvalidModelError
-from sonnx_q.graph.nodes import attributes_of, blaming, captured_by, constant_of, reads_of
+from sonnx_q.graph.nodes import attributes_of, captured_by, constant_of, error_context, reads_of
 from sonnx_q.ops.registry import Operator, find
 
 Scope: TypeAlias = MutableMapping[ir.Value, Any]
@@ -75,7 +75,7 @@ class Interpreter:
     def step(self, node: ir.Node, scope: Scope) -> None:
         """Apply one node to the values in `scope`, and add its outputs to them."""
         op, attributes, captures = _bound(node)
-        with blaming(node):
+        with error_context(node):
             bodies = {
                 name: Subgraph(attributes[name], {x: self.read(x, scope) for x in values}, self)
                 for name, values in captures.items()

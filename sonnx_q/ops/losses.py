@@ -59,8 +59,8 @@ def _sample_gradients(
     share = dy[:, None] if reduction == "none" else dy / factors.sum() if reduction == "mean" else dy
     dweights = None
     if weights is not None:
-        pulls = share * (-np.take_along_axis(x, classes, 1) - (y if reduction == "mean" else 0))
-        dweights = np.bincount(classes[counted], pulls[counted], len(weights)).astype(dy.dtype)
+        terms = share * (-np.take_along_axis(x, classes, 1) - (y if reduction == "mean" else 0))
+        dweights = np.bincount(classes[counted], terms[counted], len(weights)).astype(dy.dtype)
     return classes, np.where(counted, -share * factors, 0), dweights
 
 
@@ -91,8 +91,8 @@ def softmax_cross_entropy(
 
 
 @fused
-def _scaled_probabilities(logs: Array, pull: Array) -> Array:
-    return np.exp(logs) * pull
+def _scaled_probabilities(logs: Array, factor: Array) -> Array:
+    return np.exp(logs) * factor
 
 
 @softmax_cross_entropy.gradient
@@ -108,7 +108,7 @@ def _(
     logs = y[1] if len(y) > 1 and y[1] is not None else log_softmax(x, axis=1)
     dloss = np.zeros_like(y[0]) if dloss is None else dloss
     classes, slopes, dweights = _sample_gradients(dloss, y[0], logs, labels, weights, **attributes)
-    pull = -slopes if dlogs is None else -slopes - dlogs.sum(1, keepdims=True)
-    dx = _scaled_probabilities(logs, pull.astype(logs.dtype))
+    factor = -slopes if dlogs is None else -slopes - dlogs.sum(1, keepdims=True)
+    dx = _scaled_probabilities(logs, factor.astype(logs.dtype))
     np.put_along_axis(dx, classes, np.take_along_axis(dx, classes, 1) + slopes, 1)
     return [dx if dlogs is None else dx + dlogs, None, dweights]

@@ -18,8 +18,8 @@ from sonnx_q.ops.windows import windows_over
 
 
 @fused
-def _row_gradient(dy: Array, y: Array, pull: Array, mean: Array | float, inverse: Array) -> Array:
-    return (dy - y * pull - mean) * inverse
+def _row_gradient(dy: Array, y: Array, projection: Array, mean: Array | float, inverse: Array) -> Array:
+    return (dy - y * projection - mean) * inverse
 
 
 class _Standardized:
@@ -34,9 +34,9 @@ class _Standardized:
 
     def gradient(self, dy: Array) -> Array:
         rows = dy.reshape(self.rows.shape)
-        pull = np.vecdot(rows, self.rows)[:, None] / rows.shape[1]
+        projection = np.vecdot(rows, self.rows)[:, None] / rows.shape[1]
         mean = rows.sum(1, keepdims=True) / rows.shape[1] if self._centre else 0.0
-        return _row_gradient(rows, self.rows, pull, mean, self.inverse).reshape(dy.shape)
+        return _row_gradient(rows, self.rows, projection, mean, self.inverse).reshape(dy.shape)
 
 
 def _trailing(x: Array, axis: int) -> Array:

@@ -102,9 +102,9 @@ def sample_gradients(
         rows = np.ravel_multi_index(index, pixels.shape[:-1]).reshape(-1)
         shares = dy * np.prod(weights, 0)[..., None]
         dx += sum_by_index(shares.reshape(len(rows), channels), rows, count, 0)
-        pull = np.vecdot(dy, pixels[index])
+        dweight = np.vecdot(dy, pixels[index])
         for axis, slope in enumerate(slopes):
-            dpositions[axis] += pull * np.prod([*weights[:axis], slope(), *weights[axis + 1 :]], 0)
+            dpositions[axis] += dweight * np.prod([*weights[:axis], slope(), *weights[axis + 1 :]], 0)
     return np.moveaxis(dx.reshape(pixels.shape), -1, 1), dpositions
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx_ir as ir
 
 from sonnx_q.errors import InvalidModelError, UnsupportedError
-from sonnx_q.graph.nodes import blaming, subgraphs_of
+from sonnx_q.graph.nodes import error_context, subgraphs_of
 from sonnx_q.graph.schemas import parameter_at, schema_of
-from sonnx_q.passes.normalize import settle
+from sonnx_q.passes.normalize import normalize_node
 from sonnx_q.passes.subgraphs import type_body_inputs
 
 Mend = Callable[[ir.Node], None]
@@ -100,8 +100,8 @@ def infer_outputs(
     )
     ir.Graph([x for x in inputs if x is not None], [], nodes=[copy], opset_imports=dict(opsets))
     try:
-        with blaming(node, InvalidModelError):
-            return settle(copy, opsets.get(node.domain, 1))
+        with error_context(node, InvalidModelError):
+            return normalize_node(copy, opsets.get(node.domain, 1))
     except UnsupportedError:
         return ()
 

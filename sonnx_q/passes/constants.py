@@ -10,7 +10,7 @@ import onnx_ir as ir
 from sonnx_q.formats.dtypes import Array, is_float, is_integer
 from sonnx_q.graph.nodes import ancestors, subgraphs_of
 from sonnx_q.graph.shapes import entries_of, rank_of, sizes_of
-from sonnx_q.kernels.dispatch import borrowing_from
+from sonnx_q.kernels.dispatch import dispatch_threshold
 from sonnx_q.ops.interpreter import Interpreter
 from sonnx_q.ops.registry import OPERATORS
 
@@ -80,7 +80,7 @@ class Constants(Interpreter):
     def computed(self, wanted: Sequence[ir.Value], given: Mapping[ir.Value, Any]) -> list[Any]:
         """From `given` and from constants, by the definitions alone."""
         nodes = ancestors(wanted, lambda x: x in given or (self.is_constant(x) and x in self._cache))
-        with borrowing_from(math.inf):
+        with dispatch_threshold(math.inf):
             return self.evaluate(nodes, dict(given), wanted)
 
     def scalar(self, value: ir.Value | None, beside: ir.Value | None = None) -> float | None:

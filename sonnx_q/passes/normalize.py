@@ -7,7 +7,7 @@ import onnx_ir as ir
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.graph.builder import Builder
 from sonnx_q.graph.copying import CALLS, inline
-from sonnx_q.graph.nodes import attributes_of, blaming, subgraphs_of, type_initializers
+from sonnx_q.graph.nodes import attributes_of, error_context, subgraphs_of, type_initializers
 from sonnx_q.ops.registry import OPERATORS, find
 from sonnx_q.passes import functions, mixed_floats, subgraphs
 from sonnx_q.passes.infer import declare_input
@@ -30,37 +30,37 @@ def normalize(model: ir.Model, overridden: Collection[str] = ()) -> ir.Graph:
             del graph.initializers[str(value.name)]
             value.const_value = None
         declare_input(value)
-    _settle_graph(graph, mixes)
+    _normalize_graph(graph, mixes)
     if mixes:
         mixed_floats.cast_outputs(graph, declared)
     model.functions.clear()
     return graph
 
 
-def _settle_graph(graph: ir.Graph, mixes: bool = False) -> None:
+def _normalize_graph(graph: ir.Graph, mixes: bool = False) -> None:
     type_initializers(graph)
     for node in list(graph):
-        with blaming(node, InvalidModelError):
+        with error_context(node, InvalidModelError):
             if mixes:
                 mixed_floats.widen_operands(node)
-            settle(node)
+            normalize_node(node)
 
 
-def settle(node: ir.Node, opset: int | None = None) -> Sequence[ir.Value]:
+def normalize_node(node: ir.Node, opset: int | None = None) -> Sequence[ir.Value]:
     """Upgrade, expand or inline one node, infer its types, and give the values that stand for its outputs.
 
     The node is read in the form of `opset`, by default its own `version`, and without either in the newest.
     """
     opset, node.version = opset or node.version, None
     if (function := _body_of(node, opset)) is not None:
-        builder = Builder(node, settle)
+        builder = Builder(node, normalize_node)
         return builder.replace_with(inline(builder, function))
     op, attributes = find(node.op_type, node.domain), attributes_of(node)
     upgrade = None if opset is None else op.upgrade_for(opset)
     form = upgrade or op.form
     form.check(attributes)
     if upgrade is not None or op.expands:
-        builder = Builder(node, settle)
+        builder = Builder(node, normalize_node)
         return builder.replace_with(form([builder, *node.inputs], attributes, len(node.outputs)))
     form.check_input_count(len(node.inputs))
     if op.load_check is not None:
@@ -68,7 +68,7 @@ def settle(node: ir.Node, opset: int | None = None) -> Sequence[ir.Value]:
     bodies = list(subgraphs_of(node))
     for subgraph in bodies:
         subgraphs.type_body_inputs(node, subgraph)
-        _settle_graph(subgraph)
+        _normalize_graph(subgraph)
     subgraphs.infer_leniently(node, op)
     _doubt_negative_sizes(node)
     if op.shape_rule is not None:

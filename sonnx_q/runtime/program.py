@@ -16,7 +16,7 @@ from sonnx_q.compiler.select import select
 from sonnx_q.compiler.step import Operand, Step
 from sonnx_q.compiler.view import View
 from sonnx_q.errors import InputError, InvalidModelError
-from sonnx_q.graph.nodes import blaming, describe, dtype_of
+from sonnx_q.graph.nodes import describe, dtype_of, error_context
 from sonnx_q.graph.shapes import rank_of
 from sonnx_q.kernels.machine import Declined, TooLarge, new_plan
 from sonnx_q.runtime.profile import Profile, StepProfile
@@ -60,7 +60,7 @@ class Program:
 
     def _add(self, step: Step) -> None:
         inputs, count = [self._number(x) for x in step.inputs], len(step.outputs)
-        fallback = _fallback(self._view, step.inputs, step.outputs, step.stand_in)
+        fallback = _fallback(self._view, step.inputs, step.outputs, step.fallback)
         try:
             first = self._plan.add_step(step.kind, step.settings | step.weights(), inputs, count, fallback)
         except Declined as reason:
@@ -73,7 +73,7 @@ class Program:
 
     def _nodes(self, step: Step) -> tuple[str, ...]:
         given = {x for x in step.inputs if isinstance(x, ir.Value)}
-        nodes = step.stand_in[:1] if step.stand_in else self._view.between(given, step.outputs)
+        nodes = step.fallback[:1] if step.fallback else self._view.between(given, step.outputs)
         return tuple(dict.fromkeys(map(describe, nodes)))
 
     def _call(self, method: Run, inputs: Sequence[Any]) -> list[Any]:
@@ -114,12 +114,12 @@ def _fallback(
     view: View,
     inputs: Sequence[Operand],
     outputs: Sequence[ir.Value],
-    stand_in: tuple[ir.Node, Callable[..., Any]] | None,
+    own: tuple[ir.Node, Callable[..., Any]] | None,
 ) -> Callable[[list[Any]], list[Any]]:
     def replay(arrays: list[Any]) -> list[Any]:
-        if stand_in:
-            with blaming(stand_in[0]):
-                result = stand_in[1](*arrays)
+        if own:
+            with error_context(own[0]):
+                result = own[1](*arrays)
                 return list(result) if isinstance(result, tuple) else [result]
         given = {x: array for x, array in zip(inputs, arrays, strict=True) if isinstance(x, ir.Value)}
         return view.computed(outputs, given)

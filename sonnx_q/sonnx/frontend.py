@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from sonnx_q.eager.custom import custom
-from sonnx_q.eager.tape import Link, Output
+from sonnx_q.eager.tape import Output, TapeNode
 from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.export.graph import DynamicAxes, model_from_tape
@@ -73,12 +73,14 @@ class SingaFrontend:
         return to_onnx(inputs, y, model_name, **options).graph
 
     @classmethod
-    def singa_op_to_onnx_node(cls, op: Link, op_t: Tensor | None = None) -> list[onnx.NodeProto]:
+    def singa_op_to_onnx_node(cls, op: TapeNode, op_t: Tensor | None = None) -> list[onnx.NodeProto]:
         """The nodes for one operator. Its constants have the names that `handle_special_ops` gives."""
         return [ir.serde.serialize_node(node) for node in _written_alone(op).nodes]
 
     @classmethod
-    def handle_special_ops(cls, op: Link, X: list[onnx.ValueInfoProto], W: list[onnx.TensorProto]) -> None:
+    def handle_special_ops(
+        cls, op: TapeNode, X: list[onnx.ValueInfoProto], W: list[onnx.TensorProto]
+    ) -> None:
         """Append an operator's constant operands, such as Reshape's shape, to `W` and `X`."""
         for value in _written_alone(op).constants:
             assert value.const_value is not None
@@ -86,23 +88,23 @@ class SingaFrontend:
             X.append(ir.serde.serialize_value(value))
 
 
-def _written_alone(link: Link) -> Writer:
-    if not isinstance(link, Link):
-        raise InputError(f"expected the `creator` of a computed Tensor, not {type(link).__name__}")
+def _written_alone(tape_node: TapeNode) -> Writer:
+    if not isinstance(tape_node, TapeNode):
+        raise InputError(f"expected the `creator` of a computed Tensor, not {type(tape_node).__name__}")
     writer = Writer(
         Trace([], [])
-        if link.op.domain and link.op is not custom
-        else Trace(reads_of(link), [Output(link, 0)])
+        if tape_node.op.domain and tape_node.op is not custom
+        else Trace(reads_of(tape_node), [Output(tape_node, 0)])
     )
-    for position, x in enumerate([*sources_of(link), *link.captured.values()]):
-        role = f"{link.name}:{role_of(link.op, position)}"
+    for position, x in enumerate([*sources_of(tape_node), *tape_node.captured.values()]):
+        role = f"{tape_node.name}:{role_of(tape_node.op, position)}"
         if isinstance(x, Output):
-            writer.values[x] = writer.claim(ir.Value(), x.link.output_name(x.position), Claim.INTERFACE)
+            writer.values[x] = writer.claim(ir.Value(), x.node.output_name(x.position), Claim.INTERFACE)
         elif x is not None and position and not (x.requires_grad or x.stores_grad):
             writer.values[x] = writer.constant(x.data, role)
         elif x is not None:
             writer.values[x] = writer.claim(ir.Value(), x.name or role, Claim.MADE_UP)
-    writer.write(link, link.name)
-    writer.claim(writer.values[Output(link, 0)], link.output_name(0), Claim.INTERFACE)
+    writer.write(tape_node, tape_node.name)
+    writer.claim(writer.values[Output(tape_node, 0)], tape_node.output_name(0), Claim.INTERFACE)
     writer.settle_names()
     return writer

@@ -1,4 +1,4 @@
-"""The kernels that definitions borrow, against those definitions in float64."""
+"""The kernels that definitions dispatch to, against those definitions in float64."""
 
 import gc
 import weakref
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from sonnx_q.eager.record import tuple_length
 from sonnx_q.kernels import machine
-from sonnx_q.kernels.dispatch import borrowing_from
+from sonnx_q.kernels.dispatch import dispatch_threshold
 from sonnx_q.kernels.formulas import fused
 from sonnx_q.ops import channels, correlation
 from sonnx_q.ops.kernels import products, windows
@@ -47,10 +47,10 @@ def both_ways(case):
 
 
 @table(*CASES)
-def test_borrowing_changes_no_value_or_gradient(case):
-    with borrowing_from(0):
-        borrowed = both_ways(case)
-    for actual, expected in zip(borrowed, both_ways(case), strict=True):
+def test_dispatch_changes_no_value_or_gradient(case):
+    with dispatch_threshold(0):
+        dispatched = both_ways(case)
+    for actual, expected in zip(dispatched, both_ways(case), strict=True):
         if expected is not None:
             np.testing.assert_allclose(actual, expected, 2e-5, 2e-5, strict=True)
 
@@ -147,7 +147,7 @@ def test_what_no_kernel_takes_is_left_to_numpy(threads_asked):
     x = normal(300, 400)
     np.testing.assert_array_equal(fused(lambda x: np.arctan(x) + 1)(x), np.arctan(x) + 1)
     assert fused(np.exp)(x.astype(np.float64)).dtype == np.float64
-    with borrowing_from(np.inf):
+    with dispatch_threshold(np.inf):
         fused(np.exp)(x)
     assert not threads_asked
     with pytest.raises(ValueError, match="broadcast"):

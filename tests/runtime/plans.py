@@ -6,7 +6,7 @@ import onnx.parser
 
 import sonnx_q
 from sonnx_q.graph.source import Source
-from sonnx_q.kernels.dispatch import borrowing_from
+from sonnx_q.kernels.dispatch import dispatch_threshold
 from sonnx_q.ops.interpreter import Interpreter
 from sonnx_q.passes.normalize import normalize
 from tests.support import model_of
@@ -27,7 +27,7 @@ def graph(text, feed, weights=None, outputs=("y",), dynamic=False):
 
 def by_definition(model, feed):
     normal = normalize(Source(model).model())
-    with borrowing_from(np.inf):
+    with dispatch_threshold(np.inf):
         return Interpreter().run(normal, {x: feed[x.name] for x in normal.inputs})
 
 

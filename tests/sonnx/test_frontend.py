@@ -135,6 +135,6 @@ def test_single_operators_with_statistics_and_codes():
     y, weights = layer.BatchNorm2d()(noise(1, 2, 1, 1)), []
     sonnx.SingaFrontend.handle_special_ops(y.creator, [], weights)
     assert [w.name for w in weights] == [f"{y.creator.name}:mean", f"{y.creator.name}:var"]
-    rounding = layer.Linear(2, bias=False).fake_quantize("int8")(noise(1, 2)).creator.sources[1].link
+    rounding = layer.Linear(2, bias=False).fake_quantize("int8")(noise(1, 2)).creator.sources[1].node
     [node] = sonnx.SingaFrontend.singa_op_to_onnx_node(rounding, None)
     assert (node.op_type, node.output) == ("DequantizeLinear", [rounding.output_name(0)])

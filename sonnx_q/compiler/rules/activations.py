@@ -23,7 +23,7 @@ def activation_of(view: View, y: ir.Value) -> Activation | None:
     node = view.producer(y, "Relu", "Clip", "Gelu", "HardSwish", "Swish", "Mul")
     if node is None:
         return None
-    (x, low, high), known = operands(node, 3), attributes(node)
+    (x, low, high), attrs = operands(node, 3), attributes(node)
     match node.op_type:
         case "Relu":
             return Activation(x, "clip", 0)
@@ -34,11 +34,11 @@ def activation_of(view: View, y: ir.Value) -> Activation | None:
                 if least is None or most is None or not least <= most
                 else Activation(x, "clip", least, most)
             )
-        case "Gelu" if known["approximate"] in ("none", "tanh"):
-            return Activation(x, "gelu" if known["approximate"] == "none" else "gelu_tanh")
+        case "Gelu" if attrs["approximate"] in ("none", "tanh"):
+            return Activation(x, "gelu" if attrs["approximate"] == "none" else "gelu_tanh")
         case "HardSwish":
             return Activation(x, "hard_swish")
-        case "Swish" if known["alpha"] == 1:
+        case "Swish" if attrs["alpha"] == 1:
             return Activation(x, "silu")
         case "Mul" if dtype_of(y) == FLOAT32:  # in half precision each node of a spelling rounds
             return _spelled_out(view, y)

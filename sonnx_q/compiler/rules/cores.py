@@ -14,7 +14,7 @@ from sonnx_q.compiler.rules.matrices import (
     narrow_matrix,
     quantized_constant,
 )
-from sonnx_q.compiler.rules.quantized import dequantized, grid_of
+from sonnx_q.compiler.rules.quantized import dequantized, params_of
 from sonnx_q.compiler.rules.reductions import window_of
 from sonnx_q.compiler.rules.types import BYTES, FLOATS, NIBBLES
 from sonnx_q.compiler.step import Operand, Settings
@@ -53,16 +53,16 @@ class Core:
 
 def _frame(node: ir.Node, x: ir.Value, weights: ir.Value) -> Core | None:
     """The geometry, which the kinds of weights share."""
-    shape, known = fixed_shape(weights) or (), attributes(node)
+    shape, attrs = fixed_shape(weights) or (), attributes(node)
     if "Conv" not in node.op_type:
         if len(shape) != 2:
             return None
-        turned = bool(known.get("transB"))
-        settings = {"matrix": node.op_type == "Gemm", "transposed": known.get("transA")}
+        turned = bool(attrs.get("transB"))
+        settings = {"matrix": node.op_type == "Gemm", "transposed": attrs.get("transA")}
         return Core(
             "linear", x, shape[not turned], 0, settings, arrange=lambda w: (w.T if turned else w)[None, None]
         )
-    groups, window = known.get("group", 1), window_of(node, shape[2:])
+    groups, window = attrs.get("group", 1), window_of(node, shape[2:])
     if len(shape) < 3 or window is None or groups < 1 or shape[0] % groups:
         return None
     core = Core("convolution", x, shape[0], len(shape) - 2, window)
@@ -117,12 +117,12 @@ def _integer_product(view: View, node: ir.Node) -> Core | None:
         return None
     core.zero_point, offsets = x_zero, by_column(view, offset, core.columns)
     if qlinear:
-        grid, scales = grid_of(view, x, x_scale, x_zero), by_column(view, w_scale, core.columns)
-        if grid is None or scales is None or (offset is not None and offsets is None):
+        params, scales = params_of(view, x, x_scale, x_zero), by_column(view, w_scale, core.columns)
+        if params is None or scales is None or (offset is not None and offsets is None):
             return None
         if offset is not None and fixed_shape(offset) != (core.columns,):
             return None
-        core.scale = grid.scale * scales
+        core.scale = params.scale * scales
     return _use_integers(core, lambda: view.array(w), zeros, offsets)
 
 
@@ -145,9 +145,9 @@ def _try_integers(view: View, node: ir.Node, core: Core, w: ir.Value) -> str:
     scales = weights.parameter(scale, which).astype(FLOAT32)
     if not np.isfinite(scales).all():
         return "the weights' scales are not finite"
-    core.x, grid = activations
-    core.zero_point = np.array(grid.zero, grid.dtype)
-    core.scale = grid.scale * scales
+    core.x, params = activations
+    core.zero_point = np.array(params.zero, params.dtype)
+    core.scale = params.scale * scales
     _use_integers(core, weights.codes, weights.parameter(zero_point, which))
     return ""
 
@@ -169,14 +169,14 @@ def _try_narrow(view: View, node: ir.Node, core: Core, w: ir.Value, fast: bool) 
 
 def _float_product(view: View, node: ir.Node, fast: bool) -> Core | None:
     x, w, bias = operands(node, 3)
-    core, known = _frame(node, x, w), attributes(node)
+    core, attrs = _frame(node, x, w), attributes(node)
     if core is None or not view.is_constant(w) or dtype_of(w) not in FLOATS:
         return None
-    if bias is not None and known.get("beta", 1) != 0:
+    if bias is not None and attrs.get("beta", 1) != 0:
         found = by_column(view, bias, core.columns)
         if found is None or (node.op_type == "Conv" and fixed_shape(bias) != (core.columns,)):
             return None
-        core.bias = found.astype(FLOAT32) * np.float32(known.get("beta", 1))
+        core.bias = found.astype(FLOAT32) * np.float32(attrs.get("beta", 1))
     kind = core.settings.get("kind", "floats")
     core.weights = lambda: {"kind": kind, "weights": core.arrange(view.array(w).astype(FLOAT32, copy=False))}
     quantized_input = view.producer(x, "DequantizeLinear") is not None
@@ -185,8 +185,8 @@ def _float_product(view: View, node: ir.Node, fast: bool) -> Core | None:
             core.note = _try_narrow(view, node, core, w, fast) or (missed if quantized_input else "")
         elif quantized_input or quantized_constant(view, w) != "":
             core.note = missed
-    if known.get("alpha", 1) != 1:
-        core.scale = np.float32(known["alpha"]) * (
+    if attrs.get("alpha", 1) != 1:
+        core.scale = np.float32(attrs["alpha"]) * (
             np.ones(core.columns, FLOAT32) if core.scale is None else core.scale
         )
     return core

@@ -129,7 +129,7 @@ class _Chain:
         return not may_broadcast(value, self._root.outputs[0]) and not self._claimed(node)
 
     def _compute(self, node: ir.Node) -> int:
-        do, number, op_type, known = self._do, self._number, node.op_type, attributes(node)
+        do, number, op_type, attrs = self._do, self._number, node.op_type, attributes(node)
         if found := activation_of(self._view, node.outputs[0]):
             bounds = (found.low, found.high) if found.name == "clip" else ()
             return do(found.name, self._value(found.x), *map(number, bounds))
@@ -149,13 +149,13 @@ class _Chain:
                 low = self._value(second) if second else number(-math.inf)
                 return do("clip", x, low, self._value(third) if third else number(math.inf))
             case "LeakyRelu" | "PRelu":
-                slope = self._value(second) if second else number(known["alpha"])
+                slope = self._value(second) if second else number(attrs["alpha"])
                 return do("select", do("less", x, number(0)), do("mul", x, slope), x)
             case "HardSigmoid":
-                line = do("add", do("mul", x, number(known["alpha"])), number(known["beta"]))
+                line = do("add", do("mul", x, number(attrs["alpha"])), number(attrs["beta"]))
                 return do("clip", line, number(0), number(1))
             case "Swish":
-                return do("mul", x, do("sigmoid", do("mul", x, number(known["alpha"]))))
+                return do("mul", x, do("sigmoid", do("mul", x, number(attrs["alpha"]))))
             case "Not":
                 return do("equal", x, number(0))
         rest = [self._value(value) for value in node.inputs[1:] if value is not None]
@@ -178,7 +178,7 @@ class _Chain:
     def _zero_point(self, node: ir.Node) -> int | None:
         x, scale, zero_point = operands(node, 3)
         if zero_point is not None and not _surely_alike(sizes_of(scale), sizes_of(zero_point)):
-            self._helpers.append(Step(None, [zero_point, scale], [ir.Value()], stand_in=(node, _checked)))
+            self._helpers.append(Step(None, [zero_point, scale], [ir.Value()], fallback=(node, _checked)))
         return None if _is_zero(self._view, zero_point) else self._parameter(node, zero_point, x)
 
     def _parameter(self, node: ir.Node, parameter: ir.Value, x: ir.Value) -> int:
@@ -192,8 +192,8 @@ class _Chain:
             if own == (1,) or (-len(sizes) <= axis < len(sizes) and own == (sizes[axis],)):
                 return self._input(spread(self._view.array(parameter), sizes, axis, 0))  # type: ignore[arg-type]
 
-        laid_out, stand_in = ir.Value(), (node, lambda entries, data: spread(entries, data.shape, **layout))
-        self._helpers.append(Step("spread", [parameter, x], [laid_out], layout, stand_in=stand_in))
+        laid_out, fallback = ir.Value(), (node, lambda entries, data: spread(entries, data.shape, **layout))
+        self._helpers.append(Step("spread", [parameter, x], [laid_out], layout, fallback=fallback))
         self._for_fallback.append(parameter)
         return self._input(laid_out)
 
@@ -220,9 +220,9 @@ def _fits(view: View, node: ir.Node) -> bool:
             return False
         if op_type == "DequantizeLinear":
             return dtypes[0] in WIDENING and result in FLOATS
-        known = attributes(node)
-        plain = is_integer(result) or (known["saturate"] and _is_zero(view, zero_point))
-        wide = not known["precision"] or numpy_type(known["precision"]) in FLOATS
+        attrs = attributes(node)
+        plain = is_integer(result) or (attrs["saturate"] and _is_zero(view, zero_point))
+        wide = not attrs["precision"] or numpy_type(attrs["precision"]) in FLOATS
         return dtypes[0] in FLOATS and result in CODES and bool(plain) and wide
     if op_type == "Pow" and view.scalar(node.inputs[1], node.inputs[0]) in (2, 3):
         dtypes.pop()

@@ -75,7 +75,7 @@ def _reshape_to_own_sizes(view: View, node: ir.Node) -> Step | None:
         return None
 
     target = np.where(kept, 0, entries).astype(np.int64)
-    return Step("reshape", [x, target], node.outputs, stand_in=(node, find("Reshape")))
+    return Step("reshape", [x, target], node.outputs, fallback=(node, find("Reshape")))
 
 
 def lower_requantized(view: View, node: ir.Node) -> Step | None:

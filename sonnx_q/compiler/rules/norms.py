@@ -31,15 +31,15 @@ def lower(view: View, node: ir.Node) -> Step | None:
 
 def _single(view: View, node: ir.Node) -> Step | None:
     x, gain, bias = operands(node, 3)
-    known, dtype = attributes(node), dtype_of(x)
-    if dtype not in FLOATS or node.outputs[0].dtype != x.dtype or known["stash_type"] != ir.DataType.FLOAT:
+    attrs, dtype = attributes(node), dtype_of(x)
+    if dtype not in FLOATS or node.outputs[0].dtype != x.dtype or attrs["stash_type"] != ir.DataType.FLOAT:
         return None
-    rank, axis = rank_of(x), known["axis"]
+    rank, axis = rank_of(x), attrs["axis"]
     row_rank = -axis if axis < 0 else (rank or axis) - axis
     by_row = all(p is None or set((sizes_of(p) or ())[:-row_rank]) <= {1} for p in (gain, bias))
     if not by_row or any(map(view.is_read, node.outputs[1:])):
         return None
-    settings = {"axis": axis, "center": node.op_type == "LayerNormalization", "epsilon": known["epsilon"]}
+    settings = {"axis": axis, "center": node.op_type == "LayerNormalization", "epsilon": attrs["epsilon"]}
     return Step("normalize", [x, gain, bias], node.outputs[:1], settings)
 
 

@@ -20,7 +20,7 @@ from sonnx_q.compiler.rules.cores import (
     core_of,
 )
 from sonnx_q.compiler.rules.matrices import fixed_shape
-from sonnx_q.compiler.rules.quantized import Grid, dequantized, grid_of, quantized
+from sonnx_q.compiler.rules.quantized import QuantParams, dequantized, params_of, quantized
 from sonnx_q.compiler.rules.reductions import window_of
 from sonnx_q.compiler.rules.types import FLOATS, INT32
 from sonnx_q.compiler.step import Settings, Step
@@ -53,21 +53,21 @@ class _Tail:
     """What has been peeled off, and the value that is left."""
 
     value: ir.Value
-    output: Grid | None = None
+    output: QuantParams | None = None
     operand: ir.Value | None = None
     multiplies: bool = False
     activation: Activation | None = None
-    inner: Grid | None = None
+    inner: QuantParams | None = None
     affine: tuple[tuple[str, ir.Value], ...] = ()
     """Add, Sub and Mul by constants, from the first to the last."""
     run_time_scale: ir.Value | None = None
 
 
-def _unquantized(view: View, codes: ir.Value) -> tuple[ir.Value, Grid] | None:
+def _unquantized(view: View, codes: ir.Value) -> tuple[ir.Value, QuantParams] | None:
     """A QLinear product stands for its own unquantized result."""
     if node := view.producer(codes, *QLINEAR_PRODUCTS):
-        grid = grid_of(view, codes, *operands(node, 8)[6:])
-        return None if grid is None else (codes, grid)
+        params = params_of(view, codes, *operands(node, 8)[6:])
+        return None if params is None else (codes, params)
     found = quantized(view, codes)
     return found if found and view.reader_count(found[0]) <= _readers_inside(view, codes, found[0]) else None
 
@@ -185,8 +185,8 @@ def _step(view: View, core: Core, tail: _Tail, y: ir.Value) -> Step | None:
 
 
 def _transposed_convolution(view: View, node: ir.Node) -> Step | None:
-    (x, w, bias), known = operands(node, 3), attributes(node)
-    shape, groups = fixed_shape(w) or (), known["group"]
+    (x, w, bias), attrs = operands(node, 3), attributes(node)
+    shape, groups = fixed_shape(w) or (), attrs["group"]
     window = window_of(node, shape[2:])
     if (
         len(shape) < 3
@@ -196,11 +196,11 @@ def _transposed_convolution(view: View, node: ir.Node) -> Step | None:
         or shape[0] % groups
     ):
         return None
-    if window is None or window["same"] or known["output_shape"]:
+    if window is None or window["same"] or attrs["output_shape"]:
         return None
     if bias is not None and (not view.is_constant(bias) or fixed_shape(bias) != (groups * shape[1],)):
         return None
-    checked = {name: known[name] for name in ("dilations", "output_padding", "strides")}
+    checked = {name: attrs[name] for name in ("dilations", "output_padding", "strides")}
     windows_behind((1,) * len(shape[2:]), shape[2:], **checked)  # raises for attributes that are not valid
 
     def weights() -> Settings:
@@ -212,7 +212,7 @@ def _transposed_convolution(view: View, node: ir.Node) -> Step | None:
             "output_bias": bias and view.array(bias).astype(FLOAT32),
         }
 
-    extra = known["output_padding"] or (0,) * len(shape[2:])
+    extra = attrs["output_padding"] or (0,) * len(shape[2:])
     return Step(
         "transposed_convolution", [x], node.outputs, window | {"extra": extra}, weights, detail="float32"
     )

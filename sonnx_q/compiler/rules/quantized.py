@@ -12,35 +12,37 @@ from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.ops.registry import attributes
 
 
-class Grid(NamedTuple):
+class QuantParams(NamedTuple):
     dtype: DType
     scale: np.float32
     zero: int
 
 
-def grid_of(view: View, codes: ir.Value, scale: ir.Value, zero_point: ir.Value | None) -> Grid | None:
+def params_of(
+    view: View, codes: ir.Value, scale: ir.Value, zero_point: ir.Value | None
+) -> QuantParams | None:
     dtype = dtype_of(codes)
     if dtype is None or dtype not in BYTES or dtype_of(scale) != FLOAT32:
         return None
     step, zero = view.scalar(scale), 0 if zero_point is None else view.scalar(zero_point)
     if step is None or zero is None or not 1e-15 < step < 1e15:
         return None
-    return Grid(dtype, np.float32(step), int(zero))
+    return QuantParams(dtype, np.float32(step), int(zero))
 
 
 def dequantized(
     view: View, value: ir.Value | None, readers: int | None = None
-) -> tuple[ir.Value, Grid] | None:
+) -> tuple[ir.Value, QuantParams] | None:
     """The bytes that a float32 value is made from."""
     node = view.producer(value, "DequantizeLinear", readers=readers)
     if node is None or dtype_of(value) != FLOAT32 or attributes(node)["block_size"]:
         return None
     codes, scale, zero_point = operands(node, 3)
-    grid = grid_of(view, codes, scale, zero_point)
-    return None if grid is None else (codes, grid)
+    params = params_of(view, codes, scale, zero_point)
+    return None if params is None else (codes, params)
 
 
-def quantized(view: View, codes: ir.Value) -> tuple[ir.Value, Grid] | None:
+def quantized(view: View, codes: ir.Value) -> tuple[ir.Value, QuantParams] | None:
     """The float32 value that bytes are made from."""
     node = view.producer(codes, "QuantizeLinear")
     if (
@@ -50,5 +52,5 @@ def quantized(view: View, codes: ir.Value) -> tuple[ir.Value, Grid] | None:
     ):
         return None
     x, scale, zero_point = operands(node, 3)
-    grid = grid_of(view, codes, scale, zero_point)
-    return None if grid is None or dtype_of(x) != FLOAT32 else (x, grid)
+    params = params_of(view, codes, scale, zero_point)
+    return None if params is None or dtype_of(x) != FLOAT32 else (x, params)

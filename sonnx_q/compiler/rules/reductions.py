@@ -15,20 +15,20 @@ _SAME = {"NOTSET": None, "VALID": None, "SAME_UPPER": "upper", "SAME_LOWER": "lo
 
 
 def window_of(node: ir.Node, kernel: tuple[int, ...]) -> Settings | None:
-    known = attributes(node)
-    mode, pads = known.get("auto_pad", "NOTSET"), known.get("pads") or None
+    attrs = attributes(node)
+    mode, pads = attrs.get("auto_pad", "NOTSET"), attrs.get("pads") or None
     if mode not in _SAME or (mode != "NOTSET" and any(pads or ())):
         return None
-    if tuple(known.get("kernel_shape") or kernel) != kernel:
+    if tuple(attrs.get("kernel_shape") or kernel) != kernel:
         return None
     return {
         "kernel": kernel,
-        "strides": known.get("strides") or None,
-        "dilations": known.get("dilations") or None,
+        "strides": attrs.get("strides") or None,
+        "dilations": attrs.get("dilations") or None,
         "before": pads and pads[: len(kernel)],
         "after": pads and pads[len(kernel) :],
         "same": _SAME[mode],
-        "ceil": known.get("ceil_mode"),
+        "ceil": attrs.get("ceil_mode"),
     }
 
 
@@ -37,19 +37,19 @@ def lower(view: View, node: ir.Node) -> Step | None:
     op_type, dtype, outputs = node.op_type, dtype_of(x), node.outputs[:1]
     if dtype not in FLOATS and not (op_type == "MaxPool" and dtype in BYTES):
         return None
-    known = attributes(node)
+    attrs = attributes(node)
     if op_type == "Softmax":
-        return Step("softmax", [x], outputs, known)
+        return Step("softmax", [x], outputs, attrs)
     if op_type in _GLOBAL_POOLS and (rank_of(x) or 0) > 2:
         return Step("reduce", [x], outputs, {"kind": _GLOBAL_POOLS[op_type], "first_axis": 2})
     if op_type in _REDUCTIONS:
         listed = [] if axes is None else view.integers(axes)
-        if listed is None or (not listed and known["noop_with_empty_axes"]):
+        if listed is None or (not listed and attrs["noop_with_empty_axes"]):
             return None
-        settings = {"kind": _REDUCTIONS[op_type], "axes": listed or None, "keepdims": known["keepdims"]}
+        settings = {"kind": _REDUCTIONS[op_type], "axes": listed or None, "keepdims": attrs["keepdims"]}
         return Step("reduce", [x], outputs, settings)
     if op_type in ("MaxPool", "AveragePool") and not any(map(view.is_read, node.outputs[1:])):
-        window = window_of(node, tuple(known["kernel_shape"]))
-        kind = {"average": op_type == "AveragePool", "count_padding": known.get("count_include_pad")}
+        window = window_of(node, tuple(attrs["kernel_shape"]))
+        kind = {"average": op_type == "AveragePool", "count_padding": attrs.get("count_include_pad")}
         return Step("pool", [x], outputs, window | kind) if window else None
     return None

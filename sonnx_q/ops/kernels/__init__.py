@@ -1,1 +1,1 @@
-"""The native steps that definitions borrow, each behind the signature of the NumPy function it stands for."""
+"""The native steps that definitions dispatch to, each with the signature of its NumPy function."""

@@ -1,4 +1,4 @@
-"""Matrix products. With these borrowed too, a pass wakes no BLAS threads to compete with the kernels'."""
+"""Matrix products. With these dispatched too, a pass wakes no BLAS threads to compete with the kernels'."""
 
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.kernels.machine import Declined, try_step

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.graph.edit import Names, discard, is_read
-from sonnx_q.graph.nodes import attributes_of, blaming, nodes_of, tensor_of
+from sonnx_q.graph.nodes import attributes_of, error_context, nodes_of, tensor_of
 from sonnx_q.graph.schemas import allows, parameter_at, schema_of
 from sonnx_q.graph.weights import array_of
 from sonnx_q.ops.registry import find
@@ -111,7 +111,7 @@ class _Folder:
             attributes["output_dtype"] = int(ir.DataType.INT4)
         key = (weight, *map(_digest, parameters), *sorted(attributes.items()))
         if key not in self._codes or node.outputs[0].is_graph_output():
-            with blaming(node, InvalidModelError):
+            with error_context(node, InvalidModelError):
                 (codes,) = find("QuantizeLinear").compute(
                     [array_of(tensor_in(weight)), *parameters], attributes
                 )

@@ -11,7 +11,7 @@ from sonnx_q.errors import InputError, InvalidModelError, UnsupportedError
 from sonnx_q.formats.dtypes import E2M1, E4M3, FLOAT32, Array
 from sonnx_q.formats.table import Encoded, number_format
 from sonnx_q.graph.edit import Names, claim, discard
-from sonnx_q.graph.nodes import attributes_of, blaming, constant_value, make_attributes, nodes_of
+from sonnx_q.graph.nodes import attributes_of, constant_value, error_context, make_attributes, nodes_of
 from sonnx_q.graph.schemas import parameter_at, schema_of
 from sonnx_q.graph.weights import array_of
 from sonnx_q.ops.registry import find
@@ -62,7 +62,7 @@ def fp4qdq_to_2dq(onnx_model: onnx.ModelProto) -> onnx.ModelProto:
             names, cache = Names(model.graph), dict[tuple[object, ...], list[ir.Value]]()
             for node in nodes_of(model.graph):
                 if node.op_type == _MARKER:
-                    with blaming(node, InvalidModelError):
+                    with error_context(node, InvalidModelError):
                         _replace_marker(node, names, cache)
             annotate(model, lambda node: _match_operands(node, names))
             raise_opset(model, _OPSET)
