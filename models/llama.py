@@ -140,7 +140,7 @@ def export(net: Llama) -> onnx.ModelProto:
     return sonnx_q.to_onnx(inputs, outputs, "llama", axes)
 
 
-class Writer:
+class Generator:
     """Greedy decoding from an exported file. The cache holds everything that has been read or written."""
 
     def __init__(self, file: Path | onnx.ModelProto, config: Config) -> None:
@@ -156,7 +156,7 @@ class Writer:
             yield self._unread[0]
 
 
-def chat(writer: Writer, tokenizer: Any, prompts: Iterator[str], most_tokens: int) -> None:
+def chat(generator: Generator, tokenizer: Any, prompts: Iterator[str], most_tokens: int) -> None:
     """In the ChatML format, which SmolLM2 was tuned on."""
     from tokenizers.decoders import DecodeStream
 
@@ -167,7 +167,7 @@ def chat(writer: Writer, tokenizer: Any, prompts: Iterator[str], most_tokens: in
     for prompt in prompts:
         text = f"{opening}\n<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
         stream, opening = DecodeStream(skip_special_tokens=True), "<|im_end|>"
-        for token in itertools.islice(writer.continuation(tokenizer.encode(text).ids), most_tokens):
+        for token in itertools.islice(generator.continuation(tokenizer.encode(text).ids), most_tokens):
             if token == end:
                 opening = ""
                 break
@@ -203,7 +203,7 @@ def main() -> None:
                 file,
             )
         prompts = iter([arguments.prompt]) if arguments.prompt else _typed_prompts()
-        chat(Writer(file, config), tokenizer, prompts, arguments.tokens)
+        chat(Generator(file, config), tokenizer, prompts, arguments.tokens)
 
 
 if __name__ == "__main__":

@@ -89,5 +89,5 @@ def convert_to_mixed_precision(
 
 def _warn_of_overflow(graph: ir.Graph, ranges: Mapping[str, Range]) -> None:
     for name in (str(value.name) for value in (*graph.inputs, *graph.outputs)):
-        if name in ranges and (peak := ranges[name].peak) > LARGEST_FLOAT16:
-            log.warning("%r reaches %g, which overflows float16; use keep_io_types=True", name, peak)
+        if name in ranges and (absmax := ranges[name].absmax) > LARGEST_FLOAT16:
+            log.warning("%r reaches %g, which overflows float16; use keep_io_types=True", name, absmax)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.autocast._prepare import is_unknown
-from sonnx_q.autocast._types import log, peak_of
+from sonnx_q.autocast._types import absmax_of, log
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32
 from sonnx_q.graph.nodes import describe, nodes_of, reads_of, subgraphs_of
@@ -20,7 +20,7 @@ _OPEN_SIZES = (16, 1, 224)  # tried in turn: a sequence, a size that broadcasts,
 
 @dataclass(frozen=True)
 class Range:
-    peak: float
+    absmax: float
     shape: tuple[int, ...]
 
 
@@ -48,7 +48,7 @@ def _ranges(observer: Observer, feeds: Iterable[Any]) -> dict[str, Range]:
         if isinstance(value, np.ndarray) and value.dtype == FLOAT32:
             old = ranges.get(name, Range(0, value.shape))
             shape = tuple(map(max, old.shape, value.shape)) if len(old.shape) == value.ndim else value.shape
-            ranges[name] = Range(max(old.peak, peak_of(value)), shape)
+            ranges[name] = Range(max(old.absmax, absmax_of(value)), shape)
 
     for feed in feeds:
         for name, value in observer.values(feed, inner=note):

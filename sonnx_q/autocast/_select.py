@@ -12,7 +12,7 @@ import onnx_ir as ir
 from sonnx_q.autocast._depth import depth_of
 from sonnx_q.autocast._prepare import Lineage, names_in
 from sonnx_q.autocast._ranges import Range
-from sonnx_q.autocast._types import is_float32, peak_of, short_name
+from sonnx_q.autocast._types import absmax_of, is_float32, short_name
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import numpy_type
 from sonnx_q.graph.weights import array_of
@@ -74,14 +74,14 @@ class Limits:
     ) -> None:
         self._ranges, self._data_max, self._init_max, self._max_depth = ranges, data_max, init_max, max_depth
         self._low, self._tiny = short_name(low), float(ml_dtypes.finfo(numpy_type(low)).smallest_normal)
-        self._peaks: dict[ir.TensorProtocol, float] = {}
+        self._absmax: dict[ir.TensorProtocol, float] = {}
         self._masks: dict[ir.Value | None, str] = {}
 
     def follow(self, node: ir.Node) -> None:
         """Track where a mask's huge constant may end up: feeds with nothing masked do not show it."""
         if node.op_type in _CARRIES_A_MASK:
             least = max(_SMALLEST_MASK, self._init_max)
-            sources = [name for name, peak in self._constants(node).items() if least <= peak < math.inf]
+            sources = [name for name, absmax in self._constants(node).items() if least <= absmax < math.inf]
             sources += [self._masks[x] for x in node.inputs if x in self._masks]
             self._masks.update((y, sources[0]) for y in node.outputs if sources and is_float32(y))
 
@@ -96,16 +96,16 @@ class Limits:
         if node.op_type == "ConstantOfShape" and is_float32(node.outputs[0]):
             tensors[str(node.outputs[0].name)] = node.attributes.get_tensor("value")
         for tensor in tensors.values():
-            if tensor is not None and tensor not in self._peaks:
-                self._peaks[tensor] = peak_of(array_of(tensor))
-        return {name: self._peaks[tensor] for name, tensor in tensors.items() if tensor is not None}
+            if tensor is not None and tensor not in self._absmax:
+                self._absmax[tensor] = absmax_of(array_of(tensor))
+        return {name: self._absmax[tensor] for name, tensor in tensors.items() if tensor is not None}
 
     def _constant_range(self, node: ir.Node) -> str | None:
-        for name, peak in self._constants(node).items():
-            if peak > self._init_max:
-                return f"constant {name!r} reaches {peak:g}, above init_max = {self._init_max:g}"
-            if node.op_type in _MULTIPLIES and 0 < peak < self._tiny:
-                return f"constant {name!r} is at most {peak:g}, too small a factor for {self._low}"
+        for name, absmax in self._constants(node).items():
+            if absmax > self._init_max:
+                return f"constant {name!r} reaches {absmax:g}, above init_max = {self._init_max:g}"
+            if node.op_type in _MULTIPLIES and 0 < absmax < self._tiny:
+                return f"constant {name!r} is at most {absmax:g}, too small a factor for {self._low}"
         return None
 
     def _scale(self, node: ir.Node) -> str | None:
@@ -134,10 +134,10 @@ class Limits:
                 return (
                     f"{value.name!r} was not measured: no feed reaches it, or a custom operator comes first"
                 )
-            if (peak := self._ranges[value.name].peak) > self._data_max:
-                return f"{value.name!r} reaches {peak:g}, above data_max = {self._data_max:g}"
-            if 0 < peak < self._tiny:
-                return f"{value.name!r} is at most {peak:g}, too small for {self._low}"
+            if (absmax := self._ranges[value.name].absmax) > self._data_max:
+                return f"{value.name!r} reaches {absmax:g}, above data_max = {self._data_max:g}"
+            if 0 < absmax < self._tiny:
+                return f"{value.name!r} is at most {absmax:g}, too small for {self._low}"
         return None
 
     def _mask(self, node: ir.Node) -> str | None:

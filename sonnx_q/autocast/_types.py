@@ -65,7 +65,7 @@ def is_float32(value: ir.Value | None) -> bool:
     return value is not None and isinstance(value.type, ir.TensorType) and value.dtype == FLOAT
 
 
-def peak_of(values: Array) -> float:
+def absmax_of(values: Array) -> float:
     """The largest magnitude, leaving out NaN."""
     return float(max(np.fmax.reduce(values, None, initial=0), -np.fmin.reduce(values, None, initial=0)))
 

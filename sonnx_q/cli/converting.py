@@ -33,9 +33,9 @@ def quantize_file(
     check_destination(output, ".onnx", [path])
     model = Source(path).model(inner_types=False)
     data = Data(paths, model, batch_size)
-    narrow = quantize(path, calibration=data.inputs() if paths else None, **options)
-    record = json.loads(next(x.value for x in narrow.metadata_props if x.key == "sonnx_q.quantize"))
-    saved = _saved(model, narrow, output)
+    converted = quantize(path, calibration=data.inputs() if paths else None, **options)
+    record = json.loads(next(x.value for x in converted.metadata_props if x.key == "sonnx_q.quantize"))
+    saved = _saved(model, converted, output)
     return Result(
         record | saved.facts, f"Quantized to {record['scheme']} by {record['algorithm']}.\n{saved.text}"
     )
@@ -55,7 +55,7 @@ def autocast_file(
     model, reasons = Source(path).model(inner_types=False), dict[str, str]()
     data = Data(paths, model, batch_size)
     with Tracker(None) as tracker:
-        narrow = convert_to_mixed_precision(
+        converted = convert_to_mixed_precision(
             path,
             low_type,
             keep_io_types,
@@ -64,7 +64,7 @@ def autocast_file(
             nodes_to_exclude=[f"{re.escape(name)}$" for name in _matching(model.clone(), exclude)],
             reasons=reasons,
         )
-    saved = _saved(model, narrow, output)
+    saved = _saved(model, converted, output)
     kept = [table(["stays float32", "why"], [], [*reasons.items()], _REASONS_SHOWN)] if reasons else []
     return Result({"type": low_type, "kept_wide": reasons} | saved.facts, "\n\n".join([*kept, saved.text]))
 
@@ -85,9 +85,9 @@ def _matching(model: ir.Model, patterns: Sequence[str]) -> list[str]:
     return found
 
 
-def _saved(original: ir.Model, narrow: onnx.ModelProto, output: Path) -> Result:
+def _saved(original: ir.Model, converted: onnx.ModelProto, output: Path) -> Result:
     before = weight_bytes(original).total()
-    after = weight_bytes(Source(narrow).model(inner_types=False)).total()
-    files = [str(file) for file in save_model(narrow, output)]
+    after = weight_bytes(Source(converted).model(inner_types=False)).total()
+    files = [str(file) for file in save_model(converted, output)]
     text = f"Wrote {' and '.join(files)}. Weights went from {decimal(before)} to {decimal(after)}."
     return Result({"files": files, "weight_bytes": {"before": before, "after": after}}, printable(text))

@@ -12,7 +12,7 @@ from sonnx_q.eager.interpreter import TapeInterpreter
 from sonnx_q.eager.tape import Label, Mode, no_record, recording
 from sonnx_q.eager.tensor import Tensor, apply, as_tensor, call, constant
 from sonnx_q.errors import InputError
-from sonnx_q.finetune.weights import Weights
+from sonnx_q.finetune.roles import ValueRoles
 from sonnx_q.formats.dtypes import limits
 from sonnx_q.graph.nodes import attributes_of, constant_of, error_context, reads_of
 from sonnx_q.graph.source import Source
@@ -39,14 +39,14 @@ class ImportedGraph:
         self._declared = {y.name: None if y.shape is None else y.shape.copy() for y in model.graph.outputs}
         self.stored_names = list(model.graph.initializers)
         self.graph = normalize(model)
-        self.weights = Weights(self.graph, set(self.stored_names))
+        self.roles = ValueRoles(self.graph, set(self.stored_names))
         self._values = ir.convenience.create_value_mapping(self.graph, include_subgraphs=False)
         self.tensors = {
             name: Tensor(data=constant_of(value), requires_grad=False, name=name)
             for name, value in self.graph.initializers.items()
         }
         self.quantizers: dict[ir.Node, Quantizer] = {}
-        self._grids = self.weights.grids()
+        self._grids = self.roles.grids()
         self._codes: dict[ir.Value, Tensor] = {}
         self._has_parameters = False
 
@@ -88,7 +88,7 @@ class ImportedGraph:
         self._has_parameters = True
         self._codes = {x: constant(self.tensors[str(x.name)].data) for x in self._grids}
         self.restore_masters(self.master_names())
-        floats = [name for name, x in self.graph.initializers.items() if self.weights.is_float_weight(x)]
+        floats = [name for name, x in self.graph.initializers.items() if self.roles.is_float_weight(x)]
         for x in (self.tensors[name] for name in floats + self.master_names()):
             if (np.abs(x.data) < limits(x.data.dtype)[1] / 8).all():  # a mask is no weight
                 x.requires_grad = x.stores_grad = True
@@ -172,7 +172,7 @@ class ImportedGraph:
         op, attributes = find(node.op_type), attributes_of(node)
         x, *others = (None if value is None else scope[value] for value in node.inputs)
         with error_context(node):
-            has_bias = bool(node.inputs[2:]) and self.weights.is_float(node.inputs[2])
+            has_bias = bool(node.inputs[2:]) and self.roles.is_float(node.inputs[2])
             axes = _axes_of(node.op_type, attributes)
             x, w, b = self.quantizers[node](x, others[0], others[1] if has_bias else None, axes)
             others = [w, b] if has_bias else [w, *others[1:]]

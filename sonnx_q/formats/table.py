@@ -34,42 +34,42 @@ def _or_one(scale: Array) -> Array:
     return np.where(scale == 0, np.float32(1), scale)
 
 
-def _float_scales(peaks: Array, top: np.float32) -> tuple[Array, None]:
-    return _or_one(peaks / top), None
+def _float_scales(absmax: Array, top: np.float32) -> tuple[Array, None]:
+    return _or_one(absmax / top), None
 
 
-def _two_level_scales(peaks: Array, top: np.float32) -> tuple[Array, Array]:
+def _two_level_scales(absmax: Array, top: np.float32) -> tuple[Array, Array]:
     """E4M3 block scales under one float32 scale that maps the largest of them to 448."""
-    tensor_scale = _or_one(peaks.max(initial=0) / (top * np.float32(448)))
-    ratios = np.maximum(_or_one(peaks / (top * tensor_scale)), np.float32(2**-9))
+    tensor_scale = _or_one(absmax.max(initial=0) / (top * np.float32(448)))
+    ratios = np.maximum(_or_one(absmax / (top * tensor_scale)), np.float32(2**-9))
     return quantize(ratios, np.ones((), FLOAT32), None, E4M3), tensor_scale
 
 
-def _power_of_two_scales(peaks: Array, top: np.float32) -> tuple[Array, None]:
+def _power_of_two_scales(absmax: Array, top: np.float32) -> tuple[Array, None]:
     """The smallest power of two under which nothing saturates."""
-    fraction, exponent = np.frexp(peaks / top)
+    fraction, exponent = np.frexp(absmax / top)
     return np.clip(exponent - (fraction == 0.5) + 127, 0, 254).astype(np.uint8).view(E8M0), None
 
 
-def peaks_of(x: Array, axis: int | None, block_size: int) -> Array:
+def absmax_of(x: Array, axis: int | None, block_size: int) -> Array:
     """The largest magnitude of the tensor, of each index along `axis`, or of each block along it."""
     if axis is None:
-        return _peak(x, None)
+        return _absmax(x, None)
     if not -x.ndim <= axis < x.ndim:
         raise InputError(f"axis {axis} is out of range for shape {x.shape}")
     axis %= x.ndim
     if not block_size:
-        return _peak(x, tuple(i for i in range(x.ndim) if i != axis))
+        return _absmax(x, tuple(i for i in range(x.ndim) if i != axis))
     if x.shape[axis] % block_size:
         return np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[axis], block_size), axis)
     blocks = x.reshape(*x.shape[:axis], x.shape[axis] // block_size, block_size, *x.shape[axis + 1 :])
     # NumPy is slow along short contiguous runs.
     if x.size >= SMALLEST_NATIVE and x.dtype == FLOAT32 and x.strides[axis] == x.itemsize and x.ndim < 8:
         return run_step("reduce", blocks, kind="peak", axes=[axis + 1], keepdims=0)
-    return _peak(blocks, axis + 1)
+    return _absmax(blocks, axis + 1)
 
 
-def _peak(x: Array, axes: int | tuple[int, ...] | None) -> Array:
+def _absmax(x: Array, axes: int | tuple[int, ...] | None) -> Array:
     return np.asarray(np.maximum(np.abs(x.max(axes, initial=0)), np.abs(x.min(axes, initial=0))))
 
 
@@ -93,10 +93,10 @@ class NumberFormat:
         if block_size < 0 or (block_size and axis is None):
             raise InputError(f"{self.name} needs an axis and a positive block size, not {axis}, {block_size}")
         x = np.asarray(x, FLOAT32)
-        peaks = peaks_of(x, axis, block_size)
-        if not np.isfinite(peaks).all():
+        absmax = absmax_of(x, axis, block_size)
+        if not np.isfinite(absmax).all():
             raise InputError(f"values that are NaN or infinite cannot be encoded as {self.name}")
-        scale, tensor_scale = self.scales_for(peaks, self.top)
+        scale, tensor_scale = self.scales_for(absmax, self.top)
         axis = axis or 0
         codes = quantize(x, _wide(scale, tensor_scale), None, self.element, axis=axis, block_size=block_size)
         return Encoded(codes, scale, tensor_scale, axis, block_size)

@@ -8,10 +8,10 @@ from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError
 from sonnx_q.functional import network, shapes
 from sonnx_q.layer.base import Layer, parameter
-from sonnx_q.layer.quantizer import MATMUL, Product, gemm_axes
+from sonnx_q.layer.quantizer import MATMUL, QuantizableLayer, gemm_axes
 
 
-class Linear(Product):
+class Linear(QuantizableLayer):
     """x @ W + b along the last axis. The older `Linear(in, out[, bias])` is accepted too."""
 
     def __init__(self, out_features: int, *older: Any, bias: bool = True) -> None:
@@ -33,7 +33,7 @@ class Linear(Product):
         return x @ w if b is None else x @ w + b
 
 
-class Gemm(Product):
+class Gemm(QuantizableLayer):
     """alpha * x @ W + beta * b, with either matrix transposed first."""
 
     def __init__(

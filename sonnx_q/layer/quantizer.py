@@ -94,12 +94,12 @@ class Quantizer(Layer):
         """Block scales are computed anew in each run, by the rules of the format's row."""
         assert self.row is not None
         size, top = self.row.block_size, self.row.top
-        peaks = _block_peaks(x.detach(), axis, size)
+        absmax = _block_absmax(x.detach(), axis, size)
         if self.row.scales_for(np.ones(1, FLOAT32), top)[0].dtype == E8M0:
-            power = call("Cast", elementwise.max(peaks / top, _SMALLEST_NORMAL), to=int(onnx_type(E8M0)))
+            power = call("Cast", elementwise.max(absmax / top, _SMALLEST_NORMAL), to=int(onnx_type(E8M0)))
             scales = power.as_type(FLOAT32)
         else:
-            least = elementwise.max(peaks / top, self.scale * _SMALLEST_E4M3)
+            least = elementwise.max(absmax / top, self.scale * _SMALLEST_E4M3)
             narrow = call("QuantizeLinear", least, self.scale, np.zeros((), E4M3))
             scales = call("DequantizeLinear", narrow, self.scale)
         element = int(onnx_type(self.row.element))
@@ -107,18 +107,18 @@ class Quantizer(Layer):
         return call("DequantizeLinear", codes, scales, axis=axis, block_size=size)
 
 
-def _block_peaks(x: Tensor, axis: int, size: int) -> Tensor:
+def _block_absmax(x: Tensor, axis: int, size: int) -> Tensor:
     """The largest magnitude of each block along an axis. The other axes may be dynamic."""
     others = [a for a in range(x.ndim()) if a != axis]
     is_last, length = axis == len(others), x.shape[axis]
     rows = abs(x) if is_last else abs(x).transpose([*others, axis])
     if length % size:
         rows = call("Pad", rows, [0, -length % size], None, [-1])
-    peaks = shapes.reduce_max(rows.reshape([0] * len(others) + [-(-length // size), size]), -1, keepdims=0)
-    return peaks if is_last else peaks.transpose(np.argsort([*others, axis]).tolist())
+    absmax = shapes.reduce_max(rows.reshape([0] * len(others) + [-(-length // size), size]), -1, keepdims=0)
+    return absmax if is_last else absmax.transpose(np.argsort([*others, axis]).tolist())
 
 
-class Product(Layer):
+class QuantizableLayer(Layer):
     """A layer that multiplies its input by a weight `W` and adds `b`, and so can be quantized."""
 
     W: Tensor

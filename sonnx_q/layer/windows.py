@@ -11,7 +11,7 @@ from sonnx_q.errors import InputError
 from sonnx_q.functional import elementwise, shapes
 from sonnx_q.functional.network import pool
 from sonnx_q.layer.base import Layer, parameter
-from sonnx_q.layer.quantizer import CONV, CONV_TRANSPOSE, Product
+from sonnx_q.layer.quantizer import CONV, CONV_TRANSPOSE, QuantizableLayer
 
 Sizes: TypeAlias = int | Sequence[int]
 
@@ -43,7 +43,7 @@ def _with_older_form(first: Any, second: Any, older: Sequence[Any], **options: A
     return options | dict(zip(names, given, strict=False))
 
 
-class Conv2d(Product):
+class Conv2d(QuantizableLayer):
     """`W` is (filters, channels / group, height, width). `activation="RELU"` appends a ReLU."""
 
     nb_kernels: int

@@ -4,7 +4,7 @@ import pytest
 from sonnx_q import InputError
 from sonnx_q.formats import linear
 from sonnx_q.formats.dtypes import E2M1, E4M3, INT4, INT8, UINT8
-from sonnx_q.formats.table import FORMATS, number_format, peaks_of
+from sonnx_q.formats.table import FORMATS, absmax_of, number_format
 from tests.ops.cases import normal, positive
 
 LARGE = normal(130, 256) * 50
@@ -27,10 +27,10 @@ def test_kernels_quantize_as_numpy_does(monkeypatch, dtype, axis, block, scales)
 
 @pytest.mark.usefixtures("isa")
 def test_peaks():
-    np.testing.assert_array_equal(peaks_of(LARGE, 1, 16), np.abs(LARGE).reshape(130, 16, 16).max(2))
-    np.testing.assert_array_equal(peaks_of(LARGE, 0, 10), np.abs(LARGE).reshape(13, 10, 256).max(1))
-    np.testing.assert_array_equal(peaks_of(LARGE, 0, 128)[1], np.abs(LARGE[128:]).max(0))
-    np.testing.assert_array_equal(peaks_of(LARGE, -1, 0), np.abs(LARGE).max(0))
+    np.testing.assert_array_equal(absmax_of(LARGE, 1, 16), np.abs(LARGE).reshape(130, 16, 16).max(2))
+    np.testing.assert_array_equal(absmax_of(LARGE, 0, 10), np.abs(LARGE).reshape(13, 10, 256).max(1))
+    np.testing.assert_array_equal(absmax_of(LARGE, 0, 128)[1], np.abs(LARGE[128:]).max(0))
+    np.testing.assert_array_equal(absmax_of(LARGE, -1, 0), np.abs(LARGE).max(0))
 
 
 def test_nvfp4_divides_by_the_scale_that_is_stored():

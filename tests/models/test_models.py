@@ -39,9 +39,9 @@ def test_the_digits_are_learnt_in_every_format():
 def test_llama_writes_from_its_cache_what_it_would_without_one(weights):
     net, ids = llama.Llama(LLAMA), [3, 1, 4, 1, 5]
     net = net.fake_quantize(weights) if weights else net
-    writer = llama.Writer(llama.export(net), LLAMA)
-    written = list(itertools.islice(writer.continuation(ids), 3))
-    more = list(itertools.islice(writer.continuation([9]), 2))
+    generator = llama.Generator(llama.export(net), LLAMA)
+    written = list(itertools.islice(generator.continuation(ids), 3))
+    more = list(itertools.islice(generator.continuation([9]), 2))
     logits = net.forward(Tensor(data=[[*ids, *written, 9, *more]]), *net.placeholders(seen=0)[1:])[0]
     assert logits.data[0].argmax(1)[[4, 5, 6, 8, 9]].tolist() == written + more
 

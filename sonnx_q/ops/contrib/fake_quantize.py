@@ -6,7 +6,7 @@ import numpy as np
 
 from sonnx_q.formats.dtypes import FLOAT32, Array
 from sonnx_q.formats.linear import dequantize, quantize, spread
-from sonnx_q.formats.table import Encoded, number_format, peaks_of
+from sonnx_q.formats.table import Encoded, absmax_of, number_format
 from sonnx_q.ops.registry import Gradients, operator
 
 DOMAIN = "sonnx_q.training"
@@ -33,7 +33,7 @@ def fake_quantize(w: Array, *, format: str, input_axis: int, output_axis: int) -
 def encode_bias(b: Array, w: Array, x_scale: Array, *, output_axis: int) -> Encoded | None:
     """As int32, on the grid of the sums of int8 products. None if that cannot hold it."""
     row = number_format("int8")
-    scale = x_scale * row.scales_for(peaks_of(w.astype(FLOAT32, copy=False), output_axis, 0), row.top)[0]
+    scale = x_scale * row.scales_for(absmax_of(w.astype(FLOAT32, copy=False), output_axis, 0), row.top)[0]
     if b.shape[-1:] != scale.shape or not (np.abs(b) < scale * _LARGEST_BIAS_CODE).all():
         return None
     return Encoded(quantize(b, scale, None, np.dtype(np.int32), axis=-1), scale, None, b.ndim - 1, 0)

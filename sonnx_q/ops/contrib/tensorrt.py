@@ -28,7 +28,7 @@ def _from_bytes(g: Builder, x: Value, meant: int) -> Value:
     return g("BitCast", x, to=meant) if dtype_of(x) == np.uint8 else x
 
 
-def _block_peaks(g: Builder, x: Value, axis: int, block_size: int) -> Value:
+def _block_absmax(g: Builder, x: Value, axis: int, block_size: int) -> Value:
     blocks = g("Div", size_of(g, x, axis), ints(block_size))
     after = ints() if axis == -1 else g("Shape", x, start=axis + 1)
     shape = g("Concat", g("Shape", x, end=axis), blocks, ints(block_size), after, axis=0)
@@ -51,8 +51,8 @@ def fp4_dynamic_quantize(
 ) -> tuple[Value, Value]:
     check_choice("scale_type", scale_type, [_FP8])
     x, tensor_scale = widened(g, x), widened(g, tensor_scale)
-    peaks = _block_peaks(g, x, axis, block_size)
-    scales = g("QuantizeLinear", peaks, g("Mul", tensor_scale, np.float32(6)), output_dtype=_FP8)
+    absmax = _block_absmax(g, x, axis, block_size)
+    scales = g("QuantizeLinear", absmax, g("Mul", tensor_scale, np.float32(6)), output_dtype=_FP8)
     steps = or_one(g, g("DequantizeLinear", scales, tensor_scale))
     return g("QuantizeLinear", x, steps, axis=axis, block_size=block_size, output_dtype=_FP4), scales
 
@@ -74,7 +74,7 @@ def mxfp8_dynamic_quantize(
     check_choice("output_dtype", output_dtype, [_FP8])
     x = widened(g, x)
     scales = g(
-        "Cast", g("Div", _block_peaks(g, x, axis, block_size), np.float32(448)), to=_E8M0, round_mode="up"
+        "Cast", g("Div", _block_absmax(g, x, axis, block_size), np.float32(448)), to=_E8M0, round_mode="up"
     )
     steps = g("Cast", scales, to=TensorProto.FLOAT)
     return g("QuantizeLinear", x, steps, axis=axis, block_size=block_size, output_dtype=_FP8), scales

@@ -24,7 +24,7 @@ from sonnx_q.passes.inline import inline_functions
 from sonnx_q.passes.raise_opset import raise_opset
 from sonnx_q.quantization.ptq.budget import Budget
 from sonnx_q.quantization.ptq.calibration import Calibration
-from sonnx_q.quantization.ptq.layers import Layer, find_layers
+from sonnx_q.quantization.ptq.layers import WeightedNode, find_layers
 from sonnx_q.quantization.ptq.pipeline import quantize_layers
 from sonnx_q.quantization.ptq.recipe import Recipe, choose_recipe
 from sonnx_q.report.progress import Tracker
@@ -77,10 +77,10 @@ def quantize(
     record: dict[str, Any] = {"scheme": scheme, "algorithm": recipe.algorithm}
     with _spooled(model, calibration, executor) as data, Tracker(progress) as tracker:
         if data is None or max_error is None:
-            narrow = quantize_layers(model, set(names), recipe, data, tracker)
+            quantized = quantize_layers(model, set(names), recipe, data, tracker)
         else:
             fit = Budget(model, names, recipe, data, tracker).meet(max_error)
-            narrow, record = fit.model, record | {"kept_wide": list(fit.kept), "error": fit.error}
+            quantized, record = fit.model, record | {"kept_wide": list(fit.kept), "error": fit.error}
             if fit.kept:
                 kept = ", ".join(fit.kept)
                 _logger.warning(
@@ -90,11 +90,11 @@ def quantize(
                     len(names),
                     kept,
                 )
-    narrow.metadata_props["sonnx_q.quantize"] = json.dumps(record)
-    return to_proto(narrow)
+    quantized.metadata_props["sonnx_q.quantize"] = json.dumps(record)
+    return to_proto(quantized)
 
 
-def _chosen(layers: list[Layer], exclude: Iterable[str], recipe: Recipe) -> list[Layer]:
+def _chosen(layers: list[WeightedNode], exclude: Iterable[str], recipe: Recipe) -> list[WeightedNode]:
     if not layers:
         raise InputError(
             "the model has no MatMul, Gemm, Conv or ConvTranspose with a constant float32, float16 or "
@@ -120,16 +120,16 @@ def _chosen(layers: list[Layer], exclude: Iterable[str], recipe: Recipe) -> list
     return [layer for layer in layers if layer in left]
 
 
-def _matches(layer: Layer, pattern: str) -> bool:
+def _matches(layer: WeightedNode, pattern: str) -> bool:
     names = layer.name, layer.node.op_type, str(layer.root.name), str(layer.node.outputs[0].name)
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
-def _takes_blocks(layer: Layer, recipe: Recipe) -> bool:
+def _takes_blocks(layer: WeightedNode, recipe: Recipe) -> bool:
     if not recipe.block_size:
         return True
-    depth, target = layer.layout.shape[layer.layout.depth_axis], recipe.target
-    fits = depth > 1 if target.ragged_blocks else depth % recipe.block_size == 0  # or a scale for each weight
+    k, target = layer.layout.shape[layer.layout.k_axis], recipe.target
+    fits = k > 1 if target.ragged_blocks else k % recipe.block_size == 0  # or a scale for each weight
     return fits and layer.node.op_type in target.blocked_ops
 
 

@@ -31,7 +31,7 @@ class Budget:
     ) -> None:
         self._original, self._names, self._recipe = original, names, recipe
         self._data, self._tracker = data, tracker
-        self._wide = Observer(original.clone())
+        self._reference = Observer(original.clone())
         self._outputs = [str(y.name) for y in original.graph.outputs]
 
     def meet(self, max_error: float) -> Fit:
@@ -55,10 +55,12 @@ class Budget:
     def _fit(self, kept: Sequence[str]) -> Fit:
         names = {*self._names} - {*kept}
         model = quantize_layers(self._original, names, self._recipe, self._data, self._tracker)
-        narrow, distances = Observer(model.clone()), dict.fromkeys(self._outputs, Distance())
+        quantized, distances = Observer(model.clone()), dict.fromkeys(self._outputs, Distance())
         for feed in self._data.feeds():
             _add(
-                distances, self._run(self._wide, feed, self._outputs), self._run(narrow, feed, self._outputs)
+                distances,
+                self._run(self._reference, feed, self._outputs),
+                self._run(quantized, feed, self._outputs),
             )
         return Fit(model, kept, _worst(distances))
 
@@ -68,15 +70,15 @@ class Budget:
         plain = replace(self._recipe, rounding="rtn", bias=None)
         model = quantize_layers(self._original, self._names, plain, self._data, self._tracker)
         results = {str(n.name): str(n.outputs[0].name) for n in model.graph if n.name in self._names}
-        narrow = Observer(model.clone())
+        quantized = Observer(model.clone())
         shared = {y.name for node in self._original.graph for y in node.outputs}
         harm = {name: dict.fromkeys(self._outputs, Distance()) for name in results}
         for feed in itertools.islice(self._data.feeds(), _FEEDS_TO_RANK_ON):
-            truth = self._run(self._wide, feed, shared | {*self._outputs})
-            spoiled = self._run(narrow, feed, {*results.values()}, truth)
+            truth = self._run(self._reference, feed, shared | {*self._outputs})
+            spoiled = self._run(quantized, feed, {*results.values()}, truth)
             for name, result in self._tracker.track(results.items(), "ranking layers", len(results)):
                 one = {result: spoiled[result]}
-                _add(harm[name], truth, self._run(self._wide, feed, self._outputs, one) | one)
+                _add(harm[name], truth, self._run(self._reference, feed, self._outputs, one) | one)
         return sorted(self._names, key=lambda name: -_worst(harm[name]) if name in harm else 0)
 
     @staticmethod

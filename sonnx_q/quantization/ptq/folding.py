@@ -8,10 +8,10 @@ import onnx_ir as ir
 from sonnx_q.formats.dtypes import FLOAT32, Array
 from sonnx_q.graph.edit import discard
 from sonnx_q.quantization.ptq.editor import Editor
-from sonnx_q.quantization.ptq.layers import Layer, Slot, constant_behind, only_use, op_of, operand
+from sonnx_q.quantization.ptq.layers import Slot, WeightedNode, constant_behind, only_use, op_of, operand
 
 
-def fold_batch_norm(editor: Editor, layer: Layer) -> None:
+def fold_batch_norm(editor: Editor, layer: WeightedNode) -> None:
     """Integer kernels cannot fuse across a BatchNormalization that follows their layer."""
     use = only_use(layer.node.outputs[0])
     if use is None or op_of(norm := use[0]) != "BatchNormalization" or len(norm.outputs) != 1:
@@ -49,11 +49,11 @@ def _factor_slots(value: ir.Value) -> list[Slot] | None:
     return None if further is None else fixed + further
 
 
-def move_factors(editor: Editor, layers: Sequence[Layer], factors: Array) -> None:
+def move_factors(editor: Editor, layers: Sequence[WeightedNode], factors: Array) -> None:
     """Divide the last axis of the layers' common input by `factors`, and multiply their weights by them."""
     x, readers, dtype = layers[0].input, [layer.input_slot for layer in layers], layers[0].weight.dtype
     for layer in layers:
-        scaled = layer.weight * (factors if layer.layout.depth_axis else factors[:, None])
+        scaled = layer.weight * (factors if layer.layout.k_axis else factors[:, None])
         editor.set_constant((layer.node, layer.slot), scaled.astype(dtype, copy=False), "smoothed")
     slots = None if x.is_graph_output() or set(x.uses()) != set(readers) else _factor_slots(x)
     if slots is None:

@@ -9,7 +9,7 @@ from sonnx_q.formats.dtypes import E4M3, E8M0, FLOAT32, Array, DType, is_integer
 from sonnx_q.formats.table import NumberFormat
 
 _EXPONENT_BITS = np.uint32(0x7F800000)
-# Where a group's peak may land, as a share of the largest code. The first is the plain choice.
+# Where a group's absmax may land, as a share of the largest code. The first is the plain choice.
 _REACH = {
     "int8": [1, 1.02, 1.05, 1.1, 1.2],
     "fp8": [1, 0.9, 0.8, 0.7, 0.6],
@@ -46,12 +46,12 @@ class Grid:
     def scales(self, block: Array) -> Array:
         """Candidates [count, groups, 1, channels] for a block [groups, rows, channels]."""
         high, low = block.max(1, keepdims=True), block.min(1, keepdims=True)
-        peaks, name, top = np.maximum(high, -low), self.format.name, self.format.top
+        absmax, name, top = np.maximum(high, -low), self.format.name, self.format.top
         if name in _STEPS:
-            return self._neighbours(peaks, np.array(_STEPS[name]).reshape(-1, 1, 1, 1))
+            return self._neighbours(absmax, np.array(_STEPS[name]).reshape(-1, 1, 1, 1))
         reach = np.array(_REACH[name], FLOAT32).reshape(-1, 1, 1, 1)
-        scales = peaks / (top * reach)
-        if name == "int4":  # -8 has no positive twin: a scale's sign can turn the peak towards it
+        scales = absmax / (top * reach)
+        if name == "int4":  # -8 has no positive twin: a scale's sign can turn the absmax towards it
             sign = np.where(self.negative_scales & (high > -low), np.float32(-1), np.float32(1))
             scales = np.concatenate(
                 [
@@ -61,11 +61,11 @@ class Grid:
             )
         return as_scale(scales, self.dtype)
 
-    def _neighbours(self, peaks: Array, steps: Array) -> Array:
+    def _neighbours(self, absmax: Array, steps: Array) -> Array:
         if self.tensor_scale is None:
-            plain = self.format.scales_for(peaks, self.format.top)[0]
+            plain = self.format.scales_for(absmax, self.format.top)[0]
             return np.clip(plain.view(np.uint8) + steps, 1, 254).astype(np.uint8).view(E8M0).astype(FLOAT32)
-        plain = np.minimum(peaks / (self.format.top * self.tensor_scale), 448).astype(E4M3)
+        plain = np.minimum(absmax / (self.format.top * self.tensor_scale), 448).astype(E4M3)
         stored = np.clip(plain.view(np.uint8) + steps, 1, 126).astype(np.uint8).view(E4M3)
         return stored.astype(FLOAT32) * self.tensor_scale
 

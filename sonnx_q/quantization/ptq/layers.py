@@ -64,16 +64,16 @@ def constant_behind(value: ir.Value | None) -> Array | None:
 
 @dataclass(frozen=True)
 class Layout:
-    """How a weight tensor maps to [groups, depth, channels]. Its other axes, the taps, count as depth."""
+    """How a weight tensor maps to [groups, K, channels]. Its other axes, the taps, are part of K."""
 
     shape: tuple[int, ...]
-    depth_axis: int
+    k_axis: int
     channel_axis: int
     groups: int = 1
 
     @property
     def _order(self) -> list[int]:
-        last = [self.depth_axis, self.channel_axis]
+        last = [self.k_axis, self.channel_axis]
         return [axis for axis in range(len(self.shape)) if axis not in last] + last
 
     @property
@@ -85,21 +85,21 @@ class Layout:
         return np.ascontiguousarray(flat.swapaxes(0, 1), FLOAT32)
 
     def tensor(self, matrix: Array) -> Array:
-        """The reverse of `matrix`, also for block scales, whose depth is shorter."""
+        """The reverse of `matrix`, also for block scales, whose K is shorter."""
         taps = [self.shape[axis] for axis in self._order[:-2]]
         return matrix.swapaxes(0, 1).reshape(*taps, -1, self.channels).transpose(np.argsort(self._order))
 
     def blocks(self, size: int) -> list[range]:
         """The rows of the matrix that share a scale."""
-        rows, depth = math.prod(self.shape) // self.channels, self.shape[self.depth_axis]
+        rows, k = math.prod(self.shape) // self.channels, self.shape[self.k_axis]
         if not size:
             return [range(rows)]
-        starts = [(tap, i) for tap in range(0, rows, depth) for i in range(0, depth, size)]
-        return [range(tap + i, tap + min(i + size, depth)) for tap, i in starts]
+        starts = [(tap, i) for tap in range(0, rows, k) for i in range(0, k, size)]
+        return [range(tap + i, tap + min(i + size, k)) for tap, i in starts]
 
 
 @dataclass(frozen=True)
-class Unfolding:
+class Im2col:
     """How a layer's input and output become rows [groups, count, width]."""
 
     input_axis: int = -1
@@ -118,9 +118,9 @@ class Unfolding:
         picks = np.eye(taps, dtype=FLOAT32).reshape(taps, 1, *self.kernel)
         operands = [x.reshape(-1, 1, *x.shape[2:]), picks if self.op_type == "Conv" else picks.swapaxes(0, 1)]
         windows = find(self.op_type).compute(operands, dict(self.attributes))[0]
-        depth = x.shape[1] // self.groups
-        windows = windows.reshape(len(x), self.groups, depth, taps, -1).transpose(1, 0, 4, 3, 2)
-        return windows.reshape(self.groups, -1, taps * depth)
+        k = x.shape[1] // self.groups
+        windows = windows.reshape(len(x), self.groups, k, taps, -1).transpose(1, 0, 4, 3, 2)
+        return windows.reshape(self.groups, -1, taps * k)
 
     def output_rows(self, y: Array) -> Array:
         y = np.moveaxis(y.astype(FLOAT32, copy=False), self.output_axis, -1)
@@ -128,14 +128,14 @@ class Unfolding:
 
 
 @dataclass(eq=False)
-class Layer:
+class WeightedNode:
     """A node and the slot of its weight. It reads the graph afresh, so it stays true through edits."""
 
     node: ir.Node
     slot: int
     root: ir.Value
     layout: Layout
-    unfolding: Unfolding | None  # None where calibration cannot inform the weight
+    im2col: Im2col | None  # None where calibration cannot inform the weight
     is_nested: bool
 
     @property
@@ -162,7 +162,7 @@ class Layer:
 
     @property
     def reads_last_axis(self) -> bool:
-        return self.unfolding is not None and not self.unfolding.kernel and self.unfolding.input_axis == -1
+        return self.im2col is not None and not self.im2col.kernel and self.im2col.input_axis == -1
 
     @property
     def reads_matrix(self) -> bool:
@@ -210,20 +210,20 @@ def _added_to(value: ir.Value) -> Slot | None:
     return (use[0], 1 - use[1]) if use is not None and op_of(use[0]) == "Add" else None
 
 
-def _views(node: ir.Node, slot: int, shape: tuple[int, ...]) -> tuple[Layout, Unfolding | None]:
+def _views(node: ir.Node, slot: int, shape: tuple[int, ...]) -> tuple[Layout, Im2col | None]:
     attributes, rank = attributes_of(node), len(shape)
     if node.op_type == "Gather":
         return Layout(shape, 1, 0), None
     if node.op_type in CONVOLUTIONS:
         groups = attributes.pop("group", 1)
-        unfolding = Unfolding(1, 1, node.op_type, shape[2:], tuple(attributes.items()), groups)
+        im2col = Im2col(1, 1, node.op_type, shape[2:], tuple(attributes.items()), groups)
         if node.op_type == "Conv":
-            return Layout(shape, 1, 0, groups), unfolding
-        return Layout(shape, 0, 1), unfolding if groups == 1 else None  # its groups share their scales
+            return Layout(shape, 1, 0, groups), im2col
+        return Layout(shape, 0, 1), im2col if groups == 1 else None  # its groups share their scales
     flipped = [attributes.get("transA", 0), attributes.get("transB", 0)]
-    depth_axes = [-2 if flipped[0] else -1, -1 if flipped[1] else -2]
-    layout = Layout(shape, rank + depth_axes[slot], rank - 3 - depth_axes[slot])
-    return layout, Unfolding(depth_axes[1 - slot], slot - 2) if rank == 2 else None
+    k_axes = [-2 if flipped[0] else -1, -1 if flipped[1] else -2]
+    layout = Layout(shape, rank + k_axes[slot], rank - 3 - k_axes[slot])
+    return layout, Im2col(k_axes[1 - slot], slot - 2) if rank == 2 else None
 
 
 def _weight_slots(node: ir.Node, tables: bool) -> tuple[int, ...]:
@@ -232,7 +232,7 @@ def _weight_slots(node: ir.Node, tables: bool) -> tuple[int, ...]:
     return (1,) if op_of(node) in CONVOLUTIONS else (1, 0) if op_of(node) in ("MatMul", "Gemm") else ()
 
 
-def find_layers(graph: ir.Graph, tables: bool) -> Iterator[Layer]:
+def find_layers(graph: ir.Graph, tables: bool) -> Iterator[WeightedNode]:
     """MatMul, Gemm and convolution nodes with one constant float operand, and optionally embedding tables."""
     for node in nodes_of(graph):
         for slot in _weight_slots(node, tables):
@@ -243,21 +243,21 @@ def find_layers(graph: ir.Graph, tables: bool) -> Iterator[Layer]:
             is_table = node.op_type == "Gather"
             fits = weight.size and weight.dtype in (FLOAT32, *HALVES) and weight.ndim >= 2
             if fits and (weight.ndim == 2 if is_table else _traced(node.inputs[1 - slot]) is None):
-                layout, unfolding = _views(node, slot, weight.shape)
-                yield Layer(
+                layout, im2col = _views(node, slot, weight.shape)
+                yield WeightedNode(
                     node,
                     slot,
                     root,
                     layout,
-                    unfolding if node.graph is graph else None,
+                    im2col if node.graph is graph else None,
                     node.graph is not graph,
                 )
             break
 
 
-def share_weights(layers: list[Layer]) -> list[list[Layer]]:
+def share_weights(layers: list[WeightedNode]) -> list[list[WeightedNode]]:
     """Group the layers that multiply by the same matrix, transposed or not: it is stored once."""
-    families: dict[ir.Value, list[list[Layer]]] = {}
+    families: dict[ir.Value, list[list[WeightedNode]]] = {}
     for layer in layers:
         groups = families.setdefault(layer.root, [])
         group = next((group for group in groups if _same_matrix(group[0], layer)), None)
@@ -268,7 +268,7 @@ def share_weights(layers: list[Layer]) -> list[list[Layer]]:
     return [group for groups in families.values() for group in groups]
 
 
-def _same_matrix(a: Layer, b: Layer) -> bool:
+def _same_matrix(a: WeightedNode, b: WeightedNode) -> bool:
     alike = a.layout == b.layout or len(a.layout.shape) == len(b.layout.shape) == 2
     if not alike or a.weight.dtype != b.weight.dtype:
         return False

@@ -1,4 +1,4 @@
-"""One pass from a wide model to a quantized one."""
+"""One pass from a float model to a quantized one."""
 
 from collections.abc import Collection, Sequence
 
@@ -10,7 +10,7 @@ from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.editor import Editor
 from sonnx_q.quantization.ptq.folding import fold_batch_norm, move_factors
-from sonnx_q.quantization.ptq.layers import Layer, find_layers, op_of, share_weights
+from sonnx_q.quantization.ptq.layers import WeightedNode, find_layers, op_of, share_weights
 from sonnx_q.quantization.ptq.placement import choose_sites
 from sonnx_q.quantization.ptq.ranges import Coding, choose_parameters
 from sonnx_q.quantization.ptq.recipe import Recipe
@@ -22,43 +22,43 @@ from sonnx_q.quantization.ptq.writing import write_dynamic_pair, write_static_pa
 from sonnx_q.report.progress import Tracker
 
 
-def _layers_named(model: ir.Model, names: Collection[str]) -> list[Layer]:
+def _layers_named(model: ir.Model, names: Collection[str]) -> list[WeightedNode]:
     return [layer for layer in find_layers(model.graph, tables=True) if layer.name in names]
 
 
 def quantize_layers(
     original: ir.Model, names: Collection[str], recipe: Recipe, data: Calibration | None, tracker: Tracker
 ) -> ir.Model:
-    """A copy of `original` in which the named layers are narrow."""
-    wide = original.clone()
-    editor, layers = Editor(wide), _layers_named(wide, names)
-    alone = [group[0] for group in share_weights(layers) if len(group) == 1 and group[0].unfolding]
+    """A copy of `original` in which the named layers are quantized."""
+    reference = original.clone()
+    editor, layers = Editor(reference), _layers_named(reference, names)
+    alone = [group[0] for group in share_weights(layers) if len(group) == 1 and group[0].im2col]
     if recipe.static_activations:
         for layer in alone:
             fold_batch_norm(editor, layer)
     if data is not None and recipe.smoothing:
-        _smooth(wide, editor, alone, recipe, data, tracker)
-    narrow = wide.clone()
-    pairs = dict(zip(_layers_named(narrow, names), layers, strict=True))
+        _smooth(reference, editor, alone, recipe, data, tracker)
+    quantized = reference.clone()
+    pairs = dict(zip(_layers_named(quantized, names), layers, strict=True))
     input_scales = (
-        _quantize_activations(narrow, list(pairs), recipe, data, tracker) if recipe.activations else {}
+        _quantize_activations(quantized, list(pairs), recipe, data, tracker) if recipe.activations else {}
     )
-    steps = WeightWriter(Twins(narrow, wide, pairs), recipe, input_scales).write_all(data)
+    steps = WeightWriter(Twins(quantized, reference, pairs), recipe, input_scales).write_all(data)
     for _ in tracker.track((None for count in steps for _ in range(count)), "weights", len(pairs)):
         pass
-    return narrow
+    return quantized
 
 
 def _smooth(
     model: ir.Model,
     editor: Editor,
-    layers: Sequence[Layer],
+    layers: Sequence[WeightedNode],
     recipe: Recipe,
     data: Calibration,
     tracker: Tracker,
 ) -> None:
     varying = varying_values(model.graph)
-    readers: dict[ir.Value, list[Layer]] = {}
+    readers: dict[ir.Value, list[WeightedNode]] = {}
     for layer in layers:
         if layer.reads_last_axis and layer.input in varying and not _follows_fused_relu(layer, recipe):
             readers.setdefault(layer.input, []).append(layer)
@@ -72,13 +72,17 @@ def _smooth(
             move_factors(editor, group, factors)
 
 
-def _follows_fused_relu(layer: Layer, recipe: Recipe) -> bool:
+def _follows_fused_relu(layer: WeightedNode, recipe: Recipe) -> bool:
     """A Mul there would break up the integer kernel of the Gemm before it."""
     return recipe.is_integer and layer.reads_matrix and op_of(layer.input.producer()) in ("Relu", "Clip")
 
 
 def _quantize_activations(
-    model: ir.Model, layers: Sequence[Layer], recipe: Recipe, data: Calibration | None, tracker: Tracker
+    model: ir.Model,
+    layers: Sequence[WeightedNode],
+    recipe: Recipe,
+    data: Calibration | None,
+    tracker: Tracker,
 ) -> dict[ir.Node, Array]:
     """Insert the pairs, and give the scale of each layer's input where that is fixed."""
     sites = choose_sites(model.graph, layers, recipe)
@@ -98,8 +102,8 @@ def _quantize_activations(
             editor.connect(site.readers, write_static_pair(editor, x, scale, zero_point, recipe))
         else:
             layout = by_slot[site.readers[0]].layout
-            peak = 0 if histogram is None else max(histogram.high, -histogram.low)
+            absmax = 0 if histogram is None else max(histogram.high, -histogram.low)
             editor.connect(
-                site.readers, write_dynamic_pair(editor, x, layout.shape[layout.depth_axis], peak, recipe)
+                site.readers, write_dynamic_pair(editor, x, layout.shape[layout.k_axis], absmax, recipe)
             )
     return scales

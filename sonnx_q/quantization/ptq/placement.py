@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from sonnx_q.quantization.ptq.layers import CONVOLUTIONS, Layer, Slot, only_use, op_of
+from sonnx_q.quantization.ptq.layers import CONVOLUTIONS, Slot, WeightedNode, only_use, op_of
 from sonnx_q.quantization.ptq.recipe import Recipe
 from sonnx_q.quantization.ptq.stages import varying_values
 
@@ -29,11 +29,15 @@ class Site:
     readers: list[Slot] = field(default_factory=list)
 
 
-def choose_sites(graph: ir.Graph, layers: Sequence[Layer], recipe: Recipe) -> dict[ir.Value, Site]:
+def choose_sites(graph: ir.Graph, layers: Sequence[WeightedNode], recipe: Recipe) -> dict[ir.Value, Site]:
     sites: dict[ir.Value, Site] = {}
     varying = varying_values(graph)
     for layer in layers:
-        if not (layer.is_table or layer.is_nested) and layer.input in varying and _can_narrow(layer, recipe):
+        if (
+            not (layer.is_table or layer.is_nested)
+            and layer.input in varying
+            and _can_quantize(layer, recipe)
+        ):
             sites.setdefault(layer.input, Site(layer.input)).readers.append(layer.input_slot)
     if recipe.is_integer:
         convolutions = {layer.node for layer in layers if layer.node.op_type in CONVOLUTIONS}
@@ -41,9 +45,9 @@ def choose_sites(graph: ir.Graph, layers: Sequence[Layer], recipe: Recipe) -> di
     return sites
 
 
-def _can_narrow(layer: Layer, recipe: Recipe) -> bool:
-    depth = layer.layout.shape[layer.layout.depth_axis]
-    return not recipe.block_size or (layer.reads_last_axis and depth % recipe.block_size == 0)
+def _can_quantize(layer: WeightedNode, recipe: Recipe) -> bool:
+    k = layer.layout.shape[layer.layout.k_axis]
+    return not recipe.block_size or (layer.reads_last_axis and k % recipe.block_size == 0)
 
 
 def _add_results(graph: ir.Graph, convolutions: set[ir.Node], sites: dict[ir.Value, Site]) -> None:
@@ -69,7 +73,7 @@ def _add_results(graph: ir.Graph, convolutions: set[ir.Node], sites: dict[ir.Val
 
 
 def _add_shortcuts(graph: ir.Graph, convolutions: set[ir.Node], sites: dict[ir.Value, Site]) -> None:
-    """For runtimes that fuse a sum into the convolution before it, if the other operand is narrow."""
+    """For runtimes that fuse a sum into the convolution before it, if the other operand is quantized."""
     for node in graph:
         use = only_use(node.outputs[0]) if node in convolutions else None
         if use is not None and op_of(use[0]) == "Add" and (other := use[0].inputs[1 - use[1]]) in sites:

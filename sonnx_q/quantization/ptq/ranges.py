@@ -34,9 +34,9 @@ class Coding:
 def _searched(histogram: Histogram, coding: Coding, loss: Callable[[float, float], float]) -> Range:
     low, high = histogram.low, histogram.high
     if coding.element != np.uint8:
-        peak = max(high, -low)
+        absmax = max(high, -low)
         return min(
-            ((max(low, -end), min(high, end)) for end in peak * _SHRINKS), key=lambda ends: loss(*ends)
+            ((max(low, -end), min(high, end)) for end in absmax * _SHRINKS), key=lambda ends: loss(*ends)
         )
     for _ in range(2 if low and high else 1):
         high = min(histogram.high * _SHRINKS, key=lambda end: loss(low, end)) if high else high

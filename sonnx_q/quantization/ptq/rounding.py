@@ -1,6 +1,6 @@
 """Choose a weight's codes and scales: each value alone, or with its error passed on to the rest (GPTQ).
 
-A weight is a float32 array [groups, depth, channels] here, and multiplies rows [groups, count, depth].
+A weight is a float32 array [groups, K, channels] here, and multiplies rows [groups, count, K].
 """
 
 from collections.abc import Sequence
@@ -31,11 +31,13 @@ class Objective:
     """Minimize |X (Q - W) - D|, where D is what the output has lost to quantization upstream."""
 
     count: float
-    gram: Array  # X'X
-    pull: Array  # X'D
+    hessian: Array  # X'X
+    cross_term: Array  # X'D: what GPTQ adds to the weight to make up for D
 
     def __add__(self, other: "Objective") -> "Objective":
-        return Objective(self.count + other.count, self.gram + other.gram, self.pull + other.pull)
+        return Objective(
+            self.count + other.count, self.hessian + other.hessian, self.cross_term + other.cross_term
+        )
 
 
 def _searched_scale(block: Array, grid: Grid, floor: Array | None) -> Array:
@@ -57,17 +59,17 @@ def round_to_nearest(weight: Array, grid: Grid, blocks: Sequence[range], floor: 
     return Rounded(codes, np.concatenate(scales, 1))
 
 
-def round_with_feedback(
+def gptq(
     weight: Array, grid: Grid, blocks: Sequence[range], floor: Array | None, objective: Objective
 ) -> Rounded:
     """Round row after row, the most used first, each aimed so as to cancel the error of those before it."""
-    gram = _damped(objective)
-    energy = np.einsum("gkk->k", gram)
+    hessian = _damped(objective)
+    energy = np.einsum("gkk->k", hessian)
     ranked = sorted(range(len(blocks)), key=lambda i: -energy[blocks[i]].sum())
     parts = [blocks[i].start + np.argsort(-energy[blocks[i]], kind="stable") for i in ranked]
     order = np.concatenate(parts)
-    feedback, costs = _factors(gram[:, order][:, :, order])
-    target = weight[:, order] + _SHARE_OF_DRIFT * _solved(feedback, costs, objective.pull[:, order])
+    feedback, costs = _factors(hessian[:, order][:, :, order])
+    target = weight[:, order] + _SHARE_OF_DRIFT * _solved(feedback, costs, objective.cross_term[:, order])
     costs = (costs / costs.max(1, keepdims=True)).astype(FLOAT32)
     sizes = [len(part) for part in parts]
     codes = np.empty_like(weight)
@@ -86,27 +88,29 @@ def round_with_feedback(
 
 
 def _damped(objective: Objective) -> Array:
-    """The Gram matrix, trusted the less the fewer rows it was made from."""
-    gram = objective.gram.astype(np.float64)
-    diagonal = np.einsum("gkk->gk", gram)
-    share = 0.005 + _DAMPING * gram.shape[1] / objective.count
+    """The Hessian, trusted the less the fewer rows it was made from."""
+    hessian = objective.hessian.astype(np.float64)
+    diagonal = np.einsum("gkk->gk", hessian)
+    share = 0.005 + _DAMPING * hessian.shape[1] / objective.count
     # Each input is damped by its own energy, or a few huge ones would drown the others' correlations.
     typical = np.median(diagonal, 1, keepdims=True) + 1e-4 * diagonal.mean(1, keepdims=True)
     diagonal += share * (diagonal + np.where(typical > 0, typical, 1)) / 2
-    return gram
+    return hessian
 
 
-def _factors(gram: Array) -> tuple[Array, Array]:
-    """`gram` as F' diag(costs) F, with F lower triangular and ones on its diagonal."""
-    upper = np.linalg.cholesky(gram[:, ::-1, ::-1])[:, ::-1, ::-1]
+def _factors(hessian: Array) -> tuple[Array, Array]:
+    """`hessian` as F' diag(costs) F, with F lower triangular and ones on its diagonal."""
+    upper = np.linalg.cholesky(hessian[:, ::-1, ::-1])[:, ::-1, ::-1]
     pivots = np.einsum("gkk->gk", upper)
     feedback = np.ascontiguousarray((upper / pivots[:, None]).swapaxes(1, 2), FLOAT32)
     return feedback, np.square(pivots)
 
 
-def _solved(feedback: Array, costs: Array, pull: Array) -> Array:
-    """The x for which `gram @ x` is `pull`, from the factors of `gram`."""
-    halfway = _substituted(np.ascontiguousarray(feedback.swapaxes(1, 2)[:, ::-1, ::-1]), pull[:, ::-1].copy())
+def _solved(feedback: Array, costs: Array, cross_term: Array) -> Array:
+    """The x for which `hessian @ x` is `cross_term`, from the factors of `hessian`."""
+    halfway = _substituted(
+        np.ascontiguousarray(feedback.swapaxes(1, 2)[:, ::-1, ::-1]), cross_term[:, ::-1].copy()
+    )
     return _substituted(feedback, halfway[:, ::-1] / costs[..., None].astype(FLOAT32))
 
 

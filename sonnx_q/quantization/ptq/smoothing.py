@@ -32,9 +32,9 @@ def _weight_error(weight: Array, factors: Array, energy: Array, grid: Grid) -> f
 
 
 def choose_factors(method: str, weight: Array, channels: Channels, grid: Grid) -> Array | None:
-    """For a weight [depth, channels], the strength that predicts the least error; None if none helps.
+    """For a weight [K, channels], the strength that predicts the least error; None if none helps.
 
-    AWQ gives finer steps to the rows that meet large inputs. SmoothQuant evens out the input's peaks.
+    AWQ gives finer steps to the rows that meet large inputs. SmoothQuant evens out the input's absmax.
     """
     sample = weight[:, :: -(-weight.shape[1] // _SAMPLED_CHANNELS)]
     if method == "awq":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sonnx_q.formats.dtypes import FLOAT32, Array
-from sonnx_q.quantization.ptq.layers import Unfolding
+from sonnx_q.quantization.ptq.layers import Im2col
 
 _BIN_SHIFT = 16
 _BINS = 1 << (32 - _BIN_SHIFT)
@@ -63,7 +63,7 @@ class Channels:
     @classmethod
     def of(cls, tensors: Sequence[Array]) -> "Channels":
         energy, low, high = np.zeros((3, tensors[0].shape[-1]))
-        for rows in (Unfolding().input_rows(x) for x in tensors if x.size):
+        for rows in (Im2col().input_rows(x) for x in tensors if x.size):
             energy += np.square(rows[0] * _row_weights(rows)).sum(0)
             low, high = np.minimum(low, rows[0].min(0)), np.maximum(high, rows[0].max(0))
         return cls(sum(x.size for x in tensors) // len(energy), energy, low, high)
@@ -95,18 +95,20 @@ class Moments:
     @classmethod
     def of(
         cls,
-        unfolding: Unfolding,
+        im2col: Im2col,
         widths: Sequence[int],
         with_products: bool,
-        wide: Sequence[Sequence[Array]],
-        narrow: Sequence[Sequence[Array]],
+        reference: Sequence[Sequence[Array]],
+        quantized: Sequence[Sequence[Array]],
     ) -> "Moments":
-        """`wide` and `narrow` hold, feed by feed, the input and then shortcuts of `widths` channels."""
+        """`reference` and `quantized` hold, feed by feed, the input and then shortcuts of `widths` channels."""
         total = cls(0, {}, {})
         pending: list[dict[str | int, Array]] = []
-        for feed in range(len(wide[0])):
-            if wide[0][feed].size:
-                pending.append(_terms(unfolding, widths, [x[feed] for x in wide], [x[feed] for x in narrow]))
+        for feed in range(len(reference[0])):
+            if reference[0][feed].size:
+                pending.append(
+                    _terms(im2col, widths, [x[feed] for x in reference], [x[feed] for x in quantized])
+                )
             if sum(terms["rows"].shape[1] for terms in pending) >= _ROWS_AT_ONCE:
                 total, pending = total + cls._of_rows(pending, with_products), []
         return total + cls._of_rows(pending, with_products) if pending else total
@@ -122,19 +124,21 @@ class Moments:
 
 
 def _terms(
-    unfolding: Unfolding, widths: Sequence[int], wide: Sequence[Array], narrow: Sequence[Array]
+    im2col: Im2col, widths: Sequence[int], reference: Sequence[Array], quantized: Sequence[Array]
 ) -> dict[str | int, Array]:
     """One feed's rows and drifts, and the weights that they have been multiplied by."""
     with np.errstate(invalid="ignore"):  # a shortcut may be a mask of infinities
-        drift, *shortcuts = (np.subtract(a, b, dtype=FLOAT32) for a, b in zip(wide, narrow, strict=True))
-    rows = unfolding.input_rows(narrow[0])
-    terms: dict[str | int, Array] = {"rows": rows, "input": unfolding.input_rows(drift)}
+        drift, *shortcuts = (
+            np.subtract(a, b, dtype=FLOAT32) for a, b in zip(reference, quantized, strict=True)
+        )
+    rows = im2col.input_rows(quantized[0])
+    terms: dict[str | int, Array] = {"rows": rows, "input": im2col.input_rows(drift)}
     count = rows.shape[1]
     for i, (x, width) in enumerate(zip(shortcuts, widths, strict=True)):
         is_whole = x.ndim == drift.ndim > 1 and x.size == count * width  # not broadcast
-        if is_whole and x.shape[unfolding.output_axis] == width and np.isfinite(x).all():
-            terms[i] = unfolding.output_rows(x)
-    if unfolding.kernel:
+        if is_whole and x.shape[im2col.output_axis] == width and np.isfinite(x).all():
+            terms[i] = im2col.output_rows(x)
+    if im2col.kernel:
         return terms | {"weights": np.ones((1, count, 1), FLOAT32)}
     weights = _row_weights(rows)
     return {key: term * weights for key, term in terms.items()} | {"weights": weights[None]}

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from sonnx_q.formats.dtypes import FLOAT32, Array
 from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.editor import Editor
-from sonnx_q.quantization.ptq.layers import Layer, Slot, operand, share_weights
+from sonnx_q.quantization.ptq.layers import Slot, WeightedNode, operand, share_weights
 from sonnx_q.quantization.ptq.recipe import Recipe
-from sonnx_q.quantization.ptq.rounding import Objective, round_to_nearest, round_with_feedback
+from sonnx_q.quantization.ptq.rounding import Objective, gptq, round_to_nearest
 from sonnx_q.quantization.ptq.stages import Stream, measure_stages, positions, varying_values
 from sonnx_q.quantization.ptq.statistics import Moments
 from sonnx_q.quantization.ptq.writing import write_integer_bias, write_weight
@@ -28,32 +28,32 @@ class _Means:
 
 @dataclass(frozen=True)
 class Twins:
-    """A model being quantized, its wide original, and for each of its layers the original's."""
+    """A model being quantized, its float reference, and for each of its layers the reference's."""
 
-    narrow: ir.Model
-    wide: ir.Model
-    layers: Mapping[Layer, Layer]
+    quantized: ir.Model
+    reference: ir.Model
+    layers: Mapping[WeightedNode, WeightedNode]
 
 
 class WeightWriter:
     def __init__(self, twins: Twins, recipe: Recipe, input_scales: Mapping[ir.Node, Array]) -> None:
         self._twins, self._recipe, self._input_scales = twins, recipe, input_scales
-        self._editor = Editor(twins.narrow)
+        self._editor = Editor(twins.quantized)
 
     def write_all(self, data: Calibration | None) -> Iterator[int]:
         """Yield, step by step, how many more layers are done."""
         informed = data is not None and (self._recipe.rounding == "gptq" or self._recipe.bias)
-        varying = varying_values(self._twins.narrow.graph)
-        sharing: dict[Layer, list[Layer]] = {}
+        varying = varying_values(self._twins.quantized.graph)
+        sharing: dict[WeightedNode, list[WeightedNode]] = {}
         for group in share_weights(list(self._twins.layers)):
-            if informed and all(layer.unfolding and layer.input in varying for layer in group):
+            if informed and all(layer.im2col and layer.input in varying for layer in group):
                 sharing |= dict.fromkeys(group, group)
             else:
                 self._write(group, None, None)
                 yield len(group)
         if data is None:
             return
-        so_far: dict[Layer, Objective] = {}  # a shared weight waits for the last layer that reads it
+        so_far: dict[WeightedNode, Objective] = {}  # a shared weight waits for the last layer that reads it
         waiting = set(sharing)
         for layer, moments, position in self._measured([x for x in self._twins.layers if x in sharing], data):
             group = sharing[layer]
@@ -66,30 +66,32 @@ class WeightWriter:
             yield 1
 
     def _measured(
-        self, layers: Sequence[Layer], data: Calibration
-    ) -> Iterator[tuple[Layer, Moments, int | None]]:
+        self, layers: Sequence[WeightedNode], data: Calibration
+    ) -> Iterator[tuple[WeightedNode, Moments, int | None]]:
         """Each layer, the moments of its input, and the key of its shortcut among them."""
         twins = self._twins
-        by_input: dict[object, list[Layer]] = {}
+        by_input: dict[object, list[WeightedNode]] = {}
         for layer in layers:
-            by_input.setdefault((layer.input, layer.unfolding), []).append(layer)
+            by_input.setdefault((layer.input, layer.im2col), []).append(layer)
         stages = list(by_input.values())
         shortcuts = _early_shortcuts(twins, stages)
-        nodes = {node.name: node for node in twins.narrow.graph}
-        narrow, wide, measures = [], [], []
+        nodes = {node.name: node for node in twins.quantized.graph}
+        quantized, reference, measures = [], [], []
         for (first, *_), slots in zip(stages, shortcuts, strict=True):
-            assert first.unfolding is not None
-            narrow.append([first.input, *(operand((nodes[add.name], i)) for add, i in slots.values())])
-            wide.append([twins.layers[first].input, *map(operand, slots.values())])
+            assert first.im2col is not None
+            quantized.append([first.input, *(operand((nodes[add.name], i)) for add, i in slots.values())])
+            reference.append([twins.layers[first].input, *map(operand, slots.values())])
             widths = [layer.layout.channels for layer in slots]
-            measures.append(partial(Moments.of, first.unfolding, widths, self._recipe.rounding == "gptq"))
-        results = measure_stages(data, [Stream(twins.wide, wide), Stream(twins.narrow, narrow)], measures)
+            measures.append(partial(Moments.of, first.im2col, widths, self._recipe.rounding == "gptq"))
+        results = measure_stages(
+            data, [Stream(twins.reference, reference), Stream(twins.quantized, quantized)], measures
+        )
         for stage, slots, moments in zip(stages, shortcuts, results, strict=True):
             for layer in stage:
                 yield layer, moments, list(slots).index(layer) if layer in slots else None
 
     def _objective(
-        self, layer: Layer, moments: Moments, shortcut: int | None, alone: bool
+        self, layer: WeightedNode, moments: Moments, shortcut: int | None, alone: bool
     ) -> tuple[Objective | None, _Means | None]:
         weight = layer.layout.matrix(layer.weight)
 
@@ -103,13 +105,15 @@ class WeightWriter:
             means = _Means(*(x / (moments.count + 1) for x in (moments.sums["rows"], drift(moments.sums))))
         if not moments.products:
             return None, means
-        gram, pull = moments.products["rows"], drift(moments.products)
+        hessian, cross_term = moments.products["rows"], drift(moments.products)
         if means is not None:  # the bias will take up the mean error, so the codes need not
             total = moments.sums["rows"].swapaxes(1, 2)
-            gram, pull = gram - total @ means.rows, pull - total @ means.drift
-        return Objective(moments.count, gram, pull), means
+            hessian, cross_term = hessian - total @ means.rows, cross_term - total @ means.drift
+        return Objective(moments.count, hessian, cross_term), means
 
-    def _write(self, group: Sequence[Layer], objective: Objective | None, means: _Means | None) -> None:
+    def _write(
+        self, group: Sequence[WeightedNode], objective: Objective | None, means: _Means | None
+    ) -> None:
         first = group[0]
         weight, dtype = first.layout.matrix(first.weight), first.weight.dtype
         grid = self._recipe.grid(dtype).fitted_to(weight)
@@ -117,7 +121,7 @@ class WeightWriter:
         if objective is None:
             rounded = round_to_nearest(weight, grid, blocks, floor)
         else:
-            rounded = round_with_feedback(weight, grid, blocks, floor, objective)
+            rounded = gptq(weight, grid, blocks, floor, objective)
         write_weight(self._editor, group, grid, rounded)
         if means is not None and first.bias_slot is not None:
             decoded = rounded.codes * np.repeat(rounded.scales, [len(rows) for rows in blocks], 1)
@@ -129,25 +133,27 @@ class WeightWriter:
                 scale = self._input_scales[layer.node] * rounded.scales.reshape(-1)
                 write_integer_bias(self._editor, layer, bias, scale)
 
-    def _fused_bias(self, layer: Layer) -> Array | None:
+    def _fused_bias(self, layer: WeightedNode) -> Array | None:
         """The bias that an integer kernel will add to its int32 sums."""
         if not self._recipe.is_integer or layer.node not in self._input_scales:
             return None
         bias = layer.bias if layer.reads_matrix or layer.bias_slot == (layer.node, 2) else None
         return bias if bias is not None and bias.ndim == 1 and bias.dtype == FLOAT32 else None
 
-    def _least_scales(self, group: Sequence[Layer], weight: Array) -> Array | None:
+    def _least_scales(self, group: Sequence[WeightedNode], weight: Array) -> Array | None:
         """Below these, the bias of a channel with tiny weights would overflow int32."""
         biases = {layer.node: bias for layer in group if (bias := self._fused_bias(layer)) is not None}
         floors = [np.abs(bias) / (self._input_scales[node] * 2**29) for node, bias in biases.items()]
         return np.max(floors, 0).reshape(len(weight), 1, -1) if floors else None
 
 
-def _early_shortcuts(twins: Twins, stages: Sequence[Sequence[Layer]]) -> list[dict[Layer, Slot]]:
-    """For each stage, where a value that is known before it is added to a layer's wide output."""
-    order, varying = positions(twins.wide.graph), varying_values(twins.wide.graph)
+def _early_shortcuts(
+    twins: Twins, stages: Sequence[Sequence[WeightedNode]]
+) -> list[dict[WeightedNode, Slot]]:
+    """For each stage, where a value that is known before it is added to a layer's reference output."""
+    order, varying = positions(twins.reference.graph), varying_values(twins.reference.graph)
 
-    def early(stage: Sequence[Layer]) -> Iterator[tuple[Layer, Slot]]:
+    def early(stage: Sequence[WeightedNode]) -> Iterator[tuple[WeightedNode, Slot]]:
         start = order[twins.layers[stage[0]].node.outputs[0]]
         for layer in stage:
             slot = twins.layers[layer].shortcut_slot

@@ -10,17 +10,17 @@ from sonnx_q.formats.dtypes import E2M1, E4M3, E8M0, FLOAT32, Array, onnx_type
 from sonnx_q.formats.linear import quantize
 from sonnx_q.quantization.ptq.editor import Editor
 from sonnx_q.quantization.ptq.grid import Grid, as_scale
-from sonnx_q.quantization.ptq.layers import Layer, Layout
+from sonnx_q.quantization.ptq.layers import Layout, WeightedNode
 from sonnx_q.quantization.ptq.recipe import Recipe
 from sonnx_q.quantization.ptq.rounding import Rounded
 
 _SMALLEST_SCALE = np.float32(2.0**-100)
 
 
-def write_weight(editor: Editor, layers: Sequence[Layer], grid: Grid, rounded: Rounded) -> None:
+def write_weight(editor: Editor, layers: Sequence[WeightedNode], grid: Grid, rounded: Rounded) -> None:
     """Store one weight, and give each layer that shares it nodes of its own: runtimes fuse only those."""
     name, layout = layers[0].root.name, layers[0].layout
-    if grid.format.element == E2M1 and len(layout.shape) == 2 and layout.depth_axis == 0:
+    if grid.format.element == E2M1 and len(layout.shape) == 2 and layout.k_axis == 0:
         layout = Layout(layout.shape[::-1], 1, 0)  # FP4 kernels want a block's codes side by side
     scales = grid.stored(rounded.scales)
     codes = editor.constant(f"{name}_quantized", layout.tensor(rounded.codes.astype(grid.format.element)))
@@ -38,16 +38,16 @@ def write_weight(editor: Editor, layers: Sequence[Layer], grid: Grid, rounded: R
             codes,
             editor.node(at, f"{name}_block_scale", "DequantizeLinear", scale, *outer) if outer else scale,
             *zero_point,
-            axis=layout.depth_axis if grid.block_size else layout.channel_axis,
+            axis=layout.k_axis if grid.block_size else layout.channel_axis,
             block_size=grid.block_size or None,
             output_dtype=int(onnx_type(grid.dtype)) if names_type else None,
         )
-        if layer.layout.depth_axis != layout.depth_axis:
+        if layer.layout.k_axis != layout.k_axis:
             weight = editor.node(at, f"{name}_transposed", "Transpose", weight, perm=(1, 0))
         editor.connect([(at, layer.slot)], weight)
 
 
-def write_integer_bias(editor: Editor, layer: Layer, bias: Array, scale: Array) -> None:
+def write_integer_bias(editor: Editor, layer: WeightedNode, bias: Array, scale: Array) -> None:
     """A bias in the units of the integer product, so that runtimes add it before they rescale."""
     codes = quantize(bias, scale, None, np.dtype(np.int32), axis=0, precision=np.dtype(np.float64))
     operands = (
@@ -73,7 +73,7 @@ def write_static_pair(
     return editor.node(at, f"{x.name}_dequantized", "DequantizeLinear", codes, *parameters)
 
 
-def write_dynamic_pair(editor: Editor, x: ir.Value, depth: int, peak: float, recipe: Recipe) -> ir.Value:
+def write_dynamic_pair(editor: Editor, x: ir.Value, k: int, absmax: float, recipe: Recipe) -> ir.Value:
     """Quantize along the last axis, with block scales from each run's own values."""
     at, name, dtype = editor.first_reader(x), x.name, x.dtype or ir.DataType.FLOAT
     size, row = recipe.block_size, recipe.format
@@ -83,7 +83,7 @@ def write_dynamic_pair(editor: Editor, x: ir.Value, depth: int, peak: float, rec
 
     if is_half := dtype != ir.DataType.FLOAT:
         x = node("wide", "Cast", x, to=int(ir.DataType.FLOAT))
-    tensor_scale = as_scale(np.array(peak / (row.top * 448), FLOAT32), FLOAT32)
+    tensor_scale = as_scale(np.array(absmax / (row.top * 448), FLOAT32), FLOAT32)
     if recipe.target_name == "tensorrt":
         options = {"domain": "trt", "output_count": 2, "scale_type": int(onnx_type(E4M3))}
         codes = node(
@@ -93,11 +93,9 @@ def write_dynamic_pair(editor: Editor, x: ir.Value, depth: int, peak: float, rec
         codes.type, narrow_scale.type = ir.TensorType(onnx_type(E2M1)), ir.TensorType(onnx_type(E4M3))
         scale = node("scale", "DequantizeLinear", narrow_scale, tensor_scale)
     else:
-        shape = node(
-            "shape", "Concat", node("rows", "Shape", x, end=-1), np.array([depth // size, size]), axis=0
-        )
+        shape = node("shape", "Concat", node("rows", "Shape", x, end=-1), np.array([k // size, size]), axis=0)
         blocks = node("magnitudes", "Abs", node("blocks", "Reshape", x, shape, allowzero=1))
-        scale = node("steps", "Div", node("peaks", "ReduceMax", blocks, np.array([-1]), keepdims=0), row.top)
+        scale = node("steps", "Div", node("absmax", "ReduceMax", blocks, np.array([-1]), keepdims=0), row.top)
         scale = node("scale", "Max", scale, tensor_scale * 2**-9 if row.name == "nvfp4" else _SMALLEST_SCALE)
         if row.name == "nvfp4":
             scale = node("scale", "QuantizeLinear", scale, tensor_scale, output_dtype=int(onnx_type(E4M3)))

@@ -25,7 +25,7 @@ _DATA_INPUTS: dict[str, tuple[int, ...]] = {
 """Which of an operator's inputs are data. The rest are settings, scales or statistics."""
 
 
-class Weights:
+class ValueRoles:
     """Sorts the values of a normalized graph. `initializers` names those that the file itself stores."""
 
     def __init__(self, graph: ir.Graph, initializers: Collection[str]) -> None:
