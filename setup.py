@@ -5,24 +5,51 @@ import platform
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from pybind11.setup_helpers import Pybind11Extension, build_ext
 from setuptools import Extension, setup
 
-AVX2 = "-mavx2 -mfma -mf16c -mbmi2"
+
+class Target(NamedTuple):
+    name: str
+    simd: str
+    """Its header in native/simd."""
+    lanes: int
+    flags: str = ""
+    runs: str = "true"
+    """In C++, whether this CPU runs it."""
+    base: str = ""
+    """A target to which it adds only a dot product of bytes, and whose other kernels it shares."""
+
+
+def x86(name: str, simd: str, lanes: int, features: str, base: str = "") -> Target:
+    flags = " ".join(f"-m{feature}" for feature in ["f16c", *features.split()])  # F16C came before AVX2
+    runs = " && ".join(f'__builtin_cpu_supports("{feature}")' for feature in features.split())
+    return Target(name, simd, lanes, flags, runs, base)
+
+
+AVX2 = "avx2 fma bmi2"
+AVX512 = f"{AVX2} avx512f avx512bw avx512dq avx512vl"
+SCALAR = Target("scalar", "scalar", 4)
+# The one list of targets, from the plainest to the fastest.
 TARGETS = {
-    "x86_64": {
-        "avx2": f"-DSONNX_LANES=8 {AVX2}",
-        "avx512": f"-DSONNX_LANES=16 {AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni",
-    },
-    "aarch64": {
-        "neon": "-DSONNX_LANES=4 -DSONNX_NEON",
-        "neon_dot": "-DSONNX_LANES=4 -DSONNX_NEON -march=armv8.2-a+dotprod",
-    },
+    "x86_64": [
+        x86("avx2", "avx2", 8, AVX2),
+        x86("avx512bw", "avx512", 16, AVX512),
+        x86("avx512", "avx512", 16, f"{AVX512} avx512vnni", base="avx512bw"),
+    ],
+    "aarch64": [
+        Target("neon", "neon", 4),
+        Target("neon_dot", "neon", 4, "-march=armv8.2-a+dotprod", "has_dotprod()", base="neon"),
+    ],
 }
 # Folders that are compiled once, and those that are compiled for each target.
 PORTABLE = ("platform", "runtime", "gemm", "steps")
 PER_TARGET = ("kernels", "gemm/microkernels")
+WITH_A_BASE = [
+    f"native/{name}.cpp" for name in ("kernels/table", "gemm/microkernels/u8s8", "gemm/microkernels/w4a8")
+]
 # Contraction is off so that a kernel rounds only where its source says so.
 FLAGS = "-O3 -g0 -Wall -Wextra -ffp-contract=off -fno-math-errno -pthread"
 
@@ -31,29 +58,40 @@ def files(pattern: str, *folders: str) -> list[str]:
     return sorted(str(path) for folder in folders for path in Path("native", folder).glob(pattern))
 
 
-def targets(machine: str) -> dict[str, list[str]]:
-    known = {"scalar": "-DSONNX_LANES=4"} | TARGETS.get(machine.replace("arm64", "aarch64"), {})
-    return {name: [f"-DSONNX_TARGET={name}", *flags.split()] for name, flags in known.items()}
+class Job(NamedTuple):
+    target: str
+    source: str
+    flags: list[str]
+
+
+def jobs(machine: str, *more_folders: str) -> list[Job]:
+    """Portable objects come first, so that the linker keeps their copy of any shared inline function."""
+    targets = [SCALAR, *TARGETS.get(machine.replace("arm64", "aarch64"), [])]
+    listed = "-DSONNX_TARGETS=" + " ".join(f"TARGET({target.name}, {target.runs})" for target in targets)
+    found = [Job("portable", source, [listed]) for source in files("*.cpp", *PORTABLE, *more_folders)]
+    for name, simd, lanes, flags, _, base in targets:
+        macros = [f"-DSONNX_TARGET={name}", f'-DSONNX_SIMD="simd/{simd}.hpp"', f"-DSONNX_LANES={lanes}"]
+        macros += [f"-DSONNX_BASE={base}"] if base else []
+        sources = WITH_A_BASE if base else files("*.cpp", *PER_TARGET)
+        found += [Job(name, source, [*macros, *flags.split()]) for source in sources]
+    return found
 
 
 def is_stale(output: Path) -> bool:
     """By the list of sources and headers that the compiler left beside the object."""
     try:
         used = output.with_suffix(".d").read_text().replace("\\\n", " ").split()[1:]
-        return output.stat().st_mtime < max(map(os.path.getmtime, used))
+        return output.stat().st_mtime < max(map(os.path.getmtime, [*used, "setup.py"]))
     except OSError:
         return True
 
 
 class BuildEachTarget(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        # Portable objects come first, so that the linker keeps their copy of any shared inline function.
-        jobs: list[tuple[str, str, list[str]]]
-        jobs = [("portable", source, []) for source in files("*.cpp", *PORTABLE, "bindings")]
-        for name, flags in targets(platform.machine()).items():
-            jobs += [(name, source, flags) for source in files("*.cpp", *PER_TARGET)]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(lambda job: self.compile(ext, *job), jobs))
+            objects = list(
+                pool.map(lambda job: self.compile(ext, *job), jobs(platform.machine(), "bindings"))
+            )
         self.compiler.link_shared_object(
             objects, self.get_ext_fullpath(ext.name), extra_postargs=ext.extra_link_args, target_lang="c++"
         )

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pybind11
 
-from setup import FLAGS, PER_TARGET, PORTABLE, files, targets
+from setup import FLAGS, WITH_A_BASE, jobs
 
 COMPILER = os.environ.get("CXX", "g++")
 COMMON = ["-std=c++17", "-Inative", *FLAGS.split(), "-Werror"]
@@ -32,28 +32,23 @@ def run_all(commands: Iterable[list[str]]) -> None:
 
 def tidy() -> None:
     includes = [f"-isystem{folder}" for folder in (pybind11.get_include(), sysconfig.get_path("include"))]
-    jobs = [(source, includes) for source in files("*.cpp", *PORTABLE, "bindings", "tests")]
-    *plainer, best = targets(platform.machine()).values()
-    jobs += [(source, best) for source in files("*.cpp", *PER_TARGET)]
-    # Targets differ only in the vector layer, which this one source takes in.
-    jobs += [("native/kernels/elementwise.cpp", flags) for flags in plainer]
+    everything = jobs(platform.machine(), "bindings", "tests")
+    # Each source once, as the fastest target that has it. Beyond the vector layer, targets differ only in these.
+    checked = list({job.source: job for job in everything}.values())
+    checked += [job for job in everything if job.source in WITH_A_BASE and job not in checked]
     program = str(Path(sys.executable).with_name("clang-tidy"))
-    run_all([program, "--quiet", source, "--", *COMMON, *flags] for source, flags in jobs)
+    run_all([program, "--quiet", source, "--", *COMMON, *includes, *flags] for _, source, flags in checked)
 
 
 def build_test(name: str, compiler: str, machine: str, options: list[str]) -> str:
     folder = Path("build", name)
     folder.mkdir(parents=True, exist_ok=True)
-    jobs: list[tuple[str, str, list[str]]] = []
-    jobs += [("portable", source, ["-O1"]) for source in files("*.cpp", *PORTABLE, "tests")]
-    for target, flags in targets(machine).items():
-        jobs += [(target, source, flags) for source in files("*.cpp", *PER_TARGET)]
-    objects = [str(folder / f"{target}-{'-'.join(Path(source).parts)}.o") for target, source, _ in jobs]
-    pairs = zip(jobs, objects, strict=True)
-    run_all(
-        [compiler, *COMMON, *flags, *options, "-c", source, "-o", output]
-        for (_, source, flags), output in pairs
-    )
+    objects, commands = [], []
+    for target, source, flags in jobs(machine, "tests"):
+        objects.append(str(folder / f"{target}-{'-'.join(Path(source).parts)}.o"))
+        level = ["-O1"] if target == "portable" else []
+        commands.append([compiler, *COMMON, *flags, *level, *options, "-c", source, "-o", objects[-1]])
+    run_all(commands)
     run_all([[compiler, *options, "-pthread", *objects, "-o", str(folder / "targets")]])
     return str(folder / "targets")
 

@@ -17,13 +17,12 @@ void Rows::locate(int64_t first, int count, int64_t group, const char** starts) 
   }
 }
 
-Gemm::Gemm(const Settings& settings) : weights_(settings), quantize_rows_(settings.integer("round_rows") != 0) {
+Gemm::Gemm(const Settings& settings) : weights_(settings), w4a8_(settings.integer("round_rows") != 0) {
   const int64_t columns = weights_.all_columns();
   const bool integers = weights_.kind == Weights::Kind::integers;
   const BlockFormat& format = weights_.format;
-  const bool nibbles = format.codes == Type::e2m1 || format.codes == Type::i4 || format.codes == Type::u4;
-  require(!quantize_rows_ || (nibbles && (format.block == 16 || format.block == 32)),
-          "4-bit weights in blocks of 16 or 32");
+  const bool nibbles = format.codes == Type::e2m1 || format.codes == Type::u4;
+  require(!w4a8_ || (nibbles && (format.block == 16 || format.block == 32)), "4-bit weights in blocks of 16 or 32");
   require(weights_.kind == Weights::Kind::depthwise || integers == settings.has("offset"),
           "an offset for integer sums only");
   Epilogue& f = epilogue_;
@@ -74,16 +73,17 @@ Tensor Gemm::as_operand(Context& context, const Tensor& x) const {
 }
 
 Tensor Gemm::for_kernel(Context& context, Tensor x) const {
-  if (weights_.kind != Weights::Kind::integers || !context.kernels.row_correction) return x;
+  const GemmKernel& kernel = context.kernels.gemm_u8s8;
+  if (weights_.kind != Weights::Kind::integers || !kernel.convert_a) return x;
   x = context.dense(x);
-  // The last word of a row may reach past the end, and what it finds there must be a byte too.
-  constexpr int64_t kSlack = 3;
-  Tensor wide = context.allocate(Type::u16, {x.count() + kSlack});
-  std::fill_n(wide.as<uint16_t>() + x.count(), kSlack, 0);
+  // The last word of a row may reach past the end, and what it finds there must be a converted byte too.
+  const int64_t slack = kernel.kr - 1;
+  Tensor wide = context.allocate(kernel.a_type, {x.count() + slack});
+  std::fill_n(wide.at(x.count()), slack * size_of(wide.type), 0);
   wide.shape = x.shape;
   wide.strides = dense_strides(x.shape, Dims::counting(x.rank()));
-  context.ranges(x.count(), 1, [from = x.as<uint8_t>(), to = wide.as<uint16_t>()](int64_t first, int64_t last, int) {
-    std::copy(from + first, from + last, to + first);
+  context.ranges(x.count(), 1, [&](int64_t first, int64_t last, int) {
+    kernel.convert_a(x.as<uint8_t>() + first, last - first, wide.at(first));
   });
   return wide;
 }
@@ -94,7 +94,7 @@ Tensor Gemm::operator()(Context& context, const Values& v, const Rows& rows, con
   Tensor y = context.allocate(f.output_type, shape, order), operand, scale;
   f.output = y.data;
   const int32_t zero = zero_of(v);
-  f.input_zero = zero - context.kernels.dot_offset;
+  f.input_zero = zero;
   if (v.has(kOperand)) {
     require(is_activation_type(v[kOperand].type), "an operand of floats or bytes");
     operand = context.dense(v[kOperand].broadcast(shape).permuted(order));
@@ -108,7 +108,7 @@ Tensor Gemm::operator()(Context& context, const Values& v, const Rows& rows, con
     context.copy(v[kScale].broadcast({columns}), scale.sliced(0, 0, columns));
     f.scale = scale.as<float>();
   }
-  if (y.count() > 0) run_gemm(context, weights_, rows, zero, quantize_rows_, f);
+  if (y.count() > 0) run_gemm(context, weights_, rows, zero, w4a8_, f);
   return y;
 }
 

@@ -2,6 +2,7 @@
 // Matrix products and convolutions differ only in where their rows lie.
 #pragma once
 
+#include "gemm/epilogue.hpp"
 #include "gemm/weights.hpp"
 
 namespace sonnx {
@@ -28,7 +29,7 @@ class Gemm {
   static int32_t zero_of(const Values& v);
   // x as the kernels read it: float32, or uint8.
   Tensor as_operand(Context& context, const Tensor& x) const;
-  // The same once it is laid out, and as wide as this target wants its integers.
+  // The same once it is laid out, and in the type that the microkernel reads.
   Tensor for_kernel(Context& context, Tensor x) const;
   // The result has `shape`, laid out in `order` as a matrix of rows and columns.
   Tensor operator()(Context& context, const Values& v, const Rows& rows, const Dims& shape, const Dims& order) const;
@@ -36,10 +37,10 @@ class Gemm {
  private:
   Weights weights_;
   Epilogue epilogue_{};
-  bool quantize_rows_;
+  bool w4a8_;
 };
 
-void run_gemm(Context& context, const Weights& weights, const Rows& rows, int32_t zero, bool quantize_rows,
+void run_gemm(Context& context, const Weights& weights, const Rows& rows, int32_t zero, bool w4a8,
               const Epilogue& epilogue);
 
 }  // namespace sonnx

@@ -12,6 +12,9 @@ namespace sonnx {
 //   block, scales, factors, zero_points, weight_type
 //                  for narrow: rows to a block; [blocks, columns] as float32, or e4m3 with a float32 factor
 //                  for each column; [blocks, columns] int8; and what a decoded weight is rounded to
+//   packed_type, packed_axis
+//                  for narrow: `weights` is uint8, with two codes of this 4-bit type in a byte (the first in the
+//                  low half) along this axis, 2 or 3
 struct Weights {
   enum class Kind : uint8_t { floats, integers, depthwise, narrow };
 
@@ -22,19 +25,19 @@ struct Weights {
 
   Kind kind;
   int64_t groups, segments, length, columns;
+  int64_t kr = 1;  // elements of K in a word
   int64_t words;   // in a segment, once padded
   int64_t width;   // columns in a panel
   int64_t panels;  // in a group
   int64_t panel_bytes = 0;
   char* data = nullptr;
   const int32_t *column_total = nullptr, *weight_zero = nullptr;
-  const uint32_t* column_excess = nullptr;  // see `row_correction`
+  const uint32_t* column_excess = nullptr;  // see `GemmKernel::pack_b`
   BlockFormat format{};
   const float* factors = nullptr;
 
  private:
-  void pack_floats(const Settings& settings, const Tensor& given);
-  void pack_integers(const Settings& settings, const Tensor& given);
+  void pack_dense(const Settings& settings, const Tensor& given);
   void pack_blocks(const Settings& settings, const Tensor& given);
 };
 

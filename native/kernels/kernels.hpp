@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "gemm/microkernel.hpp"
 #include "kernels/types.hpp"
 
 namespace sonnx {
@@ -50,84 +51,8 @@ enum class Op : uint8_t {
 
 enum class Reduction : uint8_t { sum, max, min, absmax };
 
-// A contiguous part of a row of A. K is counted in words: one float, or four 8-bit integers.
-struct KSegment {
-  int64_t offset;  // bytes from the row's start
-  int64_t words;
-};
-
-// acc[r][c] (+)= sum over k of A[r][k] * B[k][c]. Row r of A is its segments end to end; B is `weights`.
-struct Tile {
-  const char* const* rows;
-  int row_count;
-  const KSegment* segments;
-  int segment_count;
-  const char* weights;    // a word for each column, for each word of the rows
-  int64_t weight_stride;  // bytes
-  int columns;            // at most a panel; whole vectors are read and written
-  void* acc;
-  int64_t acc_stride;  // words
-  bool accumulate;
-  const char* upcoming;             // memory to fetch meanwhile, as much as `weights` holds; may be null
-  const int32_t* starts = nullptr;  // for each row: see `row_correction`
-};
-
-// How the weights of a panel are stored narrow. Each block of `block` rows holds a scale for each column,
-// then an int8 zero point for each column if there are any, then its codes. Codes of 8 or 16 bits go row by
-// row. Nibbles go eight rows to a 32-bit word: byte j holds row j in its low half and row j + 4 above it.
-struct BlockFormat {
-  Type codes;    // e2m1, i4, u4, i8, e4m3, f16 or bf16
-  Type scales;   // f32, or e4m3 under a factor for each column; opaque for none
-  Type rounded;  // what a decoded weight is rounded to
-  bool zero_points;
-  int block;  // a multiple of 8
-  int64_t block_bytes;
-};
-
-struct BlockPanel {
-  const BlockFormat* format;
-  const char* blocks;
-  int64_t block_count;
-  const float* factors;
-};
-
-// Activations quantized to int8 in blocks of 16 or 32.
-struct QuantizedRows {
-  int8_t* codes;
-  float* scales;
-  int32_t* starts;  // what each block's sums start from
-};
-
-// What turns accumulators into results, in this order. Null and zero members are skipped.
-struct Epilogue {
-  // Integer sums only: sum + offset[c] - input_zero * column_total[c] - weight_zero[c] * row_total[r].
-  const int32_t *offset, *column_total, *weight_zero;
-  int32_t input_zero;
-  const float *scale, *bias;
-  Type rounded;  // what the result of each stage is rounded to
-  bool round_before_bias;
-  // A quantization that is undone at once: clamp(round(x), inner_low, inner_high) * inner_scale.
-  float inner_low, inner_high, inner_scale;
-  // (operand - operand_zero) * operand_scale is added before the activation, or multiplies after it.
-  const char* operand;
-  Type operand_type;
-  float operand_zero, operand_scale;
-  bool operand_multiplies;
-  Op activation;
-  float low, high;  // for clip
-  // An 8-bit output is round(x / divisor) + output_zero.
-  float divisor, output_zero;
-  char* output;
-  Type output_type;
-  int64_t stride;  // elements from row to row, of the operand and the output
-};
-
-struct Accumulators {
-  const void* values;  // a panel for each row
-  const int32_t* row_total;
-  int64_t first_row, first_column;
-  int rows, columns;
-};
+struct Epilogue;
+struct Accumulators;
 
 struct Scores {
   float scale;
@@ -152,23 +77,15 @@ struct Transpose {
 struct Kernels {
   const char* name;
   int lanes, panel;
-  int dot_offset;  // what `gemm_u8s8` takes from every unsigned row entry
 
-  void (*gemm_f32)(const Tile&);
-  void (*gemm_u8s8)(const Tile&);
-  // Only on a target that multiplies in pairs. Its rows are bytes widened to uint16, its words of weights are in the
-  // order 0, 2, 1, 3, and its sums start from this and hold an excess for the column, of w0 w2 + w1 w3 over all words.
-  int32_t (*row_correction)(const char* row, const KSegment* segments, int segment_count);
-  // Copies a [depth, columns] matrix with any strides into rows of `stride` floats, padded with zeros.
+  GemmKernel gemm_f32, gemm_u8s8, depthwise_f32, depthwise_u8;
+  // For weights in a `BlockFormat`. With many float rows, a chunk of them is dequantized for `gemm_f32`.
+  GemmKernel gemv, gemm_w4a8;
+  void (*dequantize_panel)(const Tile&, float* to);
+  // Copies a [K, columns] matrix with any strides into rows of `stride` floats, padded with zeros to whole vectors.
   void (*pack_columns)(const float* from, int64_t k_size, int columns, int64_t k_stride, int64_t column_stride,
                        float* to, int64_t stride);
   void (*epilogue)(const Epilogue&, const Accumulators&);
-
-  void (*dequantize_panel)(const BlockPanel&, float* weights);
-  void (*gemv)(const BlockPanel&, const float* row, float* sums);
-  bool quantizes_one_row;  // false where `gemv` already keeps up with the memory
-  void (*quantize_row)(const float* row, int64_t blocks, int block, const QuantizedRows&);
-  void (*gemm_w4a8)(const BlockPanel&, const QuantizedRows&, int rows, float* sums);
 
   // Strides count elements. `widen` reads `rows` runs of `count` and writes them end to end.
   void (*widen)(const char* from, Type, int64_t rows, int64_t row_stride, int64_t count, int64_t stride, float* to);
@@ -195,8 +112,6 @@ struct Kernels {
   // Adds `dy` to the first tap that holds the maximum, in a `dx` that is laid out as the `x` of the taps is.
   void (*pool_max_gradient)(const char* const* taps, int64_t tap_count, int64_t channels, const float* dy,
                             const float* x, float* dx);
-  // A tile in which column c reads only channel c of each segment. Weights are floats; uint8 rows give int32 sums.
-  void (*depthwise)(const Tile&, Type type, float input_zero);
 
   // to[c][r] = from[r][c], for elements of one byte and of four.
   void (*transpose_bytes)(const Transpose&);
@@ -215,10 +130,12 @@ struct Kernels {
 
 #ifdef SONNX_TARGET
 namespace SONNX_TARGET {
-void add_dense_gemm(Kernels&);
+void add_gemm_f32(Kernels&);
+void add_gemm_u8s8(Kernels&);
+void add_depthwise(Kernels&);
 void add_epilogue(Kernels&);
-void add_weight_only_gemm(Kernels&);
-void add_w4a8_gemm(Kernels&);
+void add_weight_only(Kernels&);
+void add_gemm_w4a8(Kernels&);
 void add_elementwise(Kernels&);
 void add_rows(Kernels&);
 void add_columns(Kernels&);

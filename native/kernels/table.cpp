@@ -4,24 +4,36 @@
 #define SONNX_QUOTE(name) #name
 #define SONNX_NAME(name) SONNX_QUOTE(name)
 
+#ifdef SONNX_BASE
+namespace sonnx::SONNX_BASE {
+Kernels table();
+}
+#endif
+
 namespace sonnx::SONNX_TARGET {
 
 Kernels table() {
+#ifdef SONNX_BASE
+  // This target adds only a dot product of bytes to another.
+  Kernels kernels = SONNX_BASE::table();
+#else
   Kernels kernels{};
-  kernels.name = SONNX_NAME(SONNX_TARGET);
   kernels.lanes = kLanes;
   kernels.panel = kPanel;
-  kernels.dot_offset = kDotOffset;
-  add_dense_gemm(kernels);
+  add_gemm_f32(kernels);
+  add_depthwise(kernels);
+  add_weight_only(kernels);
   add_epilogue(kernels);
-  add_weight_only_gemm(kernels);
-  add_w4a8_gemm(kernels);
   add_elementwise(kernels);
   add_rows(kernels);
   add_columns(kernels);
   add_windows(kernels);
   add_transposes(kernels);
   add_bits(kernels);
+#endif
+  kernels.name = SONNX_NAME(SONNX_TARGET);
+  add_gemm_u8s8(kernels);
+  add_gemm_w4a8(kernels);
   return kernels;
 }
 

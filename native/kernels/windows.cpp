@@ -1,4 +1,4 @@
-// Pools and depthwise convolution, vectorised across channels.
+// Pools, vectorised across channels.
 #include "kernels/kernels.hpp"
 #include "simd/convert.hpp"
 
@@ -65,40 +65,12 @@ void pool_max_gradient(const char* const* taps, int64_t tap_count, int64_t chann
   }
 }
 
-template <Type T, int Vectors> void depthwise_as(const Tile& tile, float input_zero) {
-  for (int r = 0; r < tile.row_count; ++r) {
-    F32 sums[Vectors] = {};
-    const char* weights = tile.weights;
-    for (int p = 0; p < tile.segment_count; ++p, weights += tile.weight_stride) {
-      const char* at = tile.rows[r] + tile.segments[p].offset;
-      unroll<Vectors>(SONNX_EACH(v) {
-        const F32 x =
-            load_some_as<T>(at + v * kLanes * size_of(T), v + 1 < Vectors ? kLanes : tile.columns - v * kLanes);
-        sums[v] = fma(T == Type::f32 ? x : x - input_zero, load(weights + v * sizeof(F32)), sums[v]);
-      });
-    }
-    unroll<Vectors>(SONNX_EACH(v) {
-      store(static_cast<float*>(tile.acc) + r * tile.acc_stride + v * kLanes,
-            T == Type::f32 ? sums[v] : as<F32>(to_int(sums[v])));
-    });
-  }
-}
-
-void depthwise(const Tile& tile, Type type, float input_zero) {
-  with_type<Type::f32, Type::u8>(type, [&](auto known) {
-    with_constant<kVectors>((tile.columns + kLanes - 1) / kLanes, [&](auto vectors) {
-      depthwise_as<decltype(known)::value, decltype(vectors)::value>(tile, input_zero);
-    });
-  });
-}
-
 }  // namespace
 
 void add_windows(Kernels& kernels) {
   kernels.pool_max = pool_max;
   kernels.sum_vectors = sum_vectors;
   kernels.pool_max_gradient = pool_max_gradient;
-  kernels.depthwise = depthwise;
 }
 
 }  // namespace sonnx::SONNX_TARGET

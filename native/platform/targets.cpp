@@ -8,33 +8,28 @@
 
 namespace sonnx {
 
-// clang-format off
-namespace scalar { Kernels table(); }
-namespace avx2 { Kernels table(); }
-namespace avx512 { Kernels table(); }
-namespace neon { Kernels table(); }
-namespace neon_dot { Kernels table(); }
-// clang-format on
+// setup.py lists the targets in SONNX_TARGETS, as TARGET(name, whether this CPU runs it).
+#define TARGET(name, runs) \
+  namespace name {         \
+  Kernels table();         \
+  }
+SONNX_TARGETS
+#undef TARGET
 
 namespace {
 
-std::vector<Kernels> detect() {
-  std::vector<Kernels> targets{scalar::table()};
-#if defined(__x86_64__)
-  // Every CPU with these three also has F16C.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2"))
-    return targets;
-  targets.push_back(avx2::table());
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
-    targets.push_back(avx512::table());
-  }
+#if defined(__aarch64__) && defined(__linux__)
+bool has_dotprod() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
 #elif defined(__aarch64__)
-  targets.push_back(neon::table());
-#ifdef __linux__
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) targets.push_back(neon_dot::table());
+bool has_dotprod() { return false; }
 #endif
-#endif
+
+std::vector<Kernels> detect() {
+  std::vector<Kernels> targets;
+#define TARGET(name, runs) \
+  if (runs) targets.push_back(name::table());
+  SONNX_TARGETS
+#undef TARGET
   return targets;
 }
 

@@ -5,8 +5,9 @@
 
 namespace sonnx::SONNX_TARGET {
 
-// 12 sums, 2 weights and a broadcast fill the 16 registers. For integers: 8 sums, 4 weights, 2 broadcasts, 2 factors.
-constexpr int kVectors = 2, kFloatRows = 6, kIntegerRows = 4, kDotOffset = 0;
+// 12 accumulators, 2 weights and a broadcast fill the 16 registers. For integers: 8, 4 weights, 2 broadcasts, 2
+// factors.
+constexpr int kVectors = 2, kFloatRows = 6, kIntegerRows = 4, kW4a8Rows = 3;
 constexpr bool kFusesFma = true;
 
 SONNX_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
@@ -42,27 +43,8 @@ SONNX_INLINE void store_codes(void* p, const F32 (&row)[kVectors], int16_t zero,
 }
 SONNX_INLINE uint32_t sign_mask(I32 v) { return _mm256_movemask_ps(as<F32>(v)); }
 
-SONNX_INLINE I32 dot4_small(I32 sum, I32 a, I32 b) {
-  return sum + as<I32>(_mm256_madd_epi16(_mm256_maddubs_epi16(as<__m256i>(a), as<__m256i>(b)), _mm256_set1_epi16(1)));
-}
-
-// In place of dot4, for which vpmaddubsw would saturate at 2 * 255 * 127: pairs of int16.
-#define SONNX_PAIRS
-SONNX_INLINE I32 dot2(I32 sum, I32 a, I32 b) {
-  // Spelled out, or GCC computes all products first and spills them.
-  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b))));
-  return sum;
-}
-SONNX_INLINE I32 add_pairs(I32 a, I32 b) { return as<I32>(_mm256_add_epi16(as<__m256i>(a), as<__m256i>(b))); }
-// Bytes 1 and 3 of each lane, and bytes 0 and 2, as int16.
-SONNX_INLINE I32 odd_bytes(I32 bytes) { return as<I32>(_mm256_srai_epi16(as<__m256i>(bytes), 8)); }
-SONNX_INLINE I32 even_bytes(I32 bytes) { return odd_bytes(as<I32>(_mm256_slli_epi16(as<__m256i>(bytes), 8))); }
-// Four times dot4_small, for a below 32.
-SONNX_INLINE I32 dot16_tiny(I32 sum, const I32 (&a)[4], const I32 (&b)[4]) {
-  const auto pairs = [&](int i) { return _mm256_maddubs_epi16(as<__m256i>(a[i]), as<__m256i>(b[i])); };
-  const __m256i all = _mm256_add_epi16(_mm256_add_epi16(pairs(0), pairs(1)), _mm256_add_epi16(pairs(2), pairs(3)));
-  return dot2(sum, as<I32>(all), splat(0x00010001));
-}
+SONNX_INLINE I32 dot2(I32 a, I32 b) { return as<I32>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b))); }
+SONNX_INLINE I32 dot2_bytes(I32 a, I32 b) { return as<I32>(_mm256_maddubs_epi16(as<__m256i>(a), as<__m256i>(b))); }
 
 SONNX_INLINE I32 lookup(I32 table, U32 bytes) {
   return as<I32>(_mm256_shuffle_epi8(as<__m256i>(table), as<__m256i>(bytes)));
@@ -77,3 +59,4 @@ SONNX_INLINE U32 zip_last_bytes(I32 a, I32 b) { return as<U32>(_mm256_unpackhi_e
 }  // namespace sonnx::SONNX_TARGET
 
 #include "simd/byte_nibbles.hpp"
+#include "simd/x86_pairs.hpp"

@@ -1,4 +1,4 @@
-// AVX-512 F, BW, DQ, VL and VNNI.
+// AVX-512 F, BW, DQ and VL, with or without VNNI.
 #pragma once
 
 // GCC 12 warns about the deliberately undefined vectors inside its own intrinsics.
@@ -10,8 +10,8 @@
 
 namespace sonnx::SONNX_TARGET {
 
-// 24 sums, 4 weights and a broadcast fill 29 of the 32 registers.
-constexpr int kVectors = 4, kFloatRows = 6, kIntegerRows = 6, kDotOffset = 0;
+// 24 accumulators, 4 weights and a broadcast fill 29 of the 32 registers. W4A8 needs two for each result.
+constexpr int kVectors = 4, kFloatRows = 6, kW4a8Rows = 3;
 constexpr bool kFusesFma = true;
 
 SONNX_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
@@ -50,12 +50,19 @@ SONNX_INLINE void copy_short(void* to, const void* from, int bytes) {
   _mm512_mask_storeu_epi8(to, _bzhi_u64(~0ULL, bytes), as<__m512i>(load_short(from, bytes)));
 }
 
+#ifdef __AVX512VNNI__
+constexpr int kIntegerRows = 6, kDotOffset = 0;
 // With the intrinsic, GCC copies each sum to another register and back on every step.
 SONNX_INLINE I32 dot4(I32 sum, I32 a, I32 b) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
 SONNX_INLINE I32 dot4_small(I32 sum, I32 a, I32 b) { return dot4(sum, a, b); }
+#else
+constexpr int kIntegerRows = 4;  // pairs take two registers for each vector of weights
+SONNX_INLINE I32 dot2(I32 a, I32 b) { return as<I32>(_mm512_madd_epi16(as<__m512i>(a), as<__m512i>(b))); }
+SONNX_INLINE I32 dot2_bytes(I32 a, I32 b) { return as<I32>(_mm512_maddubs_epi16(as<__m512i>(a), as<__m512i>(b))); }
+#endif
 
 SONNX_INLINE I32 lookup(I32 table, U32 bytes) {
   return as<I32>(_mm512_shuffle_epi8(as<__m512i>(table), as<__m512i>(bytes)));
@@ -75,3 +82,7 @@ class Nibbles {
 };
 
 }  // namespace sonnx::SONNX_TARGET
+
+#ifndef __AVX512VNNI__
+#include "simd/x86_pairs.hpp"
+#endif

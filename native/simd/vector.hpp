@@ -66,26 +66,22 @@ template <class T> SONNX_INLINE T least(T a, T b) { return a < b ? a : b; }
 }  // namespace sonnx::SONNX_TARGET
 
 // Each target defines:
-//   kVectors, kFloatRows, kIntegerRows   the register tile of a product
+//   kVectors                             the width of the register tiles of GEMM
+//   kFloatRows, kIntegerRows, kW4a8Rows  their heights
 //   fma, sqrt, round_even, floor         as their names say; fma rounds twice unless kFusesFma
 //   at_least(x, low), at_most(x, high)   NaN in x stays NaN
 //   load_u8, load_i8, load_u16, load_f16, load_e4m3 (which gives the value over 256)
 //   store_8, store_16 (the low bits), store_f16
 //   store_codes(p, row, zero, flip)      a panel of saturate_u8(round(x) + zero) ^ flip, for x below 2^31
 //   sign_mask                            a bit per lane that is all ones
-//   dot4(sum, a, b)                      per lane, four (unsigned a - kDotOffset) times signed b; or SONNX_PAIRS
+//   dot4(sum, a, b)                      per lane, four (unsigned a - kDotOffset) times signed b
 //   dot4_small(sum, a, b)                the same for a below 128, with no offset
+//   or SONNX_PAIRS, and in place of those two, each with or without a sum to add to:
+//     dot2(a, b)                         per lane, two int16 times int16
+//     dot2_bytes(a, b)                   per int16, two unsigned a times signed b
 //   lookup(table, bytes)                 a table of 16 bytes, repeated to fill a vector
 //   Nibbles                              turns the eight nibbles of each lane into floats
-#if SONNX_LANES == 16
-#include "simd/avx512.hpp"
-#elif SONNX_LANES == 8
-#include "simd/avx2.hpp"
-#elif defined(SONNX_NEON)
-#include "simd/neon.hpp"
-#else
-#include "simd/scalar.hpp"
-#endif
+#include SONNX_SIMD
 
 namespace sonnx::SONNX_TARGET {
 

@@ -22,7 +22,7 @@ Step convolution(const Settings& settings) {
     const Window::Fit fit = window.fit(v[0]);
     require(v[0].shape[1] == channels, "as many channels as the weights have");
     const Dims order = window.channels_last();
-    const bool reads_past = w.kind == Weights::Kind::integers && w.length % 4 != 0;
+    const bool reads_past = w.length % w.kr != 0;
     const int fill = is_byte(v[0].type) ? Gemm::zero_of(v) : 0;
     const Tensor given = gemm.as_operand(context, v[0]).permuted(order);
     const Tensor x = gemm.for_kernel(context, padded(context, given, fit, fill, reads_past));

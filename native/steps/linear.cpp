@@ -27,7 +27,7 @@ Step linear(const Settings& settings) {
     require(is_matrix ? v[0].rank() == 2 : v[0].rank() > 0, "a matrix");
     const Tensor given = transposed ? v[0].permuted({1, 0}) : v[0];
     require(given.shape[-1] == w.length, "rows as long as the weights' columns");
-    const int64_t padded = w.kind == Weights::Kind::integers ? 4 * w.words : w.words;
+    const int64_t padded = w.words * w.kr;
     const Tensor x = gemm.for_kernel(context, whole_rows(context, gemm.as_operand(context, given), padded));
     const int leading = x.rank() - 1;
     Rows rows{x.data, x.type, x.shape.part(0, leading), x.strides.part(0, leading), {0}, 0};

@@ -132,7 +132,6 @@ void check_gemm(Checks& check) {
         check("linear", {{"kind", "narrow"}, {"weight_type", rounded}}, narrow, {x}, kRounding);
       }
       narrow["round_rows"] = one;
-      if (rows == 1 && !available_targets().back().quantizes_one_row) continue;
       if (type == Type::e2m1 || type == Type::i4 || type == Type::u4)
         check("linear", {{"kind", "narrow"}}, narrow, {x}, kRounding);
     }

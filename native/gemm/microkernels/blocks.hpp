@@ -1,4 +1,4 @@
-// Reading the blocks of a narrow panel. See `BlockFormat`.
+// Reading weights in a `BlockFormat`.
 #pragma once
 
 #include "kernels/kernels.hpp"
@@ -7,18 +7,11 @@
 namespace sonnx::SONNX_TARGET {
 
 constexpr float kE2m1[16] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
-constexpr float kInt4[16] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
-constexpr float kUint4[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
-SONNX_INLINE const float* values_of(Type codes) {
-  if (codes == Type::e2m1) return kE2m1;
-  return codes == Type::i4 ? kInt4 : kUint4;
-}
-
-// The scales and zero points at the head of a block.
+// One block of a panel, with its scales in registers.
 struct Block {
-  F32 scale[kVectors], zero[kVectors];
-  const char* codes;
+  F32 scale[kVectors];
+  const char *zero_points, *codes;
 
   SONNX_INLINE Block(const BlockFormat& format, const float* factors, const char* at) {
     if (format.scales == Type::e4m3) {
@@ -26,15 +19,28 @@ struct Block {
       unroll<kVectors>(SONNX_EACH(v) { scale[v] = load_e4m3(at + v * kLanes) * load(factors + v * kLanes); });
       at += kPanel;
     } else if (format.scales == Type::f32) {
-      fetch_ahead<4 * kPanel>(at);
-      unroll<kVectors>(SONNX_EACH(v) { scale[v] = load(at + v * sizeof(F32)); });
-      at += kVectors * sizeof(F32);
+      at = read_scales<Type::f32>(at);
+    } else if (format.scales == Type::bf16) {
+      at = read_scales<Type::bf16>(at);
+    } else if (format.scales == Type::f16) {
+      at = read_scales<Type::f16>(at);
     } else {
       unroll<kVectors>(SONNX_EACH(v) { scale[v] = splat(1.0F); });
     }
-    unroll<kVectors>(SONNX_EACH(v) { zero[v] = format.zero_points ? to_float(load_i8(at + v * kLanes)) : F32{}; });
+    zero_points = at;
     codes = at + (format.zero_points ? kPanel : 0);
   }
+
+  SONNX_INLINE I32 zero_point(int v) const { return load_i8(zero_points + v * kLanes); }
+
+ private:
+  template <Type T> SONNX_INLINE const char* read_scales(const char* at) {
+    fetch_ahead<kPanel * size_of(T)>(at);
+    unroll<kVectors>(SONNX_EACH(v) { scale[v] = load_as<T>(at + v * kLanes * size_of(T)); });
+    return at + kPanel * size_of(T);
+  }
 };
+
+SONNX_INLINE int64_t block_count(const Tile& tile) { return tile.segments[0].words / tile.format->block; }
 
 }  // namespace sonnx::SONNX_TARGET

@@ -1,6 +1,7 @@
 // From a tile of accumulators to stored results: scale, bias, residual, activation and quantization in one pass.
 // Each operation rounds on its own, so that integer results are the same on every target.
-#include "kernels/kernels.hpp"
+#include "gemm/epilogue.hpp"
+
 #include "simd/convert.hpp"
 #include "simd/math.hpp"
 

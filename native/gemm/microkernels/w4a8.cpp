@@ -1,171 +1,218 @@
-// W4A8: 4-bit weights times activations quantized to int8: an integer dot product for each block, then its two scales.
+// W4A8: 4-bit weights times activations that are quantized to int8, in the weights' blocks of 16 or 32.
+// Weights become unsigned bytes, b = weight / unit + offset, because x86 multiplies unsigned by signed. Then
+//   acc += b_scale * (a_scale * dot(a, b) + a_term),      a_term = -offset * a_scale * sum(a)
 #include "gemm/microkernels/blocks.hpp"
 
 namespace sonnx::SONNX_TARGET {
 namespace {
 
-// Weights become unsigned bytes by adding this. Each sum starts from minus as many times its row's total.
-constexpr int kOffset = 16;
-constexpr int kRows = kVectors == 2 ? 2 : kIntegerRows / 2;  // each sum needs an integer and a float register
-constexpr int kChunkK = 256, kShortestBlock = 16;
+constexpr int kChunkK = 320, kShortestBlock = 16;
 
-void quantize_row(const float* row, int64_t blocks, int block, const QuantizedRows& out) {
-  for (int64_t b = 0; b < blocks; ++b, row += block) {
-    I32 absmax{};  // as integers, among which NaN is the largest
-    for (int i = 0; i < block; i += kLanes) {
-      const I32 size = as<I32>(abs(load(row + i)));
-      absmax = size > absmax ? size : absmax;
-    }
-    const F32 scale = as<F32>(across(absmax, [](I32 x, I32 y) { return x > y ? x : y; })) * (1.0F / 127);
-    const F32 inverse = scale > 1e-37F ? 1 / scale : F32{};
-    I32 total{};
-    for (int i = 0; i < block; i += kLanes) {
-      const I32 codes = saturated(load(row + i) * inverse, -127, 127);
-      store_8(out.codes + b * block + i, codes);
-      total += codes;
-    }
-    out.scales[b] = scale[0];
-    out.starts[b] = -kOffset * sum_across(total)[0];
-  }
-}
-
-// A nibble's value is (its byte - kOffset) * unit.
-struct ByteCodes {
-  I32 table;
-  float unit;
-
-  explicit ByteCodes(Type codes) : unit(codes == Type::e2m1 ? 0.5F : 1) {
-    uint8_t bytes[16], repeated[sizeof table];
-    for (int i = 0; i < 16; i += kLanes) store_8(bytes + i, to_int(load(values_of(codes) + i) / unit) + kOffset);
-    for (size_t i = 0; i < sizeof table; i += 16) std::memcpy(repeated + i, bytes, 16);
-    table = load<I32>(repeated);
-  }
+// How codes become bytes.
+enum class Codes : uint8_t {
+  plain,        // as they are: up to 15
+  zero_points,  // code + 16 - zero point: up to 31
+  e2m1,         // twice the value, plus 12, from a table: up to 24
 };
 
-// Calls `use(four, v, bytes)` for vector v of each four rows of a block, with the zero points taken off.
-template <bool ZeroPoints, class Use> SONNX_INLINE void each_four_rows(const Block& block, int rows, I32 table,
-                                                                       Use use) {
-  const char* codes = block.codes;
-  for (int four = 0; four < rows / 4; four += 2, codes += kVectors * sizeof(U32)) {
-    fetch_ahead<4 * kPanel>(codes);
-    unroll<2 * kVectors>(SONNX_EACH(i) {
-      constexpr int kHalf = i / kVectors, kVector = i % kVectors;
-      I32 bytes = lookup(table, load<U32>(codes + kVector * sizeof(U32)) >> (4 * kHalf) & 0x0F0F0F0FU);
-      if constexpr (ZeroPoints)
-        bytes = as<I32>(as<U32>(bytes) - as<U32>(to_int(block.zero[kVector])) * 0x01010101U);  // no byte borrows
-      use(four + kHalf, kVector, bytes);
+Codes codes_of(const BlockFormat& format) {
+  if (format.codes == Type::e2m1) return Codes::e2m1;
+  return format.zero_points ? Codes::zero_points : Codes::plain;
+}
+
+// A block of a prepared row is this, and then its codes.
+struct BlockHead {
+  float a_scale, a_term;
+};
+constexpr int kHeadBytes = sizeof(BlockHead);
+
+template <int BlockK> void quantize_row(const float* row, int64_t blocks, float offset, float unit, char* to) {
+  constexpr int kCount = BlockK / kLanes;
+  constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
+  const auto larger = [](I32 x, I32 y) { return x > y ? x : y; };
+  for (int64_t b = 0; b < blocks; ++b, row += BlockK, to += kHeadBytes + BlockK) {
+    I32 absmax{};  // as integers, among which NaN is the largest
+    unroll<kCount>(SONNX_EACH(i) { absmax = larger(absmax, as<I32>(abs(load(row + i * kLanes)))); });
+    const float scale = as<F32>(across(absmax, larger))[0] * (1.0F / 127);
+    const float inverse = scale > 1e-37F ? 1 / scale : 0;
+    U32 total{};
+    unroll<kCount>(SONNX_EACH(i) {
+      const U32 codes = as<U32>(load(row + i * kLanes) * inverse + kRounder);
+      store_8(to + kHeadBytes + i * kLanes, as<I32>(codes));
+      total += codes;
     });
+    const auto sum = static_cast<float>(static_cast<int16_t>(sum_across(total)[0]));
+    store(to, BlockHead{scale * unit, -offset * sum * (scale * unit)});
   }
 }
 
-template <bool ZeroPoints> void multiply_one_row(const BlockPanel& panel, const QuantizedRows& x, float* out) {
-  const BlockFormat format = *panel.format;
-  const ByteCodes bytes(format.codes);
-  F32 totals[kVectors] = {};
-  for (int64_t b = 0; b < panel.block_count; ++b) {
-    const Block block(format, panel.factors, panel.blocks + b * format.block_bytes);
-    const int8_t* row = x.codes + b * format.block;
-    I32 acc[kVectors];
-    unroll<kVectors>(SONNX_EACH(v) { acc[v] = splat(x.starts[b]); });
-    each_four_rows<ZeroPoints>(block, format.block, bytes.table,
-                               [&](int64_t four, int v, I32 w) __attribute__((always_inline)) {
-                                 acc[v] = dot4_small(acc[v], w, splat(load<int32_t>(row + 4 * four)));
-                               });
-    unroll<kVectors>(SONNX_EACH(v) { totals[v] = fma(to_float(acc[v]), block.scale[v] * x.scales[b], totals[v]); });
+int64_t prepared_bytes(const Tile& tile) { return block_count(tile) * (kHeadBytes + tile.format->block); }
+
+void prepare_a(const Tile& tile, char* to) {
+  const Codes codes = codes_of(*tile.format);
+  const float offsets[] = {static_cast<float>(tile.format->zero), 16, 12}, unit = codes == Codes::e2m1 ? 0.5F : 1;
+  const auto quantize = tile.format->block == 16 ? quantize_row<16> : quantize_row<32>;
+  for (int r = 0; r < tile.row_count; ++r) {
+    quantize(reinterpret_cast<const float*>(tile.rows[r] + tile.segments[0].offset), block_count(tile),
+             offsets[static_cast<int>(codes)], unit, to + r * tile.prepared_stride);
   }
-  unroll<kVectors>(SONNX_EACH(v) { store(out + v * kLanes, totals[v] * bytes.unit); });
 }
 
-// Some blocks of a panel as bytes, decoded once for many rows.
+// The bytes of one block: `bytes(word, v)` is rows 4 * word to 4 * word + 3 of vector v.
+template <Codes Kind> class BlockBytes {
+ public:
+  SONNX_INLINE explicit BlockBytes(const Block& block) : codes_(block.codes) {
+    if constexpr (Kind == Codes::zero_points)
+      unroll<kVectors>(SONNX_EACH(v) { lift_[v] = as<U32>(16 - block.zero_point(v)) * 0x01010101U; });
+  }
+
+  SONNX_INLINE I32 operator()(int word, int v) const {
+    const char* at = codes_ + (word / 2 * kVectors + v) * sizeof(U32);
+    if (word % 2 == 0 && v * sizeof(U32) % 64 == 0) fetch_ahead<64>(at);
+    const U32 nibbles = load<U32>(at) >> (word % 2 * 4) & 0x0F0F0F0FU;
+    if constexpr (Kind == Codes::e2m1) return lookup(load<I32>(kTable), nibbles);
+    return as<I32>(Kind == Codes::zero_points ? nibbles + lift_[v] : nibbles);
+  }
+
+ private:
+#define SONNX_E2M1_BYTES 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
+  static constexpr uint8_t kTable[64] = {SONNX_E2M1_BYTES, SONNX_E2M1_BYTES, SONNX_E2M1_BYTES, SONNX_E2M1_BYTES};
+  const char* codes_;
+  U32 lift_[kVectors] = {};
+};
+
+// dots[r][v] = dot(a, b) over one block. `a` points at the codes of the first row.
+template <int Rows, int BlockK, int Largest, class Bytes>
+SONNX_INLINE void block_dots(const char* a, int64_t stride, const Bytes& bytes, I32 (&dots)[Rows * kVectors]) {
+  const auto each_product = [&](int word, auto take) __attribute__((always_inline)) {
+    I32 b[kVectors];
+    unroll<kVectors>(SONNX_EACH(v) { b[v] = bytes(word, v); });
+    unroll<Rows>(SONNX_EACH(r) {
+      const I32 entries = splat(load<int32_t>(a + r * stride + 4 * word));
+      unroll<kVectors>(SONNX_EACH(v) { take(r * kVectors + v, b[v], entries); });
+    });
+  };
+#define SONNX_PRODUCT(i, b, a) [&](int i, I32 b, I32 a) __attribute__((always_inline))
+#ifdef SONNX_PAIRS
+  // Sums stay in int16 for as many words as fit: each adds two products of at most Largest * 127.
+  constexpr int kRun = BlockK / 4 * 2 * Largest * 127 <= INT16_MAX ? BlockK / 4 : 4;
+  static_assert(kRun * 2 * Largest * 127 <= INT16_MAX);
+  unroll<BlockK / 4 / kRun>(SONNX_EACH(run) {
+    I32 pairs[Rows * kVectors];
+    each_product(run * kRun, SONNX_PRODUCT(i, b, x) { pairs[i] = dot2_bytes(b, x); });
+    unroll<kRun - 1>(SONNX_EACH(word) {
+      each_product(run * kRun + word + 1, SONNX_PRODUCT(i, b, x) { pairs[i] = dot2_bytes(pairs[i], b, x); });
+    });
+    const I32 ones = splat(0x00010001);
+    unroll<Rows * kVectors>(
+        SONNX_EACH(i) { dots[i] = run == 0 ? dot2(pairs[i], ones) : dot2(dots[i], pairs[i], ones); });
+  });
+#else
+  unroll<Rows * kVectors>(SONNX_EACH(i) { dots[i] = I32{}; });
+  unroll<BlockK / 4>(
+      SONNX_EACH(word) { each_product(word, SONNX_PRODUCT(i, b, x) { dots[i] = dot4_small(dots[i], b, x); }); });
+#endif
+}
+
+// Adds one block to the accumulators. `a` points at its head in the first row.
+template <int Rows, int BlockK, int Largest, class Bytes>
+SONNX_INLINE void add_block(const char* a, int64_t stride, const Bytes& bytes, const F32* b_scale, F32* acc) {
+  I32 dots[Rows * kVectors];
+  block_dots<Rows, BlockK, Largest>(a + kHeadBytes, stride, bytes, dots);
+  unroll<Rows>(SONNX_EACH(r) {
+    const F32 a_scale = splat(load<float>(a + r * stride)), a_term = splat(load<float>(a + r * stride + 4));
+    unroll<kVectors>(SONNX_EACH(v) {
+      const int i = r * kVectors + v;
+      acc[i] = fma(fma(to_float(dots[i]), a_scale, a_term), b_scale[v], acc[i]);
+    });
+  });
+}
+
+template <Codes Kind> constexpr int kLargest = Kind == Codes::plain ? 15 : 31;
+
+// One row reads each weight once, so its bytes never leave the registers.
+template <Codes Kind, int BlockK> void gemv(const Tile& tile) {
+  const BlockFormat format = *tile.format;
+  const char *a = tile.prepared, *weights = tile.weights;
+  F32 acc[kVectors] = {};
+  for (int64_t left = block_count(tile); left > 0; --left, a += kHeadBytes + BlockK, weights += format.block_bytes) {
+    const Block block(format, tile.factors, weights);
+    add_block<1, BlockK, kLargest<Kind>>(a, 0, BlockBytes<Kind>(block), block.scale, acc);
+  }
+  unroll<kVectors>(SONNX_EACH(v) { store(static_cast<float*>(tile.acc) + v * kLanes, acc[v]); });
+}
+
+// Some blocks of a panel as bytes, unpacked once for many rows. They stay in the first-level cache.
 struct Chunk {
-  I32 weights[kChunkK / 4][kVectors];
+  I32 bytes[kChunkK / 4][kVectors];
   F32 scales[kChunkK / kShortestBlock][kVectors];
-  int blocks;
+  int64_t blocks;
   bool is_first;
 };
 
-// Rows of `x` are `stride` blocks apart.
-template <int Rows, int BlockK>
-__attribute__((noinline)) void multiply_chunk(const Chunk& chunk, QuantizedRows x, int64_t stride, const char* upcoming,
-                                              float* out) {
-  F32 totals[Rows * kVectors];
-  unroll<Rows * kVectors>(SONNX_EACH(i) { totals[i] = chunk.is_first ? F32{} : load(out + i * kLanes); });
-  for (int64_t b = 0; b < chunk.blocks; ++b) {
+template <int Rows, int BlockK, int Largest>
+__attribute__((noinline)) void microkernel(const Chunk& chunk, const char* a, int64_t stride, const char* upcoming,
+                                           float* out, int64_t out_stride) {
+  F32 acc[Rows * kVectors];
+  const auto place = [&](int i) { return out + i / kVectors * out_stride + i % kVectors * kLanes; };
+  unroll<Rows * kVectors>(SONNX_EACH(i) { acc[i] = chunk.is_first ? F32{} : load(place(i)); });
+  for (int64_t b = 0; b < chunk.blocks; ++b, a += kHeadBytes + BlockK) {
     __builtin_prefetch(upcoming + 64 * b, 0, 2);
-    I32 acc[Rows * kVectors];
-    unroll<Rows * kVectors>(SONNX_EACH(i) { acc[i] = splat(x.starts[i / kVectors * stride + b]); });
-    const int8_t* codes = x.codes + b * BlockK;
-#ifdef SONNX_PAIRS
-    for (int64_t four = 0; four < BlockK / 4; four += 4) {
-      const auto* w = chunk.weights + b * BlockK / 4 + four;
-      unroll<Rows>(SONNX_EACH(r) {
-        I32 entries[4];
-        unroll<4>(SONNX_EACH(i) { entries[i] = splat(load<int32_t>(codes + r * stride * BlockK + 4 * (four + i))); });
-        unroll<kVectors>(SONNX_EACH(v) {
-          acc[r * kVectors + v] = dot16_tiny(acc[r * kVectors + v], {w[0][v], w[1][v], w[2][v], w[3][v]}, entries);
-        });
-        asm("" ::: "memory");  // weights are cheaper to load again than to keep
-      });
-    }
-#else
-#pragma GCC unroll 1
-    for (int64_t four = 0; four < BlockK / 4; ++four) {
-      const I32* w = chunk.weights[b * BlockK / 4 + four];
-      unroll<Rows>(SONNX_EACH(r) {
-        const I32 entries = splat(load<int32_t>(codes + r * stride * BlockK + 4 * four));
-        unroll<kVectors>(SONNX_EACH(v) { acc[r * kVectors + v] = dot4_small(acc[r * kVectors + v], w[v], entries); });
-      });
-    }
-#endif
-    unroll<Rows * kVectors>(SONNX_EACH(i) {
-      totals[i] = fma(to_float(acc[i]), chunk.scales[b][i % kVectors] * x.scales[i / kVectors * stride + b], totals[i]);
-    });
+    const auto* words = chunk.bytes + b * (BlockK / 4);
+    const auto bytes = [words](int word, int v) __attribute__((always_inline)) { return words[word][v]; };
+    add_block<Rows, BlockK, Largest>(a, stride, bytes, chunk.scales[b], acc);
   }
-  unroll<Rows * kVectors>(SONNX_EACH(i) { store(out + i * kLanes, totals[i]); });
+  unroll<Rows * kVectors>(SONNX_EACH(i) { store(place(i), acc[i]); });
 }
 
-QuantizedRows from_block(const QuantizedRows& x, int64_t index, int block) {
-  return {x.codes + index * block, x.scales + index, x.starts + index};
-}
-
-template <bool ZeroPoints> void multiply_rows(const BlockPanel& panel, const QuantizedRows& x, int rows, float* out) {
-  if (rows == 1) return multiply_one_row<ZeroPoints>(panel, x, out);
-  const BlockFormat format = *panel.format;
-  const ByteCodes bytes(format.codes);
-  const int64_t stride = panel.block_count, most = kChunkK / format.block;
+template <Codes Kind, int BlockK> void gemm(const Tile& tile) {
+  const BlockFormat format = *tile.format;
+  constexpr int64_t kMostBlocks = kChunkK / BlockK;
+  const int64_t blocks = block_count(tile), stride = tile.prepared_stride;
+  const char* weights = tile.weights;
   Chunk chunk;
-  for (int64_t first = 0, left = (stride + most - 1) / most; left > 0; --left, first += chunk.blocks) {
-    chunk.blocks = static_cast<int>((stride - first + left - 1) / left);
+  for (int64_t first = 0, left = (blocks + kMostBlocks - 1) / kMostBlocks; left > 0; --left, first += chunk.blocks) {
+    chunk.blocks = (blocks - first + left - 1) / left;
     chunk.is_first = first == 0;
-    for (int b = 0; b < chunk.blocks; ++b) {
-      const Block block(format, panel.factors, panel.blocks + (first + b) * format.block_bytes);
-      unroll<kVectors>(SONNX_EACH(v) { chunk.scales[b][v] = block.scale[v] * bytes.unit; });
-      auto* weights = chunk.weights + b * format.block / 4;
-      each_four_rows<ZeroPoints>(block, format.block, bytes.table,
-                                 [weights](int four, int v, I32 w) { weights[four][v] = w; });
+    for (int64_t b = 0; b < chunk.blocks; ++b, weights += format.block_bytes) {
+      const Block block(format, tile.factors, weights);
+      const BlockBytes<Kind> bytes(block);
+      unroll<kVectors>(SONNX_EACH(v) { chunk.scales[b][v] = block.scale[v]; });
+      unroll<BlockK / 4 * kVectors>(SONNX_EACH(i) {
+        chunk.bytes[b * (BlockK / 4) + i / kVectors][i % kVectors] = bytes(i / kVectors, i % kVectors);
+      });
     }
-    const char* upcoming = panel.blocks + (first + chunk.blocks) * format.block_bytes;
-    for (int r = 0; r < rows; r += kRows, upcoming += int64_t{64} * chunk.blocks) {
-      const QuantizedRows part = from_block(x, r * stride + first, format.block);
-      with_constant<kRows>(rows - r, [&](auto count) {
-        constexpr int kCount = decltype(count)::value;
-        const auto multiply = format.block == 16 ? multiply_chunk<kCount, 16> : multiply_chunk<kCount, 32>;
-        multiply(chunk, part, stride, upcoming, out + int64_t{r} * kPanel);
+    const char* upcoming = weights;
+    for (int64_t r = 0; r < tile.row_count; r += kW4a8Rows, upcoming += 64 * chunk.blocks) {
+      const char* a = tile.prepared + r * stride + first * (kHeadBytes + BlockK);
+      float* out = static_cast<float*>(tile.acc) + r * tile.acc_stride;
+      with_constant<kW4a8Rows>(static_cast<int>(tile.row_count - r), [&](auto rows) {
+        // In a block of 16, bytes of any kind fit the same sums.
+        constexpr int kTop = BlockK == 16 ? 31 : kLargest<Kind>;
+        microkernel<decltype(rows)::value, BlockK, kTop>(chunk, a, stride, upcoming, out, tile.acc_stride);
       });
     }
   }
 }
 
-void gemm_w4a8(const BlockPanel& panel, const QuantizedRows& x, int rows, float* out) {
-  (panel.format->zero_points ? multiply_rows<true> : multiply_rows<false>)(panel, x, rows, out);
+template <Codes Kind> void run_as(const Tile& tile) {
+  const bool is_short = tile.format->block == 16;
+  if (tile.row_count == 1) return is_short ? gemv<Kind, 16>(tile) : gemv<Kind, 32>(tile);
+  return is_short ? gemm<Kind, 16>(tile) : gemm<Kind, 32>(tile);
+}
+
+void run(const Tile& tile) {
+  switch (codes_of(*tile.format)) {
+    case Codes::plain: return run_as<Codes::plain>(tile);
+    case Codes::zero_points: return run_as<Codes::zero_points>(tile);
+    case Codes::e2m1: return run_as<Codes::e2m1>(tile);
+  }
 }
 
 }  // namespace
 
-void add_w4a8_gemm(Kernels& kernels) {
-  kernels.quantizes_one_row = kLanes < 16;
-  kernels.quantize_row = quantize_row;
-  kernels.gemm_w4a8 = gemm_w4a8;
+void add_gemm_w4a8(Kernels& kernels) {
+  kernels.gemm_w4a8 = {kW4a8Rows, kPanel, 1, Type::f32, run, nullptr, nullptr, nullptr, prepared_bytes, prepare_a};
 }
 
 }  // namespace sonnx::SONNX_TARGET

@@ -4,8 +4,18 @@
 namespace sonnx::SONNX_TARGET {
 namespace {
 
+// The value of each 4-bit code, less the zero point that all share.
+struct NibbleValues {
+  float values[16];
+
+  explicit NibbleValues(const BlockFormat& format) {
+    for (int i = 0; i < 16; ++i)
+      values[i] = format.codes == Type::e2m1 ? kE2m1[i] : static_cast<float>(i - format.zero);
+  }
+};
+
 // Calls `use(k, v, values)` for vector v of each of the next eight rows of codes, and moves past them.
-// u4 stands for all nibbles.
+// u4 stands for e2m1 too.
 template <Type Codes, class Use> SONNX_INLINE void eight_rows(const Nibbles& nibbles, const char*& codes, Use use) {
   constexpr int kBytes = Codes == Type::u4 ? 4 * kPanel : 8 * kPanel * size_of(Codes);
   fetch_ahead<kBytes>(codes);
@@ -27,54 +37,58 @@ template <Type Codes, class Use> SONNX_INLINE void eight_rows(const Nibbles& nib
 }
 
 template <class Body> SONNX_INLINE void with_codes(Type codes, Body body) {
-  const bool nibbles = codes == Type::e2m1 || codes == Type::i4;
-  with_type<Type::u4, Type::i8, Type::e4m3, Type::f16, Type::bf16>(nibbles ? Type::u4 : codes, body);
+  with_type<Type::u4, Type::i8, Type::e4m3, Type::f16, Type::bf16>(codes == Type::e2m1 ? Type::u4 : codes, body);
 }
 
 // Calls `use(k, v, weights)` with every weight of the panel as the graph defines it.
-template <Type Codes, Type Rounded, class Use> SONNX_INLINE void each_weight(const BlockPanel& panel, Use use) {
-  const BlockFormat format = *panel.format;
-  const Nibbles nibbles(values_of(format.codes));
-  for (int64_t b = 0; b < panel.block_count; ++b) {
-    Block block(format, panel.factors, panel.blocks + b * format.block_bytes);
+template <Type Codes, Type Rounded, class Use> SONNX_INLINE void each_weight(const Tile& tile, Use use) {
+  const BlockFormat format = *tile.format;
+  const NibbleValues table(format);
+  const Nibbles nibbles(table.values);
+  for (int64_t b = 0, count = block_count(tile); b < count; ++b) {
+    Block block(format, tile.factors, tile.weights + b * format.block_bytes);
+    F32 zero[kVectors];
+    unroll<kVectors>(SONNX_EACH(v) { zero[v] = format.zero_points ? to_float(block.zero_point(v)) : F32{}; });
     for (int64_t first = b * format.block; first < (b + 1) * format.block; first += 8) {
       eight_rows<Codes>(nibbles, block.codes, [&](int k, auto v, F32 value) __attribute__((always_inline)) {
-        use(first + k, v, round_to(Rounded, (value - block.zero[v]) * block.scale[v]));
+        use(first + k, v, round_to(Rounded, (value - zero[v]) * block.scale[v]));
       });
     }
   }
 }
 
-template <class Use> SONNX_INLINE void each_weight(const BlockPanel& panel, Use use) {
+template <class Use> SONNX_INLINE void each_weight(const Tile& tile, Use use) {
   with_codes(
-      panel.format->codes, SONNX_EACH(codes) {
+      tile.format->codes, SONNX_EACH(codes) {
         constexpr Type kCodes = decltype(codes)::value;
         if constexpr (size_of(kCodes) == 2) {
-          each_weight<kCodes, Type::f32>(panel, use);
+          each_weight<kCodes, Type::f32>(tile, use);
         } else {
           with_type<Type::f32, Type::f16, Type::bf16>(
-              panel.format->rounded,
-              SONNX_EACH(rounded) { each_weight<kCodes, decltype(rounded)::value>(panel, use); });
+              tile.format->rounded, SONNX_EACH(rounded) { each_weight<kCodes, decltype(rounded)::value>(tile, use); });
         }
       });
 }
 
-void dequantize_panel(const BlockPanel& panel, float* weights) {
-  each_weight(panel, [weights](int64_t k, int v, F32 w)
-                         __attribute__((always_inline)) { store(weights + k * kPanel + int64_t{v} * kLanes, w); });
+void dequantize_panel(const Tile& tile, float* weights) {
+  each_weight(tile, [weights](int64_t k, int v, F32 w)
+                        __attribute__((always_inline)) { store(weights + k * kPanel + int64_t{v} * kLanes, w); });
 }
 
 // Where no weight is rounded, a block's scale is applied once, to its sum.
-template <Type Codes, bool ZeroPoints> void multiply_then_scale(const BlockPanel& panel, const float* row, float* out) {
-  const BlockFormat format = *panel.format;
-  const Nibbles nibbles(values_of(format.codes));
+template <Type Codes, bool ZeroPoints> void multiply_then_scale(const Tile& tile, const float* row, float* out) {
+  const BlockFormat format = *tile.format;
+  const NibbleValues table(format);
+  const Nibbles nibbles(table.values);
   F32 total[kVectors] = {};
-  for (int64_t b = 0; b < panel.block_count; ++b) {
-    Block block(format, panel.factors, panel.blocks + b * format.block_bytes);
+  for (int64_t b = 0, count = block_count(tile); b < count; ++b) {
+    Block block(format, tile.factors, tile.weights + b * format.block_bytes);
+    F32 zero[kVectors];
+    unroll<kVectors>(SONNX_EACH(v) { zero[v] = ZeroPoints ? to_float(block.zero_point(v)) : F32{}; });
     F32 acc[kVectors] = {};
     for (const float* end = row + format.block; row != end; row += 8) {
       eight_rows<Codes>(nibbles, block.codes, [&](int k, auto v, F32 value) __attribute__((always_inline)) {
-        acc[v] = fma(ZeroPoints ? value - block.zero[v] : value, splat(row[k]), acc[v]);
+        acc[v] = fma(value - zero[v], splat(row[k]), acc[v]);
       });
     }
     unroll<kVectors>(SONNX_EACH(v) { total[v] = fma(acc[v], block.scale[v], total[v]); });
@@ -82,27 +96,34 @@ template <Type Codes, bool ZeroPoints> void multiply_then_scale(const BlockPanel
   unroll<kVectors>(SONNX_EACH(v) { store(out + v * kLanes, total[v]); });
 }
 
-void scale_then_multiply(const BlockPanel& panel, const float* row, float* out) {
+void scale_then_multiply(const Tile& tile, const float* row, float* out) {
   F32 acc[kVectors] = {};
-  each_weight(panel,
+  each_weight(tile,
               [&](int64_t k, auto v, F32 w) __attribute__((always_inline)) { acc[v] = fma(w, splat(row[k]), acc[v]); });
   unroll<kVectors>(SONNX_EACH(v) { store(out + v * kLanes, acc[v]); });
 }
 
-void gemv(const BlockPanel& panel, const float* row, float* out) {
-  if (panel.format->rounded != Type::f32) return scale_then_multiply(panel, row, out);
-  with_codes(panel.format->codes, [&](auto codes) {
+void multiply_row(const Tile& tile, const float* row, float* out) {
+  if (tile.format->rounded != Type::f32) return scale_then_multiply(tile, row, out);
+  with_codes(tile.format->codes, [&](auto codes) {
     constexpr Type kCodes = decltype(codes)::value;
-    if (panel.format->zero_points) return multiply_then_scale<kCodes, true>(panel, row, out);
-    multiply_then_scale<kCodes, false>(panel, row, out);
+    if (tile.format->zero_points) return multiply_then_scale<kCodes, true>(tile, row, out);
+    multiply_then_scale<kCodes, false>(tile, row, out);
   });
+}
+
+void gemv(const Tile& tile) {
+  for (int r = 0; r < tile.row_count; ++r) {
+    const auto* row = reinterpret_cast<const float*>(tile.rows[r] + tile.segments[0].offset);
+    multiply_row(tile, row, static_cast<float*>(tile.acc) + r * tile.acc_stride);
+  }
 }
 
 }  // namespace
 
-void add_weight_only_gemm(Kernels& kernels) {
+void add_weight_only(Kernels& kernels) {
   kernels.dequantize_panel = dequantize_panel;
-  kernels.gemv = gemv;
+  kernels.gemv = {1, kPanel, 1, Type::f32, gemv};
 }
 
 }  // namespace sonnx::SONNX_TARGET

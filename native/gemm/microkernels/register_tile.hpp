@@ -1,0 +1,77 @@
+// The loop of the dense microkernels: a tile of accumulators in registers, and one outer product for each word of K.
+//
+// `Operands` says what a word is and how it is multiplied:
+//   Scalar, Vector        of the accumulators
+//   kRows                 the height of the tile; its width is a panel
+//   kParts                the 32-bit parts of a word of A; a word of B is split into as many
+//   start(tile, row)      the first value of a row's accumulators
+//   part<i>(b)            part i of a vector of words of B
+//   step(acc, a, b)       acc + a * b, from their parts
+#pragma once
+
+#include "gemm/microkernel.hpp"
+#include "simd/vector.hpp"
+
+namespace sonnx::SONNX_TARGET {
+
+// Prefetches `fetch_step` bytes further into `upcoming` for each word.
+template <class Operands, int Rows, int Vectors>
+__attribute__((noinline)) void microkernel(const Tile& tile, int first, const char* upcoming, int64_t fetch_step) {
+  using Vector = typename Operands::Vector;
+  using Scalar = typename Operands::Scalar;
+  constexpr int kParts = Operands::kParts, kWordBytes = 4 * kParts;
+  const int64_t acc_stride = tile.acc_stride;
+  Scalar* out = static_cast<Scalar*>(tile.acc) + first * acc_stride;
+  Vector acc[Rows * Vectors];
+  unroll<Rows * Vectors>(SONNX_EACH(i) {
+    if (tile.accumulate) {
+      acc[i] = load<Vector>(out + i / Vectors * acc_stride + i % Vectors * kLanes);
+    } else {
+      acc[i] = Operands::start(tile, first + i / Vectors);
+    }
+  });
+  const char* rows[Rows];
+  unroll<Rows>(SONNX_EACH(r) { rows[r] = tile.rows[first + r]; });
+  const char* weights = tile.weights;
+  const int64_t stride = tile.weight_stride;
+  for (const KSegment* segment = tile.segments; segment != tile.segments + tile.segment_count; ++segment) {
+    const int64_t end = segment->offset + kWordBytes * segment->words;
+    for (int64_t at = segment->offset; at != end; at += kWordBytes) {
+      __builtin_prefetch(upcoming, 0, 2);
+      Vector b[Vectors * kParts];
+      unroll<Vectors * kParts>(SONNX_EACH(i) {
+        const auto words = load<Vector>(weights + i / kParts * sizeof(Vector));
+        b[i] = Operands::template part<decltype(i)::value % kParts>(words);
+      });
+      unroll<Rows>(SONNX_EACH(r) {
+        Vector a[kParts];
+        unroll<kParts>(SONNX_EACH(i) { a[i] = splat(load<Scalar>(rows[r] + at + 4 * i)); });
+        unroll<Vectors>(
+            SONNX_EACH(v) { acc[r * Vectors + v] = Operands::step(acc[r * Vectors + v], a, b + v * kParts); });
+      });
+      weights += stride;
+      upcoming += fetch_step;
+    }
+  }
+  unroll<Rows * Vectors>(SONNX_EACH(i) { store(out + i / Vectors * acc_stride + i % Vectors * kLanes, acc[i]); });
+}
+
+template <class Operands> void run_register_tiles(const Tile& tile) {
+  int64_t words = 0;
+  for (int s = 0; s < tile.segment_count; ++s) words += tile.segments[s].words;
+  // Rows are shared out evenly, because a last tile of one row would wait on its own latency.
+  const int tiles = (tile.row_count + Operands::kRows - 1) / Operands::kRows;
+  const char* upcoming = tile.upcoming ? tile.upcoming : tile.weights;
+  const int64_t fetch_step = tile.upcoming ? least<int64_t>(64, (tile.weight_stride + tiles - 1) / tiles) : 0;
+  for (int first = 0, left = tiles; left > 0; --left, upcoming += words * fetch_step) {
+    const int count = (tile.row_count - first + left - 1) / left;
+    with_constant<kVectors>((tile.columns + kLanes - 1) / kLanes, [&](auto vectors) {
+      with_constant<Operands::kRows>(count, [&](auto rows) {
+        microkernel<Operands, decltype(rows)::value, decltype(vectors)::value>(tile, first, upcoming, fetch_step);
+      });
+    });
+    first += count;
+  }
+}
+
+}  // namespace sonnx::SONNX_TARGET
