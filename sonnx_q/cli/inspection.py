@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 from sonnx_q.cli.terminal import Result
 from sonnx_q.errors import SonnxError
-from sonnx_q.graph.nodes import nodes_of, subgraphs_of
+from sonnx_q.graph.nodes import all_nodes, subgraphs_of
 from sonnx_q.graph.source import Source
 from sonnx_q.ops.registry import OPERATORS
 from sonnx_q.passes.functions import schema_with_body
@@ -24,7 +24,7 @@ _ROWS_SHOWN = 20
 
 def inspect_model(path: Path) -> Result:
     model, repairs = _with_repairs(path)
-    nodes = _all_nodes(model)
+    nodes = all_nodes(model)
     facts: dict[str, Any] = {
         "opsets": {domain or "ai.onnx": version for domain, version in model.opset_imports.items()},
         "inputs": [_port(x) for x in model.graph.inputs if not x.is_initializer()],
@@ -44,7 +44,7 @@ def inspect_model(path: Path) -> Result:
 
 def weight_bytes(model: ir.Model) -> Counter[str]:
     """By element type, as stored: initializers and tensor attributes, in subgraphs and functions too."""
-    nodes = _all_nodes(model)
+    nodes = all_nodes(model)
     graphs = [model.graph, *(graph for node in nodes for graph in subgraphs_of(node))]
     tensors = [x.const_value for graph in graphs for x in graph.initializers.values()]
     tensors += [a.value for x in nodes for a in x.attributes.values() if a.type == ir.AttributeType.TENSOR]
@@ -52,11 +52,6 @@ def weight_bytes(model: ir.Model) -> Counter[str]:
     for tensor in (tensor for tensor in tensors if tensor is not None):
         sizes[_element(tensor.dtype)] += tensor.nbytes
     return sizes
-
-
-def _all_nodes(model: ir.Model) -> list[ir.Node]:
-    graphs = [model.graph, *(function.graph for function in model.functions.values())]
-    return [node for graph in graphs for node in nodes_of(graph)]
 
 
 def _with_repairs(path: Path) -> tuple[ir.Model, list[str]]:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.compiler.rules.matrices import dequantization_of, narrow_matrix, scale_numbers
+from sonnx_q.compiler.rules.matrices import dequantization_of, narrow_matrix
 from sonnx_q.compiler.rules.types import BYTES, FLOATS, NIBBLES
 from sonnx_q.compiler.view import View
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES
 from sonnx_q.graph.builder import Builder
 from sonnx_q.graph.nodes import dtype_of, error_context, operands
+from sonnx_q.graph.quantized import QuantizedTensor
 from sonnx_q.graph.shapes import rank_of, sizes_of, surely_covers
 from sonnx_q.ops.registry import attributes
 from sonnx_q.passes.constants import NOT_FOLDED
@@ -85,13 +86,13 @@ def _gemm(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
 def _gather(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
     """Look rows up in a quantized table first, so that only they are dequantized."""
     table, indices = operands(node, 2)
-    source = view.producer(table, "DequantizeLinear")
+    source = QuantizedTensor.from_graph(table)
     if source is None or rank_of(table) != 2 or attributes(node)["axis"] != 0 or not view.is_constant(table):
         return None
-    if scale_numbers(source) is None:
+    if source.scale_indices() is None:
         return None
-    codes, *parameters = operands(source, 3)
-    attrs, width = attributes(source), (sizes_of(table) or ())[1]
+    codes, *parameters = operands(source.node, 3)
+    attrs, width = attributes(source.node), (sizes_of(table) or ())[1]
     block, along_rows = attrs["block_size"], attrs["axis"] in (0, -2)
     if view.scalar(parameters[0]) is None and (block or along_rows):
         if block and along_rows:
@@ -158,17 +159,17 @@ _REWRITES: dict[tuple[str, str], Callable[[Builder, View, ir.Node], ir.Value | N
 
 def _stays_unfolded(weight: ir.Value) -> bool:
     found = dequantization_of(weight)
-    return found is not None and NOT_FOLDED in found[0].meta
+    return found is not None and NOT_FOLDED in found.node.meta
 
 
 def _keep_narrow(view: View, node: ir.Node) -> None:
     """4-bit weights that no kernel reads as they are get decoded in each run, and so are never held wide."""
     for position, weight in enumerate(operands(node, 2)):
         found = dequantization_of(weight) if view.is_constant(weight) else None
-        if found and dtype_of(found[0].inputs[0]) in NIBBLES and not view.is_constant(node.outputs[0]):
+        if found and dtype_of(found.codes) in NIBBLES and not view.is_constant(node.outputs[0]):
             transposed = bool(attributes(node).get("transB"))
             if position == 0 or isinstance(narrow_matrix(view, weight, transposed), str):
-                found[0].meta[NOT_FOLDED] = True
+                found.node.meta[NOT_FOLDED] = True
 
 
 def _normalize(node: ir.Node) -> Sequence[ir.Value]:

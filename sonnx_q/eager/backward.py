@@ -106,7 +106,7 @@ def _through_subgraphs(
     outer = {value: x for body in bodies.values() for value, x in body.captured.items()}
     leaves = [constant(x) for x in (*inputs, *(outer[value] for value in tape_node.captured))]
     for leaf, wanted in zip(leaves, tape_node.wanted, strict=True):
-        leaf.requires_grad = leaf.stores_grad = wanted and leaf.data is not None
+        leaf.requires_grad = leaf.stores_grad = leaf.is_codes = wanted and leaf.data is not None
     captured = dict(zip(tape_node.captured, leaves[len(inputs) :], strict=True))
     operands = [None if x is None else leaf for x, leaf in zip(inputs, leaves, strict=False)]
     attributes = {

@@ -68,7 +68,7 @@ def leads_to_a_parameter(x: Variable) -> bool:
     if not x.requires_grad:
         return False
     if x.stores_grad:
-        return isinstance(x.data, list) or is_float(x.data.dtype)
+        return isinstance(x.data, list) or is_float(x.data.dtype) or x.is_codes
     return x.creator is not None and x.creator.carries[x.output_index]
 
 
@@ -81,4 +81,4 @@ def _takes_a_gradient(op: Operator, inputs: Sequence[Any], wanted: Sequence[bool
     from_codes = (
         w and isinstance(x, np.ndarray) and is_integer(x.dtype) for x, w in zip(inputs, wanted, strict=False)
     )
-    return "Quantize" in op.name or (op.name not in _GIVES_POSITIONS and any(from_codes))
+    return op.makes_codes or (op.name not in _GIVES_POSITIONS and any(from_codes))

@@ -41,6 +41,8 @@ class Variable:
     name: str | None = None
     requires_grad = False
     stores_grad = False
+    is_codes = False
+    """Of an integer leaf: it stands for floats, and so takes a gradient."""
 
     def origin(self) -> "Origin":
         """What a tape node holds on to. A parameter is a leaf, however it was computed."""

@@ -113,7 +113,7 @@ class _Export:
         value, label = self.writer.read(y.origin(), "constant"), _label_of(y.origin())
         is_leaf = value.producer() is None
         if is_leaf or self.interface.get(str(value.name)) is value:
-            value = self.writer.node("Identity", value)
+            value = self.writer("Identity", value)
         if y.name and not is_leaf and y.name not in self.interface:
             return self._enter(value, y.name)
         return self._enter(value, self._free(label.name if label else default_name))

@@ -1,7 +1,6 @@
 """Write tape nodes down as nodes."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any
@@ -14,7 +13,11 @@ from sonnx_q.eager.tape import Origin, Output, TapeNode
 from sonnx_q.export.trace import Trace, sources_of
 from sonnx_q.formats.dtypes import FLOAT32, Array, onnx_type
 from sonnx_q.formats.table import Encoded
-from sonnx_q.graph.nodes import attributes_of, constant_of, constant_value, make_attributes
+from sonnx_q.graph.builder import NodeBuilder
+from sonnx_q.graph.copying import Copier
+from sonnx_q.graph.edit import Namespace, graphs_of
+from sonnx_q.graph.nodes import attributes_of, constant_of, make_attributes, nodes_of
+from sonnx_q.graph.quantized import StoredTensor, Suffixes
 from sonnx_q.graph.repair import newest_opset
 from sonnx_q.graph.schemas import parameter_at, schema_of
 from sonnx_q.ops.contrib.fake_quantize import encode_bias, encode_weight
@@ -57,7 +60,7 @@ def _is_needed(op: Operator, name: str, value: Any) -> bool:
     return not np.array_equal(value, default)
 
 
-class Writer:
+class Writer(NodeBuilder):
     """`values` says what stands for each origin. Names are only claims until `settle_names`."""
 
     def __init__(self, trace: Trace) -> None:
@@ -75,14 +78,9 @@ class Writer:
         return value
 
     def settle_names(self) -> None:
-        taken: set[str] = set()
-        suffixes: dict[str, Any] = defaultdict(lambda: itertools.count(1))
+        free = Namespace()
         for value, (_, wish) in sorted(self._claims.items(), key=lambda item: item[1][0]):
-            name = wish
-            while name in taken:
-                name = f"{wish}_{next(suffixes[wish])}"
-            taken.add(name)
-            value.name = name
+            value.name = name = free(wish)
             if value.const_value is not None:
                 value.const_value.name = name
 
@@ -96,22 +94,31 @@ class Writer:
             ):
                 key = origin.data.dtype, origin.data.shape, origin.data.tobytes()
                 if key not in self._shared:
-                    self._shared[key] = self.constant(origin.data, otherwise_named, Claim.MADE_UP)
+                    self._shared[key] = self.leaf(origin.data, otherwise_named, Claim.MADE_UP)
                 return self._shared[key]
             claim = Claim.WEIGHT if origin.name else Claim.MADE_UP
-            self.values[origin] = self.constant(origin.data, str(origin.name or otherwise_named), claim)
+            self.values[origin] = self.leaf(origin.data, str(origin.name or otherwise_named), claim)
         return self.values[origin]
 
-    def constant(self, array: Array, name: str, claim: Claim = Claim.WEIGHT) -> ir.Value:
-        self.constants.append(self.claim(constant_value(np.asarray(array, order="C")), name, claim))
-        return self.constants[-1]
+    def leaf(self, array: Array, name: str, claim: Claim = Claim.WEIGHT) -> ir.Value:
+        return self.claim(self.constant(np.asarray(array, order="C"), name), name, claim)
 
-    def node(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        self.nodes.append(self._node(find(op_type), inputs, attributes, 1))
-        return self.nodes[-1].outputs[0]
+    def add_constant(self, value: ir.Value) -> None:
+        self.constants.append(self.claim(value, str(value.name), Claim.WEIGHT))
+
+    def add(self, node: ir.Node) -> tuple[ir.Value, ...]:
+        self._tidy(node)
+        self.nodes.append(node)
+        return tuple(node.outputs)
+
+    def name(self, wish: str | None = None) -> str:
+        return wish or "value"
+
+    def node_name(self, op_type: str, wish: str | None = None) -> str:
+        return f"{op_type}#{next(self._numbers)}"
 
     def write(self, tape_node: TapeNode, name: str | None = None) -> None:
-        name = name or self._next_name(tape_node.op)
+        name = name or self.node_name(tape_node.op.name)
         results = (
             [self._stored(tape_node, name)]
             if self.trace.is_stored(tape_node)
@@ -125,9 +132,6 @@ class Writer:
             if label and not label.is_input and self._claims[value][0] == Claim.MADE_UP:
                 self.claim(value, label.name, Claim.IMPORTED)
 
-    def _next_name(self, op: Operator) -> str:
-        return f"{op.name}#{next(self._numbers)}"
-
     def _operands(self, tape_node: TapeNode, name: str) -> list[ir.Value | None]:
         sources = enumerate(sources_of(tape_node))
         return [None if x is None else self.read(x, f"{name}:{role_of(tape_node.op, i)}") for i, x in sources]
@@ -139,54 +143,48 @@ class Writer:
             if isinstance(body, Subgraph):
                 outer = {x: self.read(tape_node.captured[x], str(x.name)) for x in body.captured}
                 attributes[key] = self._copied(body.graph, outer)
-        node = self._node(
-            tape_node.op,
-            self._operands(tape_node, name),
-            attributes,
-            1 if form else len(tape_node.types),
-            name,
+        op, outputs = tape_node.op, 1 if form else len(tape_node.types)
+        inputs = self._operands(tape_node, name)
+        node = ir.Node(
+            op.domain, op.name, inputs, make_attributes(attributes), num_outputs=outputs, name=name
         )
-        self.nodes.append(node)
         self.tape_nodes[node] = tape_node
-        return node.outputs
+        return self.add(node)
 
-    def _node(
-        self,
-        op: Operator,
-        inputs: Sequence[ir.Value | None],
-        attributes: Mapping[str, Any],
-        count: int,
-        name: str | None = None,
-    ) -> ir.Node:
-        name = name or self._next_name(op)
-        outputs = [self.claim(ir.Value(), f"{name}:{i}", Claim.MADE_UP) for i in range(count)]
+    def _tidy(self, node: ir.Node) -> None:
+        op = find(node.op_type, node.domain)
+        for key, value in attributes_of(node).items():
+            if not _is_needed(op, key, value):
+                del node.attributes[key]
+        for i, y in enumerate(node.outputs):
+            if y not in self._claims:
+                self.claim(y, f"{node.name}:{i}", Claim.MADE_UP)
         if op.name == "Loop":  # ONNX Runtime insists on the shapes of the counter and the condition
-            for x in attributes["body"].inputs[:2]:
+            for x in node.attributes["body"].as_graph().inputs[:2]:
                 x.shape = ir.Shape([])
-        needed = make_attributes({key: x for key, x in attributes.items() if _is_needed(op, key, x)})
-        return ir.Node(op.domain, op.name, inputs, needed, outputs=outputs, name=name)
 
     def _copied(self, body: ir.Graph, outer: Mapping[ir.Value, ir.Value]) -> ir.Graph:
         """A subgraph that reads this graph's values. Its constants move out to this graph too."""
-        scope, nodes = dict(outer), []
-        for x in body.inputs:
-            scope[x] = self.claim(ir.Value(type=x.type), str(x.name), Claim.IMPORTED)
-        for x in body.initializers.values():
-            scope[x] = self.constant(np.array(constant_of(x)), str(x.name), Claim.IMPORTED)
-        for old in body:
-            attributes = {
-                key: self._copied(x, scope) if isinstance(x, ir.Graph) else x
-                for key, x in attributes_of(old).items()
-            }
-            inputs = [None if x is None else scope[x] for x in old.inputs]
-            nodes.append(self._node(find(old.op_type, old.domain), inputs, attributes, len(old.outputs)))
-            for before, after in zip(old.outputs, nodes[-1].outputs, strict=True):
-                scope[before], after.type = after, before.type
-        results = [self._node(find("Identity"), [scope[y]], {}, 1) for y in body.outputs]
-        for before, result in zip(body.outputs, results, strict=True):
-            result.outputs[0].type = before.type
-        inputs, outputs = [scope[x] for x in body.inputs], [result.outputs[0] for result in results]
-        return ir.Graph(inputs, outputs, nodes=nodes + results, name=body.name or "body")  # type: ignore[arg-type]
+        copies: dict[ir.Value | None, ir.Value | None] = {**outer}  # type: ignore[dict-item]
+        for x in (x for graph in graphs_of(body) for x in graph.initializers.values()):
+            copies[x] = self.leaf(np.array(constant_of(x)), str(x.name), Claim.IMPORTED)
+        given = set(copies)
+        copy = Copier(self, copies, {}).graph(body)
+        for old, new in copies.items():
+            if old is not None and new is not None and old not in given:
+                new.shape = None  # inference has its own symbols, which mean nothing to others
+                if old.name:
+                    self.claim(new, old.name, Claim.IMPORTED)
+        for graph in graphs_of(copy):
+            graph.name = graph.name or "body"
+            for i, y in enumerate(graph.outputs):
+                if y.producer() is None or y in graph.outputs[:i]:
+                    graph.append(node := ir.Node("", "Identity", [y]))
+                    graph.outputs[i], node.outputs[0].type = node.outputs[0], y.type
+        for node in nodes_of(copy):
+            node.name = self.node_name(node.op_type)
+            self._tidy(node)
+        return copy
 
     def _stored(self, tape_node: TapeNode, name: str) -> ir.Value:
         """A weight as its codes. One that was rounded for several products is stored once."""
@@ -201,26 +199,16 @@ class Writer:
                 encoded_bias = encode_bias(*operands, **tape_node.attributes)
                 self._shared[key] = self._dequantized(encoded_bias, operands[0], weight)
             else:
-                self._shared[key] = self.constant(
-                    tape_node.op.compute(operands, tape_node.attributes)[0], weight
-                )
+                self._shared[key] = self.leaf(tape_node.op.compute(operands, tape_node.attributes)[0], weight)
         return self._shared[key]
 
     def _dequantized(self, encoded: Encoded | None, weight: Array, name: str) -> ir.Value:
         if encoded is None:
-            return self.constant(weight, name)
-        scale = self.constant(encoded.scale, f"{name}_scale")
-        if encoded.tensor_scale is not None:
-            scale = self.node(
-                "DequantizeLinear", scale, self.constant(encoded.tensor_scale, f"{name}_tensor_scale")
-            )
-        elif encoded.scale.dtype != FLOAT32:
-            scale = self.node("Cast", scale, to=int(onnx_type(FLOAT32)))
-        codes = self.constant(encoded.codes, name)
-        y = self.node("DequantizeLinear", codes, scale, axis=encoded.axis, block_size=encoded.block_size)
+            return self.leaf(weight, name)
+        y = StoredTensor(self, encoded, name, Suffixes(codes="")).to_graph(self)
         if encoded.codes.shape != weight.shape:
-            y = self.node("Reshape", y, self.constant(np.array(weight.shape, np.int64), f"{name}_shape"))
-        return y if weight.dtype == FLOAT32 else self.node("Cast", y, to=int(onnx_type(weight.dtype)))
+            y = self("Reshape", y, self.leaf(np.array(weight.shape, np.int64), f"{name}_shape"))
+        return y if weight.dtype == FLOAT32 else self("Cast", y, to=int(onnx_type(weight.dtype)))
 
 
 def _name_behind(tape_node: TapeNode) -> str | None:

@@ -12,13 +12,14 @@ from sonnx_q.eager.interpreter import TapeInterpreter
 from sonnx_q.eager.tape import Label, Mode, no_record, recording
 from sonnx_q.eager.tensor import Tensor, apply, as_tensor, call, constant
 from sonnx_q.errors import InputError
+from sonnx_q.finetune.codes import parameters_of
 from sonnx_q.finetune.roles import ValueRoles
 from sonnx_q.formats.dtypes import limits
 from sonnx_q.graph.nodes import attributes_of, constant_of, error_context, reads_of
 from sonnx_q.graph.source import Source
-from sonnx_q.layer.quantizer import CONV, CONV_TRANSPOSE, MATMUL, Axes, Quantizer, gemm_axes
+from sonnx_q.layer.quantizer import Quantizer
 from sonnx_q.ops.contrib.fake_quantize import current_codes, master_of
-from sonnx_q.ops.registry import find
+from sonnx_q.ops.registry import find, weight_axes
 from sonnx_q.passes.normalize import normalize
 from sonnx_q.runtime.feeds import Port, by_name
 from sonnx_q.singa_wrap import BatchNormHandle
@@ -46,7 +47,7 @@ class ImportedGraph:
             for name, value in self.graph.initializers.items()
         }
         self.quantizers: dict[ir.Node, Quantizer] = {}
-        self._grids = self.roles.grids()
+        self._quantized = self.roles.quantized_weights()
         self._codes: dict[ir.Value, Tensor] = {}
         self._has_parameters = False
 
@@ -86,7 +87,7 @@ class ImportedGraph:
         if self._has_parameters:
             return
         self._has_parameters = True
-        self._codes = {x: constant(self.tensors[str(x.name)].data) for x in self._grids}
+        self._codes = {x: constant(self.tensors[str(x.name)].data) for x in self._quantized}
         self.restore_masters(self.master_names())
         floats = [name for name, x in self.graph.initializers.items() if self.roles.is_float_weight(x)]
         for x in (self.tensors[name] for name in floats + self.master_names()):
@@ -101,23 +102,23 @@ class ImportedGraph:
         for value, (scale, zero_point) in self._grid_parameters(
             [self._values[name] for name in names]
         ).items():
-            grid, zeros = self._grids[value], None if zero_point is None else zero_point.data
+            grid, zeros = self._quantized[value], None if zero_point is None else zero_point.data
             with error_context(value.consumers()[0]):
                 master = master_of(self._codes[value].data, scale.data, zeros, grid.axis, grid.block_size)
             self.tensors[str(value.name)].data = master
 
     def _grid_parameters(self, weights: Collection[ir.Value]) -> dict[ir.Value, tuple[Tensor, Tensor | None]]:
         """The scale and the zero point of each."""
-        values = [x for weight in weights for x in self._grids[weight].values()]
+        values = [x for weight in weights for x in self._quantized[weight].parameters]
         with no_record():
             known = dict(zip(values, self._computed(values, {}) if values else (), strict=True))
-        return {weight: self._grids[weight].parameters(known) for weight in weights}
+        return {weight: parameters_of(self._quantized[weight], known) for weight in weights}
 
     def _constants(self, values: Collection[ir.Value]) -> dict[ir.Value, Tensor]:
         """With the codes that each master has now."""
         found = {x: self.tensors[str(x.name)] for x in values}
         for x, parameters in self._grid_parameters([x for x in values if x in self._codes]).items():
-            layout = {"axis": self._grids[x].axis, "block_size": self._grids[x].block_size}
+            layout = {"axis": self._quantized[x].axis, "block_size": self._quantized[x].block_size}
             [found[x]] = apply(current_codes, [found[x], self._codes[x], *parameters], layout)
         return found
 
@@ -173,7 +174,7 @@ class ImportedGraph:
         x, *others = (None if value is None else scope[value] for value in node.inputs)
         with error_context(node):
             has_bias = bool(node.inputs[2:]) and self.roles.is_float(node.inputs[2])
-            axes = _axes_of(node.op_type, attributes)
+            axes = weight_axes(node)
             x, w, b = self.quantizers[node](x, others[0], others[1] if has_bias else None, axes)
             others = [w, b] if has_bias else [w, *others[1:]]
             [scope[node.outputs[0]]] = apply(op, [x, *others], attributes)
@@ -206,9 +207,3 @@ class ImportedGraph:
                 variance,
                 attributes["epsilon"],
             )
-
-
-def _axes_of(op_type: str, attributes: Mapping[str, Any]) -> Axes:
-    if op_type == "Gemm":
-        return gemm_axes(attributes.get("transA", 0), attributes.get("transB", 0))
-    return {"MatMul": MATMUL, "Conv": CONV, "ConvTranspose": CONV_TRANSPOSE}[op_type]

@@ -4,12 +4,13 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from sonnx_q.finetune.grids import MOVES, Grid, grid_of, scales_of_sums
+from sonnx_q.finetune.codes import quantized_weight, scales_of_sums
 from sonnx_q.formats.dtypes import is_float
-from sonnx_q.graph.nodes import dtype_of, nodes_of, reads_of
+from sonnx_q.graph.nodes import ancestors, dtype_of, nodes_of, subgraphs_of
+from sonnx_q.graph.quantized import QuantizedTensor
 from sonnx_q.graph.shapes import sizes_of
-
-PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
+from sonnx_q.ops.registry import moves, weight_axes
+from sonnx_q.passes.constants import Constants
 
 _DATA_INPUTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "Clip", "Dropout", "Pad", "Pow", "Resize"), (0,)),
@@ -30,27 +31,26 @@ class ValueRoles:
 
     def __init__(self, graph: ir.Graph, initializers: Collection[str]) -> None:
         self._initializers, self._stored = initializers, list(graph.initializers.values())
+        self.constants = Constants()
         self._data = set(graph.outputs)
-        for node in reversed(graph):
-            positions = _DATA_INPUTS.get(node.op_type)
-            data = [x for i, x in enumerate(node.inputs) if x is not None and i in (positions or ())]
-            if not self._data.isdisjoint(node.outputs):
-                self._data.update(reads_of(node) if positions is None else data)
-        self.fixed = set(graph.initializers.values())
-        """What depends on no input."""
-        self._rounded: set[ir.Value] = set()
-        for node in graph:
-            if self.fixed.issuperset(reads := reads_of(node)):
-                self.fixed.update(node.outputs)
-                if node.op_type == "DequantizeLinear" or not self._rounded.isdisjoint(reads):
-                    self._rounded.update(node.outputs)
+        self._follow_data(graph)
         self._settings = self._settings_in(graph)
+
+    def _follow_data(self, graph: ir.Graph) -> None:
+        for node in reversed(graph):
+            if self._data.isdisjoint(node.outputs):
+                continue
+            positions = _DATA_INPUTS.get(node.op_type, range(len(node.inputs)))
+            self._data.update(x for i, x in enumerate(node.inputs) if x is not None and i in positions)
+            for body in subgraphs_of(node):
+                self._data.update(body.outputs)
+                self._follow_data(body)
 
     def _settings_in(self, graph: ir.Graph) -> set[ir.Value]:
         """Scales, zero points and running statistics, of subgraphs too, and what they are cut from."""
         waiting: list[ir.Value | None] = []
         for node in nodes_of(graph):
-            waiting += scales_of_sums(node, self.fixed)
+            waiting += scales_of_sums(node, self.constants)
             positions = _DATA_INPUTS.get(node.op_type)
             if positions and (node.op_type == "BatchNormalization" or "Linear" in node.op_type):
                 waiting += (x for i, x in enumerate(node.inputs) if i not in positions)
@@ -58,7 +58,9 @@ class ValueRoles:
         while waiting:
             if (value := waiting.pop()) is not None and value not in found:
                 found.add(value)
-                if (producer := value.producer()) is not None and producer.op_type in (*MOVES, "Cast"):
+                if (producer := value.producer()) is not None and (
+                    moves(producer) or producer.op_type == "Cast"
+                ):
                     waiting.append(producer.inputs[0])
         return found
 
@@ -73,23 +75,34 @@ class ValueRoles:
         dtype = dtype_of(value)
         if not self._is_stored_data(value) or dtype is None or not is_float(dtype) or dtype.itemsize < 2:
             return False
-        layers = (*PRODUCTS, "BatchNormalization", "LayerNormalization")
-        return value.name in self._initializers or any(use.node.op_type in layers for use in value.uses())
+        return value.name in self._initializers or any(map(_is_layer, value.consumers()))
 
-    def grids(self) -> dict[ir.Value, Grid]:
-        """Of each stored narrow weight."""
-        found = ((x, grid_of(x, self.fixed)) for x in self._stored if self._is_stored_data(x))
-        return {x: grid for x, grid in found if grid is not None}
+    def quantized_weights(self) -> dict[ir.Value, QuantizedTensor]:
+        """By their stored codes."""
+        found = ((x, quantized_weight(x, self.constants)) for x in self._stored if self._is_stored_data(x))
+        return {x: tensor for x, tensor in found if tensor is not None}
 
     def is_float(self, value: ir.Value | None) -> bool:
         """Whether a value is computed from stored floats alone, and so may yet be quantized."""
         dtype = dtype_of(value)
-        return value in self.fixed and value not in self._rounded and dtype is not None and is_float(dtype)
+        if value is None or dtype is None or not (is_float(dtype) and self.constants.is_constant(value)):
+            return False
+        return all(node.op_type != "DequantizeLinear" for node in ancestors([value], lambda x: False))
 
-    def is_float_product(self, node: ir.Node) -> bool:
+    def has_float_weight(self, node: ir.Node) -> bool:
         """Whether a node multiplies an activation by a matrix or filters that are not quantized yet."""
-        if node.op_type not in PRODUCTS:
+        if weight_axes(node) is None:
             return False
         x, w = node.inputs[:2]
         sizes = sizes_of(w)
-        return x not in self.fixed and self.is_float(w) and (sizes is None or len(sizes) > 1)
+        is_float_gemm = dtype_of(x) == dtype_of(w) or dtype_of(x) is None  # QLinear nodes have a scale there
+        return (
+            is_float_gemm
+            and not self.constants.is_constant(x)
+            and self.is_float(w)
+            and (sizes is None or len(sizes) > 1)
+        )
+
+
+def _is_layer(node: ir.Node) -> bool:
+    return weight_axes(node) is not None or node.op_type in ("BatchNormalization", "LayerNormalization")

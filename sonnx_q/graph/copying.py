@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequenc
 import onnx_ir as ir
 
 from sonnx_q.errors import InvalidModelError
-from sonnx_q.graph.builder import Builder
+from sonnx_q.graph.builder import Builder, NodeBuilder
 
 CALLS = "function"
 """The key in `node.meta` under which a call of a model's own function keeps it."""
@@ -43,11 +43,12 @@ class Copier:
 
     def __init__(
         self,
-        g: Builder,
+        g: NodeBuilder,
         values: MutableMapping[ir.Value | None, ir.Value | None],
         arguments: Mapping[str, ir.Attr],
     ) -> None:
         self._g, self._values, self._arguments = g, values, arguments
+        self._replaced = set(values)
 
     def add(self, nodes: Iterable[ir.Node]) -> None:
         for node in nodes:
@@ -79,11 +80,21 @@ class Copier:
             if given is None or given.value is None:
                 continue
             is_graph = given.type == ir.AttributeType.GRAPH
-            yield ir.Attr(name, given.type, self._graph(given.value) if is_graph else given.value)
+            yield ir.Attr(name, given.type, self.graph(given.value) if is_graph else given.value)
 
-    def _graph(self, old: ir.Graph) -> ir.Graph:
+    def graph(self, old: ir.Graph) -> ir.Graph:
         inputs = [self.value(x) for x in old.inputs]
-        initializers = [self.value(x) for x in old.initializers.values() if not x.is_graph_input()]
+        initializers = [
+            self.value(x)
+            for x in old.initializers.values()
+            if not x.is_graph_input() and x not in self._replaced
+        ]
         nodes = [self.node(node) for node in old]
         outputs = [self._values.get(y) or y for y in old.outputs]
+        for i, (y, result) in enumerate(zip(old.outputs, outputs, strict=True)):
+            if result not in inputs + initializers and result.producer() not in nodes:  # an outer graph's
+                nodes.append(
+                    ir.Node("", "Identity", [result], outputs=[ir.Value(name=self._g.name(), type=y.type)])
+                )
+                outputs[i] = nodes[-1].outputs[0]
         return ir.Graph(inputs, outputs, nodes=nodes, initializers=initializers, name=old.name)

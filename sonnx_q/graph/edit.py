@@ -1,7 +1,7 @@
 """Edits that the tools which turn one model into another have in common."""
 
-import itertools
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -25,26 +25,28 @@ def graphs_of(graph: ir.Graph) -> Iterator[ir.Graph]:
             yield from graphs_of(subgraph)
 
 
+class Namespace:
+    """Hands out each name once: as it is wanted, or with a number behind it."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        self._numbers: Counter[str] = Counter()
+
+    def __call__(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._numbers[wanted] += 1
+            name = f"{wanted}_{self._numbers[wanted]}"
+        self._taken.add(name)
+        return name
+
+
 class Names:
-    """Hands out names that are free in a graph and in all of its subgraphs."""
+    """Names that are free in a graph and in all of its subgraphs."""
 
     def __init__(self, graph: ir.Graph) -> None:
-        self._values = {str(value.name) for each in graphs_of(graph) for value in values_of(each)}
-        self._nodes = {str(node.name) for node in nodes_of(graph)}
-
-    def value(self, wanted: str) -> str:
-        return claim(wanted, self._values)
-
-    def node(self, wanted: str) -> str:
-        return claim(wanted, self._nodes)
-
-
-def claim(wanted: str, taken: set[str]) -> str:
-    """`wanted`, with a number behind it if it is taken. It is taken from then on."""
-    numbered = (f"{wanted}_{i}" for i in itertools.count(1))
-    name = next(name for name in itertools.chain([wanted], numbered) if name not in taken)
-    taken.add(name)
-    return name
+        self.value = Namespace(str(value.name) for each in graphs_of(graph) for value in values_of(each))
+        self.node = Namespace(str(node.name) for node in nodes_of(graph))
 
 
 def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:

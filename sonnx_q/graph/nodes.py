@@ -98,6 +98,12 @@ def nodes_of(graph: ir.Graph) -> list[ir.Node]:
     return nodes
 
 
+def all_nodes(model: ir.Model) -> list[ir.Node]:
+    """Those of the model's functions too."""
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    return [node for graph in graphs for node in nodes_of(graph)]
+
+
 def captured_by(graph: ir.Graph) -> list[ir.Value]:
     """The values of enclosing graphs that a subgraph reads, at any depth."""
     own = {*graph.inputs, *graph.initializers.values(), *(y for node in graph for y in node.outputs)}

@@ -4,6 +4,7 @@ import graphlib
 import itertools
 import logging
 from collections.abc import Sequence
+from functools import cache
 
 import onnx
 import onnx_ir as ir
@@ -17,6 +18,7 @@ log = logging.getLogger("sonnx_q.repair")
 _ALIAS = "ai.onnx"
 
 
+@cache
 def newest_opset(domain: str) -> int:
     return {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}.get(
         domain, 1

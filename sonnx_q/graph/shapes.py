@@ -62,3 +62,10 @@ def surely_covers(x: ir.Value, operand: ir.Value) -> bool:
     if own is None or other is None or len(other) > len(own):
         return False
     return all(b in (1, a) for a, b in zip(own[::-1], other[::-1], strict=False))
+
+
+def fixed_shape(value: ir.Value | None) -> tuple[int, ...] | None:
+    """The shape, if every size is known and above zero."""
+    sizes = sizes_of(value)
+    known = tuple(n for n in sizes or () if isinstance(n, int) and n > 0)
+    return known if known == sizes else None

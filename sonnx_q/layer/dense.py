@@ -8,7 +8,8 @@ from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError
 from sonnx_q.functional import network, shapes
 from sonnx_q.layer.base import Layer, parameter
-from sonnx_q.layer.quantizer import MATMUL, QuantizableLayer, gemm_axes
+from sonnx_q.layer.quantizer import QuantizableLayer
+from sonnx_q.ops.traits import matrix_axes
 
 
 class Linear(QuantizableLayer):
@@ -29,7 +30,7 @@ class Linear(QuantizableLayer):
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.W.shape[0]:
             raise InputError(f"{self.name or 'Linear'} takes {self.W.shape[0]} features; got shape {x.shape}")
-        x, w, b = self.operands(x, MATMUL)
+        x, w, b = self.operands(x, matrix_axes({}))
         return x @ w if b is None else x @ w + b
 
 
@@ -57,7 +58,7 @@ class Gemm(QuantizableLayer):
         self.b = parameter(x, *(self.bias_shape or (1, self.nb_kernels))) if self.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        operands = self.operands(x, gemm_axes(self.transA, self.transB))
+        operands = self.operands(x, matrix_axes({"transA": self.transA, "transB": self.transB}))
         return network.gemm(*operands, self.alpha, self.beta, self.transA, self.transB)
 
 

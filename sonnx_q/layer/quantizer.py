@@ -1,40 +1,24 @@
 """Fake quantization: round a product's operands as the exported file will, and train straight through."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from sonnx_q.eager.tape import Mode
 from sonnx_q.eager.tensor import Tensor, as_tensor, call
 from sonnx_q.errors import InputError
-from sonnx_q.formats.dtypes import E4M3, E8M0, FLOAT32, INT4, is_float, limits, onnx_type
+from sonnx_q.formats.dtypes import FLOAT32, Array, is_float, limits
 from sonnx_q.formats.table import number_format
-from sonnx_q.functional import elementwise, shapes
+from sonnx_q.graph.dynamic_blocks import block_absmax, block_codes, block_scales
 from sonnx_q.layer.base import Layer
 from sonnx_q.ops.contrib.fake_quantize import DOMAIN
+from sonnx_q.ops.traits import WeightAxes
 
 _WEIGHT_OF_A_BATCH = 0.05
-_SMALLEST_E4M3 = 2.0**-9
-_SMALLEST_NORMAL = np.finfo(np.float32).tiny
 
-
+V = TypeVar("V")
 Operands: TypeAlias = tuple[Tensor, Tensor, Tensor | None]
-
-
-class Axes(NamedTuple):
-    """How a product lays out its activation and its weight."""
-
-    summed_in_x: int
-    summed_in_w: int
-    outputs_in_w: int
-
-
-MATMUL, CONV, CONV_TRANSPOSE = Axes(-1, -2, -1), Axes(1, 1, 0), Axes(1, 0, 1)
-
-
-def gemm_axes(transA: int, transB: int) -> Axes:
-    return Axes(int(not transA), int(bool(transB)), int(not transB))
 
 
 class Quantizer(Layer):
@@ -55,26 +39,48 @@ class Quantizer(Layer):
             if not self.has_blocks:
                 self.zero_point = Tensor(dtype=self.row.element, requires_grad=False)
 
-    def forward(self, x: Tensor, w: Tensor, b: Tensor | None, axes: Axes) -> Operands:
-        layout = {"input_axis": axes.summed_in_w % w.ndim(), "output_axis": axes.outputs_in_w % w.ndim()}
-        narrow = call("FakeQuantize", w, domain=DOMAIN, format=self.weights, **layout)
+    def forward(self, x: Tensor, w: Tensor, b: Tensor | None, axes: WeightAxes) -> Operands:
+        rounded = self.rounded_weight(w, axes)
         if self.row is None:
-            return x, narrow, b
+            return x, rounded, b
+        if self.is_observing:
+            self.observe(x.data)
         wide = as_tensor(x, FLOAT32)
-        if Mode.training or not (Mode.tracing or self.range.data.any()):
-            self._observe(wide)
-        if self.has_blocks:
-            rounded = self._rounded_in_blocks(wide, axes.summed_in_x % x.ndim())
-        else:
-            codes = call("QuantizeLinear", wide, self.scale, self.zero_point)
-            rounded = call("DequantizeLinear", codes, self.scale, self.zero_point)
-        if b is not None and self.weights == self.row.name == "int8":
-            b = call("FakeQuantizeBias", b, w, self.scale, domain=DOMAIN, output_axis=layout["output_axis"])
-        return as_tensor(rounded, x.data.dtype), narrow, b
+        axis = axes.k_in_x % x.ndim()
+        parameters = self.scale, None if self.has_blocks else self.zero_point
+        y = self.rounded_input(_on_tape, wide, *parameters, axis, x.shape[axis], x.ndim())
+        return as_tensor(y, x.data.dtype), rounded, b if b is None else self.rounded_bias(b, w, axes)
 
-    def _observe(self, x: Tensor) -> None:
+    def rounded_weight(self, w: Tensor, axes: WeightAxes) -> Tensor:
+        layout = {"input_axis": axes.k_in_w % w.ndim(), "output_axis": axes.outputs_in_w % w.ndim()}
+        return call("FakeQuantize", w, domain=DOMAIN, format=self.weights, **layout)
+
+    def rounded_bias(self, b: Tensor, w: Tensor, axes: WeightAxes) -> Tensor:
+        if self.row is None or self.weights != self.row.name or not self.row.has_integer_kernels:
+            return b
+        return call(
+            "FakeQuantizeBias", b, w, self.scale, domain=DOMAIN, output_axis=axes.outputs_in_w % w.ndim()
+        )
+
+    def rounded_input(
+        self, g: Callable[..., V], x: V, scale: V, zero_point: V | None, axis: int, k: int, rank: int | None
+    ) -> V:
+        """Of a float32 `x` that has K entries along `axis`. `g` applies operators, or makes nodes."""
         assert self.row is not None
-        seen = np.array([x.data.min(initial=0), x.data.max(initial=0)])
+        if not self.has_blocks:
+            return g("DequantizeLinear", g("QuantizeLinear", x, scale, zero_point), scale, zero_point)
+        size = self.row.block_size
+        _, scales = block_scales(g, self.row, block_absmax(g, x, axis, size, k, rank), scale)
+        codes = block_codes(g, self.row, x, scales, axis, size)
+        return g("DequantizeLinear", codes, scales, axis=axis, block_size=size)
+
+    @property
+    def is_observing(self) -> bool:
+        return self.row is not None and (Mode.training or not (Mode.tracing or self.range.data.any()))
+
+    def observe(self, x: Array) -> None:
+        assert self.row is not None
+        seen = np.array([x.min(initial=0), x.max(initial=0)], FLOAT32)
         if not np.isfinite(seen).all():
             raise InputError(f"the values that reach {self.name or 'a quantizer'} are NaN or infinite")
         if self.range.data.any():
@@ -82,40 +88,18 @@ class Quantizer(Layer):
         self.range.copy_from(seen)
         if not seen.any():
             return
-        if self.row.element == INT4:  # sixteen steps are too few to spend half on a sign that may never occur
-            lowest, highest = limits(INT4)
+        if self.row.uses_lowest_code:  # its steps are too few to spend half on a sign that may never occur
+            lowest, highest = limits(self.row.element)
             self.scale.set_value((seen[1] - seen[0]) / (highest - lowest))
             self.zero_point.set_value(int(np.rint(lowest - seen[0] / self.scale.data)))
         else:
             own, over_blocks = self.row.scales_for(np.abs(seen).max(keepdims=True), self.row.top)
             self.scale.copy_from(own.astype(FLOAT32) if over_blocks is None else over_blocks)
 
-    def _rounded_in_blocks(self, x: Tensor, axis: int) -> Tensor:
-        """Block scales are computed anew in each run, by the rules of the format's row."""
-        assert self.row is not None
-        size, top = self.row.block_size, self.row.top
-        absmax = _block_absmax(x.detach(), axis, size)
-        if self.row.scales_for(np.ones(1, FLOAT32), top)[0].dtype == E8M0:
-            power = call("Cast", elementwise.max(absmax / top, _SMALLEST_NORMAL), to=int(onnx_type(E8M0)))
-            scales = power.as_type(FLOAT32)
-        else:
-            least = elementwise.max(absmax / top, self.scale * _SMALLEST_E4M3)
-            narrow = call("QuantizeLinear", least, self.scale, np.zeros((), E4M3))
-            scales = call("DequantizeLinear", narrow, self.scale)
-        element = int(onnx_type(self.row.element))
-        codes = call("QuantizeLinear", x, scales, axis=axis, block_size=size, output_dtype=element)
-        return call("DequantizeLinear", codes, scales, axis=axis, block_size=size)
 
-
-def _block_absmax(x: Tensor, axis: int, size: int) -> Tensor:
-    """The largest magnitude of each block along an axis. The other axes may be dynamic."""
-    others = [a for a in range(x.ndim()) if a != axis]
-    is_last, length = axis == len(others), x.shape[axis]
-    rows = abs(x) if is_last else abs(x).transpose([*others, axis])
-    if length % size:
-        rows = call("Pad", rows, [0, -length % size], None, [-1])
-    absmax = shapes.reduce_max(rows.reshape([0] * len(others) + [-(-length // size), size]), -1, keepdims=0)
-    return absmax if is_last else absmax.transpose(np.argsort([*others, axis]).tolist())
+def _on_tape(op_type: str, x: Tensor, *others: Any, **attributes: Any) -> Tensor:
+    """Scales get no gradient, so the tape need not keep what they are computed from."""
+    return call(op_type, x.detach() if op_type == "Abs" else x, *others, **attributes)
 
 
 class QuantizableLayer(Layer):
@@ -125,7 +109,7 @@ class QuantizableLayer(Layer):
     b: Tensor | None
     quantizer: Quantizer | None = None
 
-    def operands(self, x: Tensor, axes: Axes) -> Operands:
+    def operands(self, x: Tensor, axes: WeightAxes) -> Operands:
         """`x`, `W` and `b`, rounded if `fake_quantize` has asked for that."""
         return (x, self.W, self.b) if self.quantizer is None else self.quantizer(x, self.W, self.b, axes)
 

@@ -11,7 +11,8 @@ from sonnx_q.errors import InputError
 from sonnx_q.functional import elementwise, shapes
 from sonnx_q.functional.network import pool
 from sonnx_q.layer.base import Layer, parameter
-from sonnx_q.layer.quantizer import CONV, CONV_TRANSPOSE, QuantizableLayer
+from sonnx_q.layer.quantizer import QuantizableLayer
+from sonnx_q.ops.traits import filter_axes, transposed_filter_axes
 
 Sizes: TypeAlias = int | Sequence[int]
 
@@ -104,7 +105,7 @@ class Conv2d(QuantizableLayer):
         return self.nb_kernels, self.in_channels // self.group
 
     def _convolve(self, x: Tensor) -> Tensor:
-        return call("Conv", *alike(*self.operands(x, CONV)), **self._window)
+        return call("Conv", *alike(*self.operands(x, filter_axes(self._window))), **self._window)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self._convolve(x)
@@ -122,7 +123,9 @@ class ConvTranspose2d(Conv2d):
         return self.in_channels, self.nb_kernels // self.group
 
     def _convolve(self, x: Tensor) -> Tensor:
-        return call("ConvTranspose", *alike(*self.operands(x, CONV_TRANSPOSE)), **self._window)
+        return call(
+            "ConvTranspose", *alike(*self.operands(x, transposed_filter_axes(self._window))), **self._window
+        )
 
 
 class _Depthwise(Conv2d):

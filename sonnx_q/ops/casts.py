@@ -18,9 +18,10 @@ from sonnx_q.formats.dtypes import (
 )
 from sonnx_q.ops.arguments import check_choice
 from sonnx_q.ops.registry import Gradients, operator
+from sonnx_q.ops.traits import Moves
 
 
-@operator("Identity")
+@operator("Identity", moves=Moves.REARRANGES)
 def identity(x: Any) -> Any:
     return x
 

@@ -8,6 +8,7 @@ from sonnx_q.ops.arguments import check_one_type, check_shape
 from sonnx_q.ops.channels import channel_sums, per_channel
 from sonnx_q.ops.correlation import correlate, filter_gradient, spread_back
 from sonnx_q.ops.registry import Gradients, operator
+from sonnx_q.ops.traits import filter_axes, transposed_filter_axes
 from sonnx_q.ops.windows import Sizes, windows_behind, windows_over
 
 
@@ -25,7 +26,7 @@ def _check_filters(x: Array, w: Array, group: int, kernel_shape: Sizes | None, *
         raise InputError(f"kernel_shape is {list(kernel_shape)}, but the filters have shape {w.shape}")
 
 
-@operator("Conv", widen=True)
+@operator("Conv", widen=True, weight_axes=filter_axes)
 def conv(
     x: Array,
     w: Array,
@@ -67,7 +68,7 @@ def conv_gradients(
     ]
 
 
-@operator("ConvTranspose", widen=True)
+@operator("ConvTranspose", widen=True, weight_axes=transposed_filter_axes)
 def conv_transpose(
     x: Array,
     w: Array,

@@ -20,6 +20,7 @@ from sonnx_q.ops.arguments import (
 )
 from sonnx_q.ops.registry import Gradients, expansion, operator
 from sonnx_q.ops.slicing import sum_by_index
+from sonnx_q.ops.traits import Moves
 
 _COMBINE: dict[str, np.ufunc] = {
     "add": np.add,
@@ -30,7 +31,7 @@ _COMBINE: dict[str, np.ufunc] = {
 }
 
 
-@operator("Gather")
+@operator("Gather", moves=Moves.SELECTS)
 def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     axis = axis_of(axis, x.ndim)
     check_indices(indices, x.shape[axis])

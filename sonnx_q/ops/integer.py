@@ -15,6 +15,7 @@ from sonnx_q.ops.convolution import conv, conv_gradients
 from sonnx_q.ops.matmul import matmul, matmul_gradients
 from sonnx_q.ops.quantize import is_unclipped
 from sonnx_q.ops.registry import Gradients, operator
+from sonnx_q.ops.traits import filter_axes, matrix_axes
 from sonnx_q.ops.windows import Sizes
 
 _EXACT = np.float64  # BLAS multiplies it quickly, and it holds every such sum
@@ -69,7 +70,7 @@ def _factors(
     return left, right
 
 
-@operator("MatMulInteger")
+@operator("MatMulInteger", weight_axes=matrix_axes)
 def matmul_integer(
     a: Array, b: Array, a_zero_point: Array | None = None, b_zero_point: Array | None = None
 ) -> Array:
@@ -98,7 +99,7 @@ def _matmul_multiplier(a: Array, a_scale: Array, b: Array, b_scale: Array, y_sca
     return multiplier
 
 
-@operator("QLinearMatMul")
+@operator("QLinearMatMul", weight_axes=matrix_axes)
 def qlinear_matmul(
     a: Array,
     a_scale: Array,
@@ -131,7 +132,7 @@ def _data_and_filters(
     return data, _centred(w, None if w_zero_point is None else spread(w_zero_point, w.shape, 0, 0), dtype)
 
 
-@operator("ConvInteger")
+@operator("ConvInteger", weight_axes=filter_axes)
 def conv_integer(
     x: Array,
     w: Array,
@@ -169,7 +170,7 @@ def _conv_multiplier(x_scale: Array, w_scale: Array, y_scale: Array, shape: Size
     return single("x_scale", x_scale) * spread(w_scale, shape, 1, 0) / single("y_scale", y_scale)
 
 
-@operator("QLinearConv")
+@operator("QLinearConv", weight_axes=filter_axes)
 def qlinear_conv(
     x: Array,
     x_scale: Array,

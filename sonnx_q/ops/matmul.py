@@ -11,6 +11,7 @@ from sonnx_q.ops.arguments import check_broadcasts, check_one_type, check_rank
 from sonnx_q.ops.elementwise import unbroadcast
 from sonnx_q.ops.kernels import products as kernels
 from sonnx_q.ops.registry import Gradients, operator
+from sonnx_q.ops.traits import matrix_axes
 
 _product = dispatches_to(kernels.product)(np.matmul)
 
@@ -25,7 +26,7 @@ def as_rows(x: Array) -> Array:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-@operator("MatMul", widen=True)
+@operator("MatMul", widen=True, weight_axes=matrix_axes)
 def matmul(a: Array, b: Array) -> Array:
     check_one_type(a, b)
     if not (a.ndim and b.ndim and a.shape[-1] == b.shape[max(b.ndim - 2, 0)]):
@@ -64,7 +65,7 @@ def _scaled(x: Array, factor: float) -> Array:
     return x * (np.array(int(factor)).astype(x.dtype) if whole else factor)
 
 
-@operator("Gemm", widen=True)
+@operator("Gemm", widen=True, weight_axes=matrix_axes)
 def gemm(
     a: Array,
     b: Array,

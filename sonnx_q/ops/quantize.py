@@ -28,7 +28,7 @@ def check_zero_point_shape(zero_point: Array, scale: Array) -> None:
         raise InputError(f"the zero point has shape {zero_point.shape}, but the scale has {scale.shape}")
 
 
-@operator("QuantizeLinear")
+@operator("QuantizeLinear", makes_codes=True)
 def quantize_linear(
     x: Array,
     scale: Array,
@@ -110,7 +110,7 @@ def _(
     return [lambda: dy * spread(scale.astype(FLOAT32, copy=False), dy.shape, axis, block_size), None, None]
 
 
-@operator("DynamicQuantizeLinear")
+@operator("DynamicQuantizeLinear", makes_codes=True)
 def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
     """An input of zeros has no range, and gets a scale of 1."""
     low, high = x.min(initial=0), x.max(initial=0)

@@ -11,12 +11,14 @@ import onnx_ir as ir
 from sonnx_q.errors import InputError, InvalidModelError, SonnxError, UnsupportedError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, DType, is_float
 from sonnx_q.graph.nodes import attributes_of
+from sonnx_q.ops.traits import Moves, WeightAxes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Gradient: TypeAlias = Array | dict[int, Array] | Callable[[], Array] | None
 """For one input: its gradient (by position, for a sequence), a function that gives it, or None."""
 Gradients: TypeAlias = Sequence[Gradient]
 TypeRule: TypeAlias = Callable[..., Sequence[DType | None]]
+AxesRule: TypeAlias = Callable[[Mapping[str, Any]], WeightAxes]
 
 OUTPUT_COUNT = "output_count"
 OPERATORS: dict[tuple[str, str], "Operator"] = {}
@@ -76,12 +78,16 @@ class Operator:
         expands: bool,
         widen: bool,
         random: bool,
+        moves: Moves | None = None,
+        weight_axes: AxesRule | None = None,
+        makes_codes: bool = False,
     ) -> None:
         if (domain, name) in OPERATORS:
             raise ValueError(f"{domain}::{name} is defined twice")
         OPERATORS[domain, name] = self
         self.domain, self.name, self.form = domain, name, Form(function)
         self.expands, self.widen, self.random = expands, widen, random
+        self.moves, self.weight_axes, self.makes_codes = moves, weight_axes, makes_codes
         self.gradient_rule: Callable[..., Gradients] | None = None
         self.type_rule: TypeRule | None = None
         self.shape_rule: Callable[[ir.Node], None] | None = None
@@ -166,16 +172,34 @@ def _summary(x: Any) -> str:
 
 
 def operator(
-    name: str, *, domain: str = "", widen: bool = False, random: bool = False
+    name: str,
+    *,
+    domain: str = "",
+    widen: bool = False,
+    random: bool = False,
+    moves: Moves | None = None,
+    weight_axes: AxesRule | None = None,
+    makes_codes: bool = False,
 ) -> Callable[[Callable[..., Any]], Operator]:
     """Define an operator on arrays. It returns one value, or a tuple of them.
 
     A sequence is a list of arrays, and an absent input or empty optional is None. A definition never writes
     to an input, but may return one or a view of one. The keyword `output_count` receives the node's.
     `widen` computes float16 and bfloat16 in float32, and rounds the results to the first float input's type.
-    `random` keeps the operator from being folded.
+    `random` keeps the operator from being folded. `moves` and `weight_axes` are explained in `traits`.
+    `makes_codes` says that an integer result stands for floats, and so passes a gradient on.
     """
-    return lambda function: Operator(domain, name, function, expands=False, widen=widen, random=random)
+    return lambda function: Operator(
+        domain,
+        name,
+        function,
+        expands=False,
+        widen=widen,
+        random=random,
+        moves=moves,
+        weight_axes=weight_axes,
+        makes_codes=makes_codes,
+    )
 
 
 def expansion(name: str, *, domain: str = "") -> Callable[[Callable[..., Any]], Operator]:
@@ -197,3 +221,20 @@ def attributes(node: ir.Node) -> dict[str, Any]:
     if "attributes" not in node.meta:
         node.meta["attributes"] = find(node.op_type, node.domain).form.defaults | attributes_of(node)
     return node.meta["attributes"]
+
+
+def moves(node: ir.Node) -> Moves | None:
+    """How a node moves the elements of its first input, if that is all it does."""
+    op = OPERATORS.get((node.domain, node.op_type))
+    return None if op is None else op.moves
+
+
+def rearranges_or_casts(node: ir.Node) -> bool:
+    """Whether a node may stand between a stored weight and its reader."""
+    return moves(node) is Moves.REARRANGES or (node.domain, node.op_type) == ("", "Cast")
+
+
+def weight_axes(node: ir.Node) -> WeightAxes | None:
+    """Of a GEMM or convolution, in floats or in integers."""
+    op = OPERATORS.get((node.domain, node.op_type))
+    return None if op is None or op.weight_axes is None else op.weight_axes(attributes_of(node))

@@ -11,6 +11,7 @@ from sonnx_q.ops.arguments import axes_of, check_choice, integers, sizes_in
 from sonnx_q.ops.composing import attributes_became_inputs
 from sonnx_q.ops.elementwise import unbroadcast
 from sonnx_q.ops.registry import Gradients, operator
+from sonnx_q.ops.traits import Moves
 
 
 @operator("Shape")
@@ -23,7 +24,7 @@ def size_of(x: Array) -> Array:
     return np.array(x.size, np.int64)
 
 
-@operator("Reshape")
+@operator("Reshape", moves=Moves.REARRANGES)
 def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
     sizes = integers("shape", shape)
     if min(sizes, default=0) < -1 or (not allowzero and 0 in sizes[x.ndim :]):
@@ -31,19 +32,19 @@ def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
     return x.reshape([x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(sizes)])
 
 
-@operator("Flatten")
+@operator("Flatten", moves=Moves.REARRANGES)
 def flatten(x: Array, *, axis: int = 1) -> Array:
     if not -x.ndim <= axis <= x.ndim:
         raise InputError(f"axis {axis} is out of range for rank {x.ndim}")
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@operator("Squeeze")
+@operator("Squeeze", moves=Moves.REARRANGES)
 def squeeze(x: Array, axes: Array | None = None) -> Array:
     return x.squeeze(None if axes is None else tuple(set(integers("axes", axes))))
 
 
-@operator("Unsqueeze")
+@operator("Unsqueeze", moves=Moves.REARRANGES)
 def unsqueeze(x: Array, axes: Array) -> Array:
     return np.expand_dims(x, integers("axes", axes))
 
@@ -60,7 +61,7 @@ def _(dy: Array, y: Array, x: Array, sizes: Array | None = None, **attributes: A
     return [dy.reshape(x.shape), None]
 
 
-@operator("Transpose")
+@operator("Transpose", moves=Moves.REARRANGES)
 def transpose(x: Array, *, perm: tuple[int, ...] | None = None) -> Array:
     if perm is not None and sorted(perm) != list(range(x.ndim)):
         raise InputError(f"perm {perm} is not an order of the {x.ndim} axes")
@@ -78,7 +79,7 @@ def _(dy: Array, y: Array, x: Array, *, perm: tuple[int, ...] | None) -> Gradien
     return [dy.transpose(None if perm is None else np.argsort(axes_of(perm, x.ndim)).tolist())]
 
 
-@operator("Expand")
+@operator("Expand", moves=Moves.SELECTS)
 def expand(x: Array, shape: Array) -> Array:
     return np.broadcast_to(x, np.broadcast_shapes(x.shape, sizes_in("shape", shape)))
 

@@ -21,6 +21,7 @@ from sonnx_q.ops.arguments import (
 from sonnx_q.ops.arithmetic import number_like
 from sonnx_q.ops.composing import attributes_became_inputs
 from sonnx_q.ops.registry import Gradients, operator
+from sonnx_q.ops.traits import Moves
 
 
 @operator("Concat")
@@ -108,7 +109,7 @@ def _region(
     return (*region, ...)
 
 
-@operator("Slice")
+@operator("Slice", moves=Moves.SELECTS)
 def slice_of(
     x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None
 ) -> Array:

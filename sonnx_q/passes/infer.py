@@ -6,7 +6,7 @@ tensors are followed entry by entry, so that a shape which the graph computes st
 
 import itertools
 from collections.abc import Container
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,11 @@ import onnx_ir as ir
 from sonnx_q.errors import InvalidModelError, SonnxError
 from sonnx_q.formats.dtypes import onnx_type
 from sonnx_q.graph.nodes import attributes_of, constant_of, dtype_of, subgraphs_of
+from sonnx_q.graph.repair import newest_opset
+from sonnx_q.graph.schemas import schema_of
 from sonnx_q.graph.shapes import MOST_FOLLOWED, Size, entries_of, new_symbol, sizes_of
 from sonnx_q.ops.registry import Operator
 
-_MOVES_ENTRIES = {"Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
 _EVERY_AXIS = range(64)
 
 
@@ -38,7 +39,9 @@ def infer(node: ir.Node, op: Operator) -> None:
             output.type = None if dtype is None else ir.TensorType(onnx_type(dtype))
     elif bodies := list(subgraphs_of(node)):
         _infer_from_bodies(node, bodies)
-    elif _schema(node.domain, node.op_type) and all(x is None or x.type is not None for x in node.inputs):
+    elif schema_of(node.op_type, newest_opset(node.domain), node.domain) and all(
+        x is None or x.type is not None for x in node.inputs
+    ):
         _infer_from_schema(node)
         if not node.domain:
             _follow_entries(node, op)
@@ -63,11 +66,6 @@ def _infer_from_bodies(node: ir.Node, bodies: list[ir.Graph]) -> None:
         results = list(bodies[0].outputs)[node.op_type == "Loop" :]
         for output, result in zip(node.outputs, results, strict=False):
             output.type = result.type
-
-
-@cache
-def _schema(domain: str, op_type: str) -> onnx.defs.OpSchema | None:
-    return onnx.defs.get_schema(op_type, domain) if onnx.defs.has(op_type, domain) else None
 
 
 def _infer_from_schema(node: ir.Node) -> None:
@@ -158,7 +156,7 @@ def _follow_entries(node: ir.Node, op: Operator) -> None:
         node.outputs[0].meta["entries"] = np.array(
             sizes[attributes.get("start") : attributes.get("end")], object
         )
-    elif node.op_type in _MOVES_ENTRIES and entries_of(node.outputs[0]) is not None:
+    elif (op.moves or node.op_type == "Concat") and entries_of(node.outputs[0]) is not None:
         moved = len(node.inputs) if node.op_type == "Concat" else 1
         operands = [*map(entries_of, node.inputs[:moved]), *map(constant_of, node.inputs[moved:])]
         if all(known is not None or x is None for known, x in zip(operands, node.inputs, strict=True)):

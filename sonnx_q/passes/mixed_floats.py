@@ -1,12 +1,12 @@
-"""ModelOpt narrows some operands of a node and not others. Such a node computes in float32 here."""
+"""ModelOpt casts some operands of a node to a half type, and not others. Here they get one type."""
 
-from functools import cache
+from collections.abc import Callable
 
-import onnx
 import onnx_ir as ir
 
 from sonnx_q.graph.nodes import describe
-from sonnx_q.graph.repair import log
+from sonnx_q.graph.repair import log, newest_opset
+from sonnx_q.graph.schemas import parameter_at, schema_of
 
 _FLOAT = ir.DataType.FLOAT
 _MIXED = {_FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
@@ -19,35 +19,34 @@ def may_mix_floats(model: ir.Model) -> bool:
     return "trt" in model.opset_imports or any(w is not None and w.dtype in _FOUR_BITS for w in weights)
 
 
-@cache
-def _type_parameters(op_type: str) -> list[str]:
-    inputs = onnx.defs.get_schema(op_type).inputs if onnx.defs.has(op_type) else []
-    return [x.type_str for x in inputs if x.is_homogeneous]
-
-
 def _cast(value: ir.Value, dtype: ir.DataType, name: str) -> ir.Node:
     result = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
     return ir.Node("", "Cast", [value], [ir.AttrInt64("to", int(dtype))], outputs=[result], name=name)
 
 
-def widen_operands(node: ir.Node) -> None:
-    """Cast to float32 the operands that must share a type and do not."""
-    dtypes = [None if x is None else x.dtype for x in node.inputs]
-    if (
-        node.domain
-        or len(_MIXED.intersection(dtypes)) < 2
-        or not (declared := _type_parameters(node.op_type))
-    ):
+def match_operands(node: ir.Node, free_name: Callable[[str], str], *, to_half: bool) -> None:
+    """Cast the operands that must share a type and do not.
+
+    To run a node that type is float32, which loses nothing. A file for a GPU engine wants `to_half`.
+    """
+    floats = {i: x for i, x in enumerate(node.inputs) if x is not None and x.dtype in _MIXED}
+    if len({x.dtype for x in floats.values()}) < 2 or node.domain:
         return
-    assert node.graph is not None
-    parameters = [declared[min(i, len(declared) - 1)] for i in range(len(dtypes))]
-    for i, x in enumerate(node.inputs):
-        peers = {dtype for dtype, p in zip(dtypes, parameters, strict=True) if p == parameters[i] and dtype}
-        if x is not None and len(peers) > 1 and peers <= _MIXED and dtypes[i] != _FLOAT:
+    if (schema := schema_of(node.op_type, newest_opset(""))) is None or not schema.inputs:
+        return
+    kinds = {i: p.type_str for i in floats if (p := parameter_at(schema.inputs, i)).is_homogeneous}
+    for i, kind in kinds.items():
+        x, peers = floats[i], {floats[j].dtype for j in kinds if kinds[j] == kind}
+        wanted = peers - {_FLOAT} if to_half else {_FLOAT}
+        if len(peers) < 2 or len(wanted) > 1 or (dtype := wanted.pop()) in (x.dtype, None):
+            continue
+        if not to_half:
             log.warning("%s mixes float types; widened %r to float32", describe(node), x.name)
-            cast = _cast(x, _FLOAT, f"{node.name}~widened{i}")
-            node.graph.insert_before(node, cast)
-            node.replace_input_with(i, cast.outputs[0])
+        assert node.graph is not None
+        assert dtype is not None
+        cast = _cast(x, dtype, free_name(f"{x.name}_f16" if to_half else f"{node.name}~widened{i}"))
+        node.graph.insert_before(node, cast)
+        node.replace_input_with(i, cast.outputs[0])
 
 
 def cast_outputs(graph: ir.Graph, declared: list[ir.DataType | None]) -> None:

@@ -42,7 +42,7 @@ def _normalize_graph(graph: ir.Graph, mixes: bool = False) -> None:
     for node in list(graph):
         with error_context(node, InvalidModelError):
             if mixes:
-                mixed_floats.widen_operands(node)
+                mixed_floats.match_operands(node, str, to_half=False)
             normalize_node(node)
 
 

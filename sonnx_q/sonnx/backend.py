@@ -11,6 +11,7 @@ from sonnx_q.eager.device import CPU
 from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import onnx_type
+from sonnx_q.graph.repair import newest_opset
 from sonnx_q.graph.source import ModelOrPath
 from sonnx_q.sonnx import bridge
 from sonnx_q.sonnx.rep import Outputs, Rep
@@ -65,9 +66,8 @@ def run_node(
         raise InputError(f"input {missing[0]!r} of {node.op_type} is missing")
     declared = [helper.make_value_info(name, _type_of(inputs[name])) for name in dict.fromkeys(names)]
     results = [onnx.ValueInfoProto(name=name) for name in node.output if name]
-    newest = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
     domain = "" if node.domain == "ai.onnx" else node.domain
-    opsets = {"": newest[""], domain: opset_version or newest.get(domain, 1)}
+    opsets = {"": newest_opset(""), domain: opset_version or newest_opset(domain)}
     model = helper.make_model(
         helper.make_graph([node], node.op_type, declared, results),
         opset_imports=[helper.make_opsetid(*opset) for opset in opsets.items()],

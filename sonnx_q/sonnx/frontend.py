@@ -101,7 +101,7 @@ def _written_alone(tape_node: TapeNode) -> Writer:
         if isinstance(x, Output):
             writer.values[x] = writer.claim(ir.Value(), x.node.output_name(x.position), Claim.INTERFACE)
         elif x is not None and position and not (x.requires_grad or x.stores_grad):
-            writer.values[x] = writer.constant(x.data, role)
+            writer.values[x] = writer.leaf(x.data, role)
         elif x is not None:
             writer.values[x] = writer.claim(ir.Value(), x.name or role, Claim.MADE_UP)
     writer.write(tape_node, tape_node.name)

@@ -62,7 +62,7 @@ class SONNXModel(Model):
 
     def _quantization_sites(self) -> list[tuple[list[str | None], Callable[[str, str | None], None]]]:
         imported = self.sg_ir._imported
-        nodes = filter(imported.roles.is_float_product, imported.graph)
+        nodes = filter(imported.roles.has_float_weight, imported.graph)
         return [([node.name, *_weight_names(node)], partial(self._quantize, node)) for node in nodes]
 
     def _quantize(self, node: ir.Node, weights: str, activations: str | None) -> None:

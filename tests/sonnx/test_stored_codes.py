@@ -207,4 +207,7 @@ def test_a_scale_that_a_subgraph_reads_and_a_finite_mask_are_no_weights():
         "mask": np.float32([0, -3e38]),
         "bias": normal(2),
     }
-    assert sonnx.SONNXModel(graph(text, {"flag": np.array(True)}, weights)).get_params().keys() == {"bias"}
+    assert sonnx.SONNXModel(graph(text, {"flag": np.array(True)}, weights)).get_params().keys() == {
+        "q",
+        "bias",
+    }

@@ -10,7 +10,6 @@ import onnx_ir as ir
 from sonnx_q.compiler.rules.matrices import (
     as_signed,
     block_for,
-    fixed_shape,
     narrow_matrix,
     quantized_constant,
 )
@@ -21,8 +20,9 @@ from sonnx_q.compiler.step import Operand, Settings
 from sonnx_q.compiler.view import View
 from sonnx_q.formats.dtypes import FLOAT32, Array
 from sonnx_q.graph.nodes import dtype_of, operands
+from sonnx_q.graph.shapes import fixed_shape
 from sonnx_q.ops.kernels.windows import depthwise_segments, is_depthwise, segments
-from sonnx_q.ops.registry import attributes
+from sonnx_q.ops.registry import attributes, weight_axes
 
 FLOAT_PRODUCTS = ("MatMul", "Gemm", "Conv")
 INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
@@ -134,14 +134,16 @@ def _try_integers(view: View, node: ir.Node, core: Core, w: ir.Value) -> str:
     if activations is None:
         return "the input is not 8-bit integers with one constant float32 scale"
     shape, (numbers, spans) = fixed_shape(w) or (), weights.numbers
-    axis = 0 if node.op_type == "Conv" or attributes(node).get("transB") else 1
+    axes = weight_axes(node)
+    assert axes is not None
+    axis = axes.outputs_in_w
     rows = np.moveaxis(numbers, axis, 0).reshape(numbers.shape[axis], -1)
     if (rows != rows[:, :1]).any():
         return "the weights' scales vary within an output channel"
     if math.prod(shape) // core.columns > _DEEPEST_INTEGER_SUM:
         return "the sums could overflow int32"
     which = rows[np.arange(core.columns) // spans[axis], 0]
-    _, scale, zero_point = operands(weights.node, 3)
+    scale, zero_point = weights.tensor.scale, weights.tensor.zero_point
     scales = weights.parameter(scale, which).astype(FLOAT32)
     if not np.isfinite(scales).all():
         return "the weights' scales are not finite"

@@ -12,7 +12,7 @@ from sonnx_q.compiler.step import Step
 from sonnx_q.compiler.view import View
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.shapes import entries_of, sizes_of
-from sonnx_q.ops.registry import attributes, find
+from sonnx_q.ops.registry import attributes, find, moves
 
 # The native steps of these names take the same inputs and attributes.
 _SAME_NAME = {
@@ -28,7 +28,6 @@ _SAME_NAME = {
     "Transpose",
     "Unsqueeze",
 }
-_KEEPS_VALUES = ("Flatten", "Gather", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def lower(view: View, node: ir.Node) -> Step | None:
@@ -82,7 +81,9 @@ def lower_requantized(view: View, node: ir.Node) -> Step | None:
     """Dequantize, move, and quantize to the same grid: the bytes can be moved instead."""
     if (outer := quantized(view, node.outputs[0])) is None:
         return None
-    mover = view.producer(outer[0], *_KEEPS_VALUES)
+    mover = view.node_of(outer[0])
+    if mover is not None and not (moves(mover) or mover.op_type == "MaxPool"):
+        mover = None
     inner = dequantized(view, outer[0] if mover is None else mover.inputs[0])
     if inner is None or inner[1] != outer[1]:
         return None

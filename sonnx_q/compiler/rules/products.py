@@ -19,7 +19,6 @@ from sonnx_q.compiler.rules.cores import (
     by_column,
     core_of,
 )
-from sonnx_q.compiler.rules.matrices import fixed_shape
 from sonnx_q.compiler.rules.quantized import QuantParams, dequantized, params_of, quantized
 from sonnx_q.compiler.rules.reductions import window_of
 from sonnx_q.compiler.rules.types import FLOATS, INT32
@@ -27,7 +26,7 @@ from sonnx_q.compiler.step import Settings, Step
 from sonnx_q.compiler.view import View
 from sonnx_q.formats.dtypes import FLOAT32, limits
 from sonnx_q.graph.nodes import both_ways, dtype_of, operands
-from sonnx_q.graph.shapes import may_broadcast, rank_of, sizes_of
+from sonnx_q.graph.shapes import fixed_shape, may_broadcast, rank_of, sizes_of
 from sonnx_q.ops.registry import attributes
 from sonnx_q.ops.windows import windows_behind
 

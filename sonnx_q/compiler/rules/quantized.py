@@ -9,6 +9,7 @@ from sonnx_q.compiler.rules.types import BYTES
 from sonnx_q.compiler.view import View
 from sonnx_q.formats.dtypes import FLOAT32, DType
 from sonnx_q.graph.nodes import dtype_of, operands
+from sonnx_q.graph.quantized import QuantizedTensor
 from sonnx_q.ops.registry import attributes
 
 
@@ -30,27 +31,29 @@ def params_of(
     return QuantParams(dtype, np.float32(step), int(zero))
 
 
+def _with_params(
+    view: View, value: ir.Value, tensor: QuantizedTensor | None
+) -> tuple[ir.Value, QuantParams] | None:
+    if tensor is None or tensor.block_size:
+        return None
+    params = params_of(view, tensor.codes, tensor.scale, tensor.zero_point)
+    return None if params is None else (value, params)
+
+
 def dequantized(
     view: View, value: ir.Value | None, readers: int | None = None
 ) -> tuple[ir.Value, QuantParams] | None:
     """The bytes that a float32 value is made from."""
-    node = view.producer(value, "DequantizeLinear", readers=readers)
-    if node is None or dtype_of(value) != FLOAT32 or attributes(node)["block_size"]:
+    if view.producer(value, "DequantizeLinear", readers=readers) is None or dtype_of(value) != FLOAT32:
         return None
-    codes, scale, zero_point = operands(node, 3)
-    params = params_of(view, codes, scale, zero_point)
-    return None if params is None else (codes, params)
+    tensor = QuantizedTensor.from_graph(value)
+    return None if tensor is None else _with_params(view, tensor.codes, tensor)
 
 
 def quantized(view: View, codes: ir.Value) -> tuple[ir.Value, QuantParams] | None:
     """The float32 value that bytes are made from."""
     node = view.producer(codes, "QuantizeLinear")
-    if (
-        node is None
-        or attributes(node)["block_size"]
-        or attributes(node)["precision"] not in (0, ir.DataType.FLOAT)
-    ):
+    if node is None or attributes(node)["precision"] not in (0, ir.DataType.FLOAT):
         return None
-    x, scale, zero_point = operands(node, 3)
-    params = params_of(view, codes, scale, zero_point)
-    return None if params is None or dtype_of(x) != FLOAT32 else (x, params)
+    [x] = operands(node, 1)
+    return _with_params(view, x, QuantizedTensor.written_by(node)) if dtype_of(x) == FLOAT32 else None

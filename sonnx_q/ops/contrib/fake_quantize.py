@@ -50,7 +50,7 @@ def master_of(stored: Array, scale: Array, zero_point: Array | None, axis: int, 
     return dequantize(stored, scale, zero_point, FLOAT32, axis=axis, block_size=block_size)
 
 
-@operator("FakeQuantizeCodes", domain=DOMAIN)
+@operator("FakeQuantizeCodes", domain=DOMAIN, makes_codes=True)
 def current_codes(
     master: Array, stored: Array, scale: Array, zero_point: Array | None, *, axis: int, block_size: int
 ) -> Array:

@@ -7,16 +7,19 @@ from onnx import TensorProto
 
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES
-from sonnx_q.formats.table import number_format
+from sonnx_q.formats.table import MXFP8, number_format
 from sonnx_q.graph.builder import Builder, Value
+from sonnx_q.graph.dynamic_blocks import block_absmax, block_codes, block_scales
 from sonnx_q.graph.nodes import constant_of, dtype_of
+from sonnx_q.graph.quantized import StoredTensor
 from sonnx_q.graph.shapes import sizes_of
 from sonnx_q.ops.arguments import check_choice
-from sonnx_q.ops.composing import cast_like, ints, or_one, size_of, widened
+from sonnx_q.ops.composing import cast_like, or_one, widened
 from sonnx_q.ops.registry import expansion
 
 DOMAIN = "trt"
-_FP4, _FP8, _E8M0 = TensorProto.FLOAT4E2M1, TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E8M0
+_FP8, _E8M0 = TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E8M0
+_NVFP4 = number_format("nvfp4")
 
 
 def _is_wide(x: Value) -> bool:
@@ -28,21 +31,13 @@ def _from_bytes(g: Builder, x: Value, meant: int) -> Value:
     return g("BitCast", x, to=meant) if dtype_of(x) == np.uint8 else x
 
 
-def _block_absmax(g: Builder, x: Value, axis: int, block_size: int) -> Value:
-    blocks = g("Div", size_of(g, x, axis), ints(block_size))
-    after = ints() if axis == -1 else g("Shape", x, start=axis + 1)
-    shape = g("Concat", g("Shape", x, end=axis), blocks, ints(block_size), after, axis=0)
-    return g("ReduceMax", g("Abs", g("Reshape", x, shape, allowzero=1)), ints(axis + (axis >= 0)), keepdims=0)
-
-
 @expansion("TRT_FP4QDQ", domain=DOMAIN)
 def fp4_weight(g: Builder, weight: Value, *, block_size: int = 16) -> Value:
     """Marks a weight that is still to be compressed, and stands for what compression will make of it."""
     if (values := constant_of(weight)) is None:
         raise InvalidModelError(f"{weight.name!r} is not an initializer")
-    encoded = number_format("nvfp4").encode(values, -1, block_size)
-    scales = g("DequantizeLinear", encoded.scale, encoded.tensor_scale)
-    return cast_like(g, g("DequantizeLinear", encoded.codes, scales, axis=-1, block_size=block_size), weight)
+    stored = StoredTensor(g, _NVFP4.encode(values, -1, block_size), str(weight.name))
+    return cast_like(g, stored.to_graph(g), weight)
 
 
 @expansion("TRT_FP4DynamicQuantize", domain=DOMAIN)
@@ -51,10 +46,9 @@ def fp4_dynamic_quantize(
 ) -> tuple[Value, Value]:
     check_choice("scale_type", scale_type, [_FP8])
     x, tensor_scale = widened(g, x), widened(g, tensor_scale)
-    absmax = _block_absmax(g, x, axis, block_size)
-    scales = g("QuantizeLinear", absmax, g("Mul", tensor_scale, np.float32(6)), output_dtype=_FP8)
-    steps = or_one(g, g("DequantizeLinear", scales, tensor_scale))
-    return g("QuantizeLinear", x, steps, axis=axis, block_size=block_size, output_dtype=_FP4), scales
+    stored, scales = block_scales(g, _NVFP4, block_absmax(g, x, axis, block_size), tensor_scale, clamp=False)
+    # TensorRT lets a scale underflow, which flushes its block to zero.
+    return block_codes(g, _NVFP4, x, or_one(g, scales), axis, block_size), stored
 
 
 @expansion("TRT_FP8QuantizeLinear", domain=DOMAIN)
@@ -73,11 +67,8 @@ def mxfp8_dynamic_quantize(
 ) -> tuple[Value, Value]:
     check_choice("output_dtype", output_dtype, [_FP8])
     x = widened(g, x)
-    scales = g(
-        "Cast", g("Div", _block_absmax(g, x, axis, block_size), np.float32(448)), to=_E8M0, round_mode="up"
-    )
-    steps = g("Cast", scales, to=TensorProto.FLOAT)
-    return g("QuantizeLinear", x, steps, axis=axis, block_size=block_size, output_dtype=_FP8), scales
+    stored, scales = block_scales(g, MXFP8, block_absmax(g, x, axis, block_size), clamp=False)
+    return block_codes(g, MXFP8, x, scales, axis, block_size), stored
 
 
 @expansion("TRT_MXFP8DequantizeLinear", domain=DOMAIN)

@@ -1,14 +1,14 @@
 """Add named nodes and constants to a model that will be written out again."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.graph.builder import Inserter
 from sonnx_q.graph.edit import Names, discard
-from sonnx_q.graph.nodes import constant_value, make_attributes
+from sonnx_q.graph.nodes import operands
 from sonnx_q.quantization.ptq.layers import Slot
 
 
@@ -17,35 +17,19 @@ class Editor:
         self.graph = model.graph
         self.names = Names(model.graph)
 
-    def constant(self, name: str, array: Array | np.generic) -> ir.Value:
-        value = constant_value(np.array(array, order="C"), self.names.value(name))
-        self.graph.register_initializer(value)
-        return value
+    def before(self, node: ir.Node, stem: str | None) -> Inserter:
+        return Inserter(node, self.names, str(stem))
 
-    def node(
-        self,
-        before: ir.Node,
-        name: str,
-        op_type: str,
-        *inputs: ir.Value | Array | np.generic,
-        domain: str = "",
-        output_count: int = 1,
-        **attributes: Any,
-    ) -> ir.Value:
-        """The first output of a new node. Arrays become constants."""
-        operands = [x if isinstance(x, ir.Value) else self.constant(f"{name}_operand", x) for x in inputs]
-        outputs = [ir.Value(name=self.names.value(name)) for _ in range(output_count)]
-        node = ir.Node(domain, op_type, operands, make_attributes(attributes), outputs=outputs)
-        node.name = self.names.node(f"{name}_{op_type}")
-        self.graph.opset_imports.setdefault(domain, 1)
-        assert isinstance(before.graph, ir.Graph)
-        before.graph.insert_before(before, node)
-        return outputs[0]
+    def after(self, value: ir.Value, graph: ir.Graph) -> Inserter:
+        """Makes nodes that come before every reader of `value` in `graph`."""
+        nodes, producer = list(graph), value.producer()
+        position = nodes.index(producer) + 1 if producer is not None and producer.graph is graph else 0
+        return self.before(nodes[position], value.name)
 
-    def first_reader(self, value: ir.Value) -> ir.Node:
-        """The place for a node that must come before every reader of a value of the main graph."""
-        nodes = list(self.graph)
-        return nodes[0 if (producer := value.producer()) is None else nodes.index(producer) + 1]
+    def shared_by(self, nodes: Sequence[ir.Node]) -> Inserter:
+        """Makes constants that all of `nodes` can read."""
+        is_local = all(node.graph is nodes[0].graph for node in nodes)
+        return Inserter(nodes[0], self.names, "shared", None if is_local else self.graph)
 
     def connect(self, slots: Iterable[Slot], value: ir.Value) -> None:
         """Make `slots` read `value`, and remove what only they read before."""
@@ -58,8 +42,9 @@ class Editor:
             node.replace_input_with(index, value)
             discard(old)
 
-    def set_constant(self, slot: Slot, array: Array, suffix: str) -> None:
-        """Give one slot a constant of its own: others may share the one that it reads."""
-        node, index = slot
-        old = node.inputs[index] if index < len(node.inputs) else None
-        self.connect([slot], self.constant(f"{node.name if old is None else old.name}_{suffix}", array))
+    def set_constant(self, slots: Sequence[Slot], array: Array, suffix: str) -> None:
+        """Give `slots` a constant of their own: others may share the one that they read."""
+        node, index = slots[0]
+        old = operands(node, index + 1)[index]
+        g = self.shared_by([node for node, _ in slots])
+        self.connect(slots, g.constant(np.array(array, order="C"), f"{(old or node).name}_{suffix}"))

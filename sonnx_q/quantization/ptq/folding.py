@@ -24,8 +24,8 @@ def fold_batch_norm(editor: Editor, layer: WeightedNode) -> None:
     factor = gain / np.sqrt(variance + norm.attributes.get_float("epsilon", 1e-5))
     bias = ((0 if layer.bias is None else layer.bias.astype(float)) - mean) * factor + shift
     scaled = np.moveaxis(np.moveaxis(weight, layout.channel_axis, -1) * factor, -1, layout.channel_axis)
-    editor.set_constant((layer.node, layer.slot), scaled.astype(weight.dtype), "folded")
-    editor.set_constant(slot, bias.astype(weight.dtype), "folded")
+    editor.set_constant([(layer.node, layer.slot)], scaled.astype(weight.dtype), "folded")
+    editor.set_constant([slot], bias.astype(weight.dtype), "folded")
     old, new = norm.outputs[0], layer.node.outputs[0]
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     new.name = old.name
@@ -54,15 +54,16 @@ def move_factors(editor: Editor, layers: Sequence[WeightedNode], factors: Array)
     x, readers, dtype = layers[0].input, [layer.input_slot for layer in layers], layers[0].weight.dtype
     for layer in layers:
         scaled = layer.weight * (factors if layer.layout.k_axis else factors[:, None])
-        editor.set_constant((layer.node, layer.slot), scaled.astype(dtype, copy=False), "smoothed")
+        editor.set_constant([(layer.node, layer.slot)], scaled.astype(dtype, copy=False), "smoothed")
     slots = None if x.is_graph_output() or set(x.uses()) != set(readers) else _factor_slots(x)
     if slots is None:
-        inverse = editor.constant(f"{x.name}_smoothing", (1 / factors).astype(dtype))
-        editor.connect(readers, editor.node(editor.first_reader(x), f"{x.name}_smoothed", "Mul", x, inverse))
+        g = editor.after(x, layers[0].graph)
+        inverse = g.constant((1 / factors).astype(dtype), f"{x.name}_smoothing")
+        editor.connect(readers, g("Mul", x, inverse, name=f"{x.name}_smoothed"))
         return
     for slot in slots:
         scaled = np.asarray(constant_behind(operand(slot)), FLOAT32) / factors
-        editor.set_constant(slot, scaled.astype(dtype), "smoothed")
+        editor.set_constant([slot], scaled.astype(dtype), "smoothed")
     for node in dict.fromkeys(node for node, _ in slots):  # a name must not come to mean other numbers
         node.outputs[0].name = editor.names.value(f"{node.outputs[0].name}_smoothed")
         node.outputs[0].shape = node.outputs[0].shape if node.outputs[0] is x else None

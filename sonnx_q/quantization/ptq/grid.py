@@ -9,14 +9,6 @@ from sonnx_q.formats.dtypes import E4M3, E8M0, FLOAT32, Array, DType, is_integer
 from sonnx_q.formats.table import NumberFormat
 
 _EXPONENT_BITS = np.uint32(0x7F800000)
-# Where a group's absmax may land, as a share of the largest code. The first is the plain choice.
-_REACH = {
-    "int8": [1, 1.02, 1.05, 1.1, 1.2],
-    "fp8": [1, 0.9, 0.8, 0.7, 0.6],
-    "int4": [1, 0.92, 0.96, 1.04, 1.08, 1.12, 1.17, 1.23],
-}
-# Steps from the plain scale to its neighbours, where scales are 8-bit floats.
-_STEPS = {"nvfp4": [0, -2, -1, 1, 2, 3, 4, 5, 6, 7], "mxfp4": [0, -1]}
 _LARGEST_PLAIN_SCALE = 240  # 7 steps below E4M3's largest, so that every block has all its neighbours
 
 
@@ -38,7 +30,7 @@ class Grid:
     tensor_scale: np.float32 | None = None
 
     def fitted_to(self, weight: Array) -> "Grid":
-        if self.format.name != "nvfp4":
+        if not self.format.two_level:
             return self
         scale = np.abs(weight).max() / (self.format.top * _LARGEST_PLAIN_SCALE)
         return replace(self, tensor_scale=np.float32(as_scale(scale, FLOAT32)))
@@ -46,12 +38,12 @@ class Grid:
     def scales(self, block: Array) -> Array:
         """Candidates [count, groups, 1, channels] for a block [groups, rows, channels]."""
         high, low = block.max(1, keepdims=True), block.min(1, keepdims=True)
-        absmax, name, top = np.maximum(high, -low), self.format.name, self.format.top
-        if name in _STEPS:
-            return self._neighbours(absmax, np.array(_STEPS[name]).reshape(-1, 1, 1, 1))
-        reach = np.array(_REACH[name], FLOAT32).reshape(-1, 1, 1, 1)
+        absmax, row, top = np.maximum(high, -low), self.format, self.format.top
+        if row.scale_dtype is not None:
+            return self._neighbours(absmax, np.array(row.trial_steps).reshape(-1, 1, 1, 1))
+        reach = np.array(row.trial_reach, FLOAT32).reshape(-1, 1, 1, 1)
         scales = absmax / (top * reach)
-        if name == "int4":  # -8 has no positive twin: a scale's sign can turn the absmax towards it
+        if row.uses_lowest_code:  # -8 has no positive twin: a scale's sign can turn the absmax towards it
             sign = np.where(self.negative_scales & (high > -low), np.float32(-1), np.float32(1))
             scales = np.concatenate(
                 [
@@ -72,7 +64,7 @@ class Grid:
     def stored(self, scales: Array) -> Array:
         if self.tensor_scale is not None:
             return (scales / self.tensor_scale).astype(E4M3)
-        return scales.astype(E8M0 if self.format.name == "mxfp4" else self.dtype)
+        return scales.astype(self.dtype if self.format.scale_dtype is None else self.format.scale_dtype)
 
     def round(self, x: Array) -> Array:
         """The nearest codes to float32 `x`, in its place. Searches cannot afford a cast to a narrow type."""

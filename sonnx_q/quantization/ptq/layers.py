@@ -143,6 +143,11 @@ class WeightedNode:
         return str(self.node.name)
 
     @property
+    def graph(self) -> ir.Graph:
+        assert isinstance(self.node.graph, ir.Graph)
+        return self.node.graph
+
+    @property
     def is_table(self) -> bool:
         return self.node.op_type == "Gather"
 

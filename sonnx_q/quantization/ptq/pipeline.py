@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.formats.dtypes import FLOAT32, Array
-from sonnx_q.graph.nodes import dtype_of
+from sonnx_q.graph.nodes import dtype_of, nodes_of
 from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.editor import Editor
 from sonnx_q.quantization.ptq.folding import fold_batch_norm, move_factors
@@ -88,7 +88,7 @@ def _quantize_activations(
     sites = choose_sites(model.graph, layers, recipe)
     values = sorted({site.measured for site in sites.values()}, key=positions(model.graph).__getitem__)
     histograms: dict[ir.Value, Histogram] = {}
-    if data is not None and (recipe.static_activations or recipe.format.name == "nvfp4"):
+    if data is not None and (recipe.static_activations or recipe.format.two_level):
         measured = tracker.track(measure_each(data, model, values, Histogram), "ranges", len(values))
         histograms = dict(zip(values, measured, strict=True))
     editor, by_slot = Editor(model), {layer.input_slot: layer for layer in layers if not layer.is_table}
@@ -99,11 +99,18 @@ def _quantize_activations(
             coding = Coding(recipe.activation_type, FLOAT32 if (dtype := dtype_of(x)) is None else dtype)
             scale, zero_point = choose_parameters(histogram, str(recipe.ranges), coding)
             scales |= {slot[0]: scale for slot in site.readers if slot in by_slot}
-            editor.connect(site.readers, write_static_pair(editor, x, scale, zero_point, recipe))
+            editor.connect(
+                site.readers, write_static_pair(editor.after(x, model.graph), x, scale, zero_point, recipe)
+            )
         else:
             layout = by_slot[site.readers[0]].layout
             absmax = 0 if histogram is None else max(histogram.high, -histogram.low)
             editor.connect(
-                site.readers, write_dynamic_pair(editor, x, layout.shape[layout.k_axis], absmax, recipe)
+                site.readers,
+                write_dynamic_pair(
+                    editor.after(x, model.graph), x, layout.shape[layout.k_axis], absmax, recipe
+                ),
             )
+    if any(node.domain == "trt" for node in nodes_of(model.graph)):
+        model.opset_imports.setdefault("trt", 1)
     return scales

@@ -15,12 +15,9 @@ _STEPS = {
     "bias": ("bias_correction",),
     "ranges": tuple(RANGES),
 }
-_BEST = {
-    "int8": "smoothquant+gptq+bias_correction+minmax",
-    "fp8": "gptq+bias_correction+minmax",
-    "weights": "awq+gptq+bias_correction",
-}
-_OPSETS = {"int8": 13, "fp8": 21, "int4": 21, "nvfp4": 23, "mxfp4": 24}
+_BEST_FOR_INTEGERS = "smoothquant+gptq+bias_correction+minmax"
+_BEST_FOR_FLOATS = "gptq+bias_correction+minmax"
+_BEST_FOR_WEIGHTS = "awq+gptq+bias_correction"
 
 
 @dataclass(frozen=True)
@@ -76,7 +73,7 @@ class Recipe:
     @property
     def is_integer(self) -> bool:
         """Whether runtimes will compute in integers."""
-        return self.activations and self.format.name == "int8"
+        return self.activations and self.format.has_integer_kernels
 
     @property
     def activation_type(self) -> DType:
@@ -90,7 +87,7 @@ class Recipe:
         return Grid(self.format, self.block_size, dtype, negative_scales=not self.target.symmetric)
 
     def opset(self, has_halves: bool) -> int:
-        return max(_OPSETS[self.format.name], 19 if has_halves else 0)
+        return max(self.format.lowest_opset, 19 if has_halves else 0)
 
 
 def choose_recipe(
@@ -111,13 +108,14 @@ def choose_recipe(
     if activations and scheme not in accepts.activations:
         raise UnsupportedError(f"{target} takes {scheme} for weights only; leave `activations` out")
     static = activations and not row.block_size
-    if not calibrated and (static or (activations and scheme == "nvfp4")):
+    if not calibrated and (static or (activations and row.two_level)):
         raise InputError(
             f"{scheme} activations need `calibration`, an iterable of feeds, to find their ranges; "
             "`activations=False` quantizes the weights alone"
         )
     if algorithm is None:
-        algorithm = _BEST[scheme if static else "weights"] if calibrated else "rtn"
+        for_activations = _BEST_FOR_INTEGERS if row.has_integer_kernels else _BEST_FOR_FLOATS
+        algorithm = (for_activations if static else _BEST_FOR_WEIGHTS) if calibrated else "rtn"
     steps = _parsed(algorithm)
     if not calibrated and (needy := [name for name in steps.values() if name != "rtn"]):
         raise InputError(f"{needy[0]} needs `calibration`, an iterable of feeds")

@@ -101,7 +101,7 @@ class Moments:
         reference: Sequence[Sequence[Array]],
         quantized: Sequence[Sequence[Array]],
     ) -> "Moments":
-        """`reference` and `quantized` hold, feed by feed, the input and then shortcuts of `widths` channels."""
+        """Each model gives, feed by feed, the input and then shortcuts of `widths` channels."""
         total = cls(0, {}, {})
         pending: list[dict[str | int, Array]] = []
         for feed in range(len(reference[0])):

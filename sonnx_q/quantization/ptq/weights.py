@@ -127,7 +127,7 @@ class WeightWriter:
             decoded = rounded.codes * np.repeat(rounded.scales, [len(rows) for rows in blocks], 1)
             correction = (means.drift + means.rows @ (weight - decoded)).reshape(-1)
             bias = correction if first.bias is None else first.bias.astype(FLOAT32) + correction
-            self._editor.set_constant(first.bias_slot, bias.astype(dtype), "corrected")
+            self._editor.set_constant([first.bias_slot], bias.astype(dtype), "corrected")
         for layer in group:
             if (bias := self._fused_bias(layer)) is not None and not self._recipe.target.symmetric:
                 scale = self._input_scales[layer.node] * rounded.scales.reshape(-1)

@@ -1,80 +1,70 @@
 """Store weights as NVFP4: replace each `TRT_FP4QDQ` marker by two DequantizeLinear nodes."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from sonnx_q.errors import InputError, InvalidModelError, UnsupportedError
-from sonnx_q.formats.dtypes import E2M1, E4M3, FLOAT32, Array
+from sonnx_q.formats.dtypes import E2M1, E4M3, FLOAT32, Array, numpy_type
 from sonnx_q.formats.table import Encoded, number_format
-from sonnx_q.graph.edit import Names, claim, discard
-from sonnx_q.graph.nodes import attributes_of, constant_value, error_context, make_attributes, nodes_of
-from sonnx_q.graph.schemas import parameter_at, schema_of
+from sonnx_q.graph.builder import Inserter, NodeBuilder
+from sonnx_q.graph.edit import Names, Namespace, discard
+from sonnx_q.graph.nodes import (
+    all_nodes,
+    attributes_of,
+    error_context,
+    nodes_of,
+)
+from sonnx_q.graph.quantized import QuantizedTensor, StoredTensor, Suffixes
 from sonnx_q.graph.weights import array_of
 from sonnx_q.ops.registry import find
 from sonnx_q.passes.annotate import annotate
 from sonnx_q.passes.inline import inline_functions
+from sonnx_q.passes.mixed_floats import match_operands
 from sonnx_q.passes.raise_opset import raise_opset
 from sonnx_q.quantization.qdq_utils._make import exactly
 from sonnx_q.quantization.qdq_utils._rewrite import is_standard, rewriting, stored, tensor_in
 
 _MARKER = "TRT_FP4QDQ"
-_OPSET = 23
+_NVFP4 = number_format("nvfp4")
+_SUFFIXES = Suffixes("_f4", "_f8_scale", "_f8_scale_f32_scale", block_scale="_f32_scale")
 _PRECISIONS = {"Float": ir.DataType.FLOAT, "Half": ir.DataType.FLOAT16, "BFloat16": ir.DataType.BFLOAT16}
 _FLOATS = set(_PRECISIONS.values())
 
 
-def _constants(weight: str, encoded: Encoded, value_name: Callable[[str], str]) -> list[ir.Value]:
-    assert encoded.tensor_scale is not None
-    arrays = {"f4": encoded.codes, "f8_scale": encoded.scale, "f8_scale_f32_scale": encoded.tensor_scale}
-    return [constant_value(np.asarray(x), value_name(f"{weight}_{suffix}")) for suffix, x in arrays.items()]
-
-
-def _decoders(
-    weight: str,
-    constants: Sequence[ir.Value],
-    output: ir.Value,
-    layout: Mapping[str, int],
-    value_name: Callable[[str], str],
-    node_name: Callable[[str], str],
-) -> list[ir.Node]:
-    codes, block_scales, tensor_scale = constants
-    scales = ir.Value(
-        name=value_name(f"{weight}_f32_scale"), type=tensor_scale.type, shape=block_scales.shape
-    )
-    narrowed = None if output.dtype == ir.DataType.FLOAT else int(output.dtype or 0)
-    attributes = make_attributes({**layout, "output_dtype": narrowed})
-    first, second = (node_name(f"{weight}_DequantizeLinear{suffix}") for suffix in ("", "_1"))
-    return [
-        ir.Node("", "DequantizeLinear", [block_scales, tensor_scale], outputs=[scales], name=first),
-        ir.Node("", "DequantizeLinear", [codes, scales], attributes, outputs=[output], name=second),
-    ]
+def _decoded(g: NodeBuilder, stored: StoredTensor, weight: str, dtype: ir.DataType, names: Names) -> ir.Value:
+    """Its two nodes have the names that ModelOpt gives them."""
+    y = stored.to_graph(g, numpy_type(dtype))
+    y.type, y.shape = ir.TensorType(dtype), stored.codes.shape
+    codes = QuantizedTensor.from_graph(y)
+    assert codes is not None
+    scales = QuantizedTensor.from_graph(codes.scale)
+    assert scales is not None
+    codes.scale.type, codes.scale.shape = scales.scale.type, scales.codes.shape
+    scales.node.name = names.node(f"{weight}_DequantizeLinear")
+    codes.node.name = names.node(f"{weight}_DequantizeLinear_1")
+    return y
 
 
 def fp4qdq_to_2dq(onnx_model: onnx.ModelProto) -> onnx.ModelProto:
     """Encode each weight behind a `TRT_FP4QDQ` marker as NVFP4. Changes `onnx_model`, and returns it."""
     with rewriting(onnx_model) as model:
-        if any(node.op_type == _MARKER for node in _every_node(model)):
+        if any(node.op_type == _MARKER for node in all_nodes(model)):
             inline_functions(model)
-            names, cache = Names(model.graph), dict[tuple[object, ...], list[ir.Value]]()
+            names, cache = Names(model.graph), dict[tuple[object, ...], StoredTensor]()
             for node in nodes_of(model.graph):
                 if node.op_type == _MARKER:
                     with error_context(node, InvalidModelError):
                         _replace_marker(node, names, cache)
-            annotate(model, lambda node: _match_operands(node, names))
-            raise_opset(model, _OPSET)
+            annotate(model, lambda node: match_operands(node, names.value, to_half=True))
+            raise_opset(model, _NVFP4.lowest_opset)
     return onnx_model
 
 
-def _every_node(model: ir.Model) -> list[ir.Node]:
-    graphs = [model.graph, *(function.graph for function in model.functions.values())]
-    return [node for graph in graphs for node in nodes_of(graph)]
-
-
-def _replace_marker(marker: ir.Node, names: Names, cache: dict[tuple[object, ...], list[ir.Value]]) -> None:
+def _replace_marker(marker: ir.Node, names: Names, cache: dict[tuple[object, ...], StoredTensor]) -> None:
     (x,), (y,) = marker.inputs, marker.outputs
     cast = None if x is None else x.producer()
     cast = cast if cast is not None and is_standard(cast, "Cast") else None
@@ -92,34 +82,13 @@ def _replace_marker(marker: ir.Node, names: Names, cache: dict[tuple[object, ...
         values = array_of(tensor)
         if cast is not None:
             (values,) = find("Cast").compute([values], attributes_of(cast))
-        cache[key] = _constants(name, number_format("nvfp4").encode(values, **layout), names.value)
         assert isinstance(weight.graph, ir.Graph)
-        for constant in cache[key]:
-            weight.graph.register_initializer(constant)
-    output = ir.Value(name=y.name, type=ir.TensorType(dtype), shape=ir.Shape(tensor.shape.numpy()))
-    assert marker.graph is not None
-    marker.graph.insert_before(marker, _decoders(name, cache[key], output, layout, names.value, names.node))
+        g = Inserter(marker, names, name, home=weight.graph)
+        cache[key] = StoredTensor(g, _NVFP4.encode(values, **layout), name, _SUFFIXES)
+    output = _decoded(Inserter(marker, names, name), cache[key], name, dtype, names)
     y.replace_all_uses_with(output, replace_graph_outputs=True)
+    output.name = y.name
     discard(y)
-
-
-def _match_operands(node: ir.Node, names: Names) -> None:
-    """A half-precision export multiplies float32 activations by half weights: cast them to the half type."""
-    floats = {i: x for i, x in enumerate(node.inputs) if x is not None and x.dtype in _FLOATS}
-    schema = schema_of(node.op_type, _OPSET, node.domain)
-    if schema is None or len({x.dtype for x in floats.values()}) < 2:
-        return
-    kinds = {i: p.type_str for i in floats if (p := parameter_at(schema.inputs, i)).is_homogeneous}
-    for i, kind in kinds.items():
-        halves = {floats[j].dtype for j in kinds if kinds[j] == kind} - {ir.DataType.FLOAT}
-        if floats[i].dtype == ir.DataType.FLOAT and len(halves) == 1 and (half := halves.pop()):
-            result = ir.Value(
-                name=names.value(f"{floats[i].name}_f16"), type=ir.TensorType(half), shape=floats[i].shape
-            )
-            cast = ir.node("Cast", [floats[i]], {"to": int(half)}, outputs=[result], name=result.name)
-            assert node.graph is not None
-            node.graph.insert_before(node, cast)
-            node.replace_input_with(i, result)
 
 
 def replace_fp4qdq_with_2dq(
@@ -145,24 +114,24 @@ def replace_fp4qdq_with_2dq(
     weight, held = node.input[0], {tensor.name: tensor for tensor in graph.initializer}
     shape = tuple(held[weight].dims) if weight in held else None
     encoded = _given(weight, shape, w_f4, sw_f8_per_block, sw_f32_per_tensor, block_size)
-    constants = _constants(weight, encoded, str)
-    tensors = [ir.serde.serialize_tensor(tensor_in(constant)) for constant in constants]
+    # The nodes and constants are made in a graph of their own, and then moved to the caller's.
+    scratch = ir.Graph([], [], nodes=[end := ir.Node("", _MARKER, [], num_outputs=0)])
+    names = Names(scratch)
+    stored_weight = StoredTensor(g := Inserter(end, names, weight), encoded, weight, _SUFFIXES)
+    tensors = [ir.serde.serialize_tensor(tensor_in(constant)) for constant in scratch.initializers.values()]
     # A second marker of one weight finds its constants there already.
     tensors = [tensor for tensor in tensors if held.get(tensor.name) != tensor]
     taken = {*initializer_indices, *value_info_map, *graph_inputs, *held}
     taken.update(name for each in graph.node for name in each.output)
     if clash := next((tensor.name for tensor in tensors if tensor.name in taken), None):
         raise InputError(f"the graph already has another value named {clash!r}")
-    node_names = {each.name for each in graph.node}
-    output = ir.val(node.output[0], _PRECISIONS[precision_dtype], encoded.codes.shape)
-    layout = {"axis": -1, "block_size": block_size}
-    decoders = _decoders(
-        weight, constants, output, layout, lambda n: claim(n, taken), lambda n: claim(n, node_names)
-    )
+    names.value, names.node = Namespace(taken), Namespace(each.name for each in graph.node)
+    _decoded(g, stored_weight, weight, _PRECISIONS[precision_dtype], names).name = node.output[0]
+    scratch.remove(end)
     for tensor in tensors:
         graph.initializer.add().CopyFrom(tensor)
     del graph.node[position]
-    for decoder in reversed(decoders):
+    for decoder in reversed(scratch):
         graph.node.insert(position, ir.serde.serialize_node(decoder))
         _declare(graph, ir.serde.serialize_value(decoder.outputs[0]))
 
