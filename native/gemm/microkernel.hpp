@@ -44,7 +44,7 @@ struct Tile {
   // What `GemmKernel::prepare_a` made of the rows.
   const char* prepared = nullptr;
   int64_t prepared_stride = 0;  // bytes
-  // For weights in blocks, which the one segment covers whole.
+  // For weights in blocks. The one segment covers whole blocks, and `acc_stride` is `nr`.
   const BlockFormat* format = nullptr;
   const float* factors = nullptr;
   // For a depthwise convolution: column c reads only element `first_channel + c` of each segment, less `a_zero`.
@@ -74,7 +74,8 @@ struct GemmKernel {
   void (*convert_a)(const uint8_t* from, int64_t count, char* to) = nullptr;
   // The sum of `count` integers of `a_type`.
   uint32_t (*sum_a)(const char* from, int64_t count) = nullptr;
-  // Work on the rows that is done once for all panels, into `prepared_bytes` for each. The tile covers all of K.
+  // Work on the rows that is done once for all panels, into `prepared_bytes` for each, end to end. The tile covers all
+  // of K.
   int64_t (*prepared_bytes)(const Tile&) = nullptr;
   void (*prepare_a)(const Tile&, char* to) = nullptr;
 

@@ -11,7 +11,8 @@ SONNX_INLINE I32 dot2(I32 sum, I32 a, I32 b) {
   return sum;
 }
 SONNX_INLINE I32 dot2_bytes(I32 sums, I32 a, I32 b) {
-  asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(dot2_bytes(a, b)));
+  I32 products;
+  asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
   return sums;
 }
 

@@ -26,24 +26,41 @@ struct BlockHead {
 };
 constexpr int kHeadBytes = sizeof(BlockHead);
 
-template <int BlockK> void quantize_row(const float* row, int64_t blocks, float offset, float unit, char* to) {
-  constexpr int kCount = BlockK / kLanes;
+// Lane i of the result combines all lanes of x[i].
+template <int Count = kLanes, class Combine> SONNX_INLINE I32 across_each(I32 (&x)[kLanes], Combine combine) {
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
+  unroll<Count / 2>(SONNX_EACH(i) {
+    const F32 first = as<F32>(x[i]), second = as<F32>(x[i + Count / 2]);
+    x[i] = combine(as<I32>(zip<0>(first, second, kAll)), as<I32>(zip<kLanes / 2>(first, second, kAll)));
+  });
+  if constexpr (Count > 2) return across_each<Count / 2>(x, combine);
+  return x[0];
+}
+
+// The first `count` of a vector's worth of blocks, which share the work across lanes and the division.
+template <int BlockK> void quantize_blocks(const float* const* from, int count, float offset, float unit, char* to) {
   constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
   const auto larger = [](I32 x, I32 y) { return x > y ? x : y; };
-  for (int64_t b = 0; b < blocks; ++b, row += BlockK, to += kHeadBytes + BlockK) {
-    I32 absmax{};  // as integers, among which NaN is the largest
-    unroll<kCount>(SONNX_EACH(i) { absmax = larger(absmax, as<I32>(abs(load(row + i * kLanes)))); });
-    const float scale = as<F32>(across(absmax, larger))[0] * (1.0F / 127);
-    const float inverse = scale > 1e-37F ? 1 / scale : 0;
-    U32 total{};
-    unroll<kCount>(SONNX_EACH(i) {
-      const U32 codes = as<U32>(load(row + i * kLanes) * inverse + kRounder);
-      store_8(to + kHeadBytes + i * kLanes, as<I32>(codes));
-      total += codes;
-    });
-    const auto sum = static_cast<float>(static_cast<int16_t>(sum_across(total)[0]));
-    store(to, BlockHead{scale * unit, -offset * sum * (scale * unit)});
+  const auto add = [](I32 x, I32 y) { return as<I32>(as<U32>(x) + as<U32>(y)); };
+  I32 parts[kLanes];
+  unroll<kLanes>(SONNX_EACH(b) {
+    parts[b] = as<I32>(abs(load(from[b])));  // as integers, among which NaN is the largest
+    for (int i = kLanes; i < BlockK; i += kLanes) parts[b] = larger(parts[b], as<I32>(abs(load(from[b] + i))));
+  });
+  const F32 scale = as<F32>(across_each(parts, larger)) * (1.0F / 127);
+  const F32 inverse = scale > 1e-37F ? 1 / scale : F32{};
+  for (int b = 0; b < count; ++b) {
+    I32 sum{};
+    for (int i = 0; i < BlockK; i += kLanes) {
+      const I32 codes = as<I32>(load(from[b] + i) * inverse[b] + kRounder);
+      store_8(to + b * (kHeadBytes + BlockK) + kHeadBytes + i, codes);
+      sum = add(sum, codes);
+    }
+    parts[b] = sum;
   }
+  const F32 sums = to_float(as<I32>(as<U32>(across_each(parts, add)) << 16) >> 16);
+  const F32 a_scale = scale * unit, a_term = -offset * sums * a_scale;
+  for (int b = 0; b < count; ++b) store(to + b * (kHeadBytes + BlockK), BlockHead{a_scale[b], a_term[b]});
 }
 
 int64_t prepared_bytes(const Tile& tile) { return block_count(tile) * (kHeadBytes + tile.format->block); }
@@ -51,11 +68,23 @@ int64_t prepared_bytes(const Tile& tile) { return block_count(tile) * (kHeadByte
 void prepare_a(const Tile& tile, char* to) {
   const Codes codes = codes_of(*tile.format);
   const float offsets[] = {static_cast<float>(tile.format->zero), 16, 12}, unit = codes == Codes::e2m1 ? 0.5F : 1;
-  const auto quantize = tile.format->block == 16 ? quantize_row<16> : quantize_row<32>;
+  const int64_t block = tile.format->block, blocks = block_count(tile);
+  const auto quantize = block == 16 ? quantize_blocks<16> : quantize_blocks<32>;
+  const float* from[kLanes];
+  int count = 0;
+  const auto flush = [&] {
+    for (int b = count; b < kLanes; ++b) from[b] = from[0];
+    quantize(from, count, offsets[static_cast<int>(codes)], unit, to);
+    to += count * (kHeadBytes + block);
+    count = 0;
+  };
   for (int r = 0; r < tile.row_count; ++r) {
-    quantize(reinterpret_cast<const float*>(tile.rows[r] + tile.segments[0].offset), block_count(tile),
-             offsets[static_cast<int>(codes)], unit, to + r * tile.prepared_stride);
+    for (int64_t b = 0; b < blocks; ++b) {
+      from[count++] = reinterpret_cast<const float*>(tile.rows[r] + tile.segments[0].offset) + b * block;
+      if (count == kLanes) flush();
+    }
   }
+  if (count > 0) flush();
 }
 
 // The bytes of one block: `bytes(word, v)` is rows 4 * word to 4 * word + 3 of vector v.
@@ -114,16 +143,18 @@ SONNX_INLINE void block_dots(const char* a, int64_t stride, const Bytes& bytes, 
 #endif
 }
 
-// Adds one block to the accumulators. `a` points at its head in the first row.
+// Adds one block to the accumulators, which are rows of a panel. `a` points at its head in the first row.
 template <int Rows, int BlockK, int Largest, class Bytes>
-SONNX_INLINE void add_block(const char* a, int64_t stride, const Bytes& bytes, const F32* b_scale, F32* acc) {
+SONNX_INLINE void add_block(const char* a, int64_t stride, const Bytes& bytes, const F32* b_scales, float* acc) {
   I32 dots[Rows * kVectors];
   block_dots<Rows, BlockK, Largest>(a + kHeadBytes, stride, bytes, dots);
+  F32 b_scale[kVectors];
+  unroll<kVectors>(SONNX_EACH(v) { b_scale[v] = b_scales[v]; });
   unroll<Rows>(SONNX_EACH(r) {
     const F32 a_scale = splat(load<float>(a + r * stride)), a_term = splat(load<float>(a + r * stride + 4));
     unroll<kVectors>(SONNX_EACH(v) {
       const int i = r * kVectors + v;
-      acc[i] = fma(fma(to_float(dots[i]), a_scale, a_term), b_scale[v], acc[i]);
+      store(acc + i * kLanes, fma(fma(to_float(dots[i]), a_scale, a_term), b_scale[v], load(acc + i * kLanes)));
     });
   });
 }
@@ -134,12 +165,12 @@ template <Codes Kind> constexpr int kLargest = Kind == Codes::plain ? 15 : 31;
 template <Codes Kind, int BlockK> void gemv(const Tile& tile) {
   const BlockFormat format = *tile.format;
   const char *a = tile.prepared, *weights = tile.weights;
-  F32 acc[kVectors] = {};
+  float acc[kPanel] = {};
   for (int64_t left = block_count(tile); left > 0; --left, a += kHeadBytes + BlockK, weights += format.block_bytes) {
     const Block block(format, tile.factors, weights);
     add_block<1, BlockK, kLargest<Kind>>(a, 0, BlockBytes<Kind>(block), block.scale, acc);
   }
-  unroll<kVectors>(SONNX_EACH(v) { store(static_cast<float*>(tile.acc) + v * kLanes, acc[v]); });
+  std::memcpy(tile.acc, acc, sizeof acc);
 }
 
 // Some blocks of a panel as bytes, unpacked once for many rows. They stay in the first-level cache.
@@ -150,19 +181,18 @@ struct Chunk {
   bool is_first;
 };
 
+// The registers go to the integer sums. Accumulators stay in the cache, since each block touches them only once.
 template <int Rows, int BlockK, int Largest>
 __attribute__((noinline)) void microkernel(const Chunk& chunk, const char* a, int64_t stride, const char* upcoming,
-                                           float* out, int64_t out_stride) {
-  F32 acc[Rows * kVectors];
-  const auto place = [&](int i) { return out + i / kVectors * out_stride + i % kVectors * kLanes; };
-  unroll<Rows * kVectors>(SONNX_EACH(i) { acc[i] = chunk.is_first ? F32{} : load(place(i)); });
+                                           float* acc) {
+  if (chunk.is_first) unroll<Rows * kVectors>(SONNX_EACH(i) { store(acc + i * kLanes, F32{}); });
   for (int64_t b = 0; b < chunk.blocks; ++b, a += kHeadBytes + BlockK) {
-    __builtin_prefetch(upcoming + 64 * b, 0, 2);
+    unroll<2>(SONNX_EACH(line) { __builtin_prefetch(upcoming + 128 * b + 64 * line, 0, 2); });
     const auto* words = chunk.bytes + b * (BlockK / 4);
     const auto bytes = [words](int word, int v) __attribute__((always_inline)) { return words[word][v]; };
     add_block<Rows, BlockK, Largest>(a, stride, bytes, chunk.scales[b], acc);
+    asm("" ::: "memory");  // or the compiler moves the accumulators to the stack, and back
   }
-  unroll<Rows * kVectors>(SONNX_EACH(i) { store(place(i), acc[i]); });
 }
 
 template <Codes Kind, int BlockK> void gemm(const Tile& tile) {
@@ -183,13 +213,13 @@ template <Codes Kind, int BlockK> void gemm(const Tile& tile) {
       });
     }
     const char* upcoming = weights;
-    for (int64_t r = 0; r < tile.row_count; r += kW4a8Rows, upcoming += 64 * chunk.blocks) {
+    for (int64_t r = 0; r < tile.row_count; r += kW4a8Rows, upcoming += 128 * chunk.blocks) {
       const char* a = tile.prepared + r * stride + first * (kHeadBytes + BlockK);
-      float* out = static_cast<float*>(tile.acc) + r * tile.acc_stride;
+      float* out = static_cast<float*>(tile.acc) + r * kPanel;
       with_constant<kW4a8Rows>(static_cast<int>(tile.row_count - r), [&](auto rows) {
         // In a block of 16, bytes of any kind fit the same sums.
         constexpr int kTop = BlockK == 16 ? 31 : kLargest<Kind>;
-        microkernel<decltype(rows)::value, BlockK, kTop>(chunk, a, stride, upcoming, out, tile.acc_stride);
+        microkernel<decltype(rows)::value, BlockK, kTop>(chunk, a, stride, upcoming, out);
       });
     }
   }
