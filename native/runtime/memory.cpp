@@ -1,7 +1,5 @@
 #include "runtime/memory.hpp"
 
-#include <sys/mman.h>
-
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #endif
@@ -9,17 +7,13 @@
 #include <cstdlib>
 #include <new>
 
+#include "platform/pages.hpp"
+
 namespace sonnx {
 namespace {
 
-constexpr int64_t kLine = 64, kHugePage = 2 << 20;
+constexpr int64_t kLine = 64;
 constexpr uint64_t kRunsKept = 8;
-
-void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  madvise(data, bytes, MADV_HUGEPAGE);
-#endif
-}
 
 // Four classes to each doubling.
 int64_t bytes_of(int size_class) { return int64_t{4 + size_class % 4} << (size_class / 4 + 6); }
@@ -123,13 +117,10 @@ char* WeightStore::take(int64_t bytes) {
   bytes = round_up(bytes, kLine);
   total_ += bytes;
   if (end_ - next_ < bytes + kLine) {
-    // Pages that are never touched cost nothing, but a small model should not pay for a huge one.
+    // A small model should not pay for a huge page.
     const bool huge = total_ >= kHugePage / 2;
     const int64_t size = huge ? round_up(bytes, kHugePage) + 16 * kHugePage : std::max(2 * total_, int64_t{1} << 14);
-    void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (data == MAP_FAILED) throw std::bad_alloc();
-    mappings_.emplace_back(data, [size](void* start) { munmap(start, size); });
-    next_ = static_cast<char*>(data);
+    next_ = static_cast<char*>(mappings_.emplace_back(map_pages(size)).get());
     end_ = next_ + size;
     if (huge) {
       next_ = aligned(next_, kHugePage);

@@ -1,7 +1,6 @@
 #include "runtime/thread_pool.hpp"
 
 #include <pthread.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -11,6 +10,7 @@
 #include <system_error>
 #include <thread>
 
+#include "platform/cores.hpp"
 #include "runtime/tensor.hpp"
 
 namespace sonnx {
@@ -19,38 +19,6 @@ namespace {
 // Long enough to bridge the Python between two tokens, short enough not to hold a shared core.
 constexpr std::chrono::microseconds kSpinTime{1000};
 constexpr int kSpinsBetweenChecks = 256;
-
-inline void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-// The scheduler tends to wake a worker on the core that woke it, and may leave both there for a long time.
-class Placement {
- public:
-#ifdef __linux__
-  static int core() { return sched_getcpu(); }
-
-  void leave(int taken) {
-    if (taken < 0 || taken != core() || std::chrono::steady_clock::now() < next_try_) return;
-    next_try_ = std::chrono::steady_clock::now() + std::chrono::milliseconds(5);
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
-    cpu_set_t others = allowed;
-    CPU_CLR(taken, &others);
-    if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
-  }
-
- private:
-  std::chrono::steady_clock::time_point next_try_;
-#else
-  static int core() { return -1; }
-  void leave(int) {}
-#endif
-};
 
 }  // namespace
 
