@@ -1,21 +1,42 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-class Declined(ValueError):
+from numpy.typing import NDArray
+
+class Unsupported(ValueError):
     """Arguments that native code will not take. The message says what was expected."""
 
 class TooLarge(MemoryError):
-    """Its argument is the number of the step that ran out of memory, or the number of steps for an output."""
+    """Of a plan's `id`, and the step that ran out of memory or, for an output, the number of steps."""
 
 def targets() -> list[str]:
     """The instruction sets that this CPU can run, from the plainest to the fastest."""
 
 def step_kinds() -> list[str]: ...
 
+class Engine:
+    """What all plans of a model share: the instruction set, the number of threads, and memory."""
+
+    def __init__(self, target: str, threads: int, /) -> None: ...
+
+class PackedWeights:
+    def __init__(self, engine: Engine, settings: dict[str, Any]) -> None: ...
+
+class KvCache:
+    """An input to which a plan appends in place. The output that holds the result is one too."""
+
+    def __init__(self, engine: Engine, contents: NDArray[Any], axis: int, /) -> None: ...
+    def prefix(self, length: int, /) -> KvCache:
+        """Running a plan on it overwrites what follows."""
+
+    def view(self) -> NDArray[Any]: ...
+
 class Plan:
     """Steps over numbered values, of which the first are the inputs."""
 
-    def __init__(self, target: str, threads: int, inputs: int, /) -> None: ...
+    def __init__(self, engine: Engine, inputs: int, /) -> None: ...
+    @property
+    def id(self) -> int: ...
     def add_constant(self, value: Any, /) -> int: ...
     def add_step(
         self,
@@ -26,9 +47,12 @@ class Plan:
         fallback: Callable[[list[Any]], Sequence[Any]] | None,
         /,
     ) -> int:
-        """Gives the first output's number. `fallback` runs if there is no `kind`, or the step declines."""
+        """Gives the first output's number. `fallback` runs if there is no `kind`, or on `Unsupported`.
+
+        An unknown kind, or a setting that the step does not read, raises RuntimeError.
+        """
 
     def seal(self, outputs: Sequence[int], keep_layouts: bool = False) -> None: ...
-    def run(self, inputs: Sequence[Any], /) -> list[Any]: ...
-    def profile(self, inputs: Sequence[Any], /) -> list[tuple[float, str]]:
-        """For each step, its seconds and why it declined, if it did."""
+    def run(self, inputs: Sequence[Any], wanted: Sequence[int] | None = None) -> list[Any]: ...
+    def profile(self, inputs: Sequence[Any], /) -> dict[int, list[tuple[int, float, str]]]:
+        """By the `id` of each plan entered, for each step: its calls, its seconds, and why it fell back."""

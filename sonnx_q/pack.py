@@ -16,7 +16,7 @@ from sonnx_q.eager.tensor import Tensor, constant
 from sonnx_q.errors import InputError
 from sonnx_q.formats import packing
 from sonnx_q.formats.dtypes import E2M1, E4M3, E5M2, FLOAT32, HALVES, Array
-from sonnx_q.kernels.machine import run_step
+from sonnx_q.kernels import bits, elementwise
 
 __all__ = [
     "encode_fp4",
@@ -69,14 +69,14 @@ def fp32toint4(input: Data) -> Data:
 
     The result is flat. The first code is in the top four bits, and the last word is padded with zeros.
     """
-    return _like(input, run_step("pack_range", _array("input", input, [FLOAT32]).reshape(-1)))
+    return _like(input, bits.PACK_RANGE.run(_array("input", input, [FLOAT32]).reshape(-1)))
 
 
 def tensor_to_packed_uint8(input: Data) -> Data:
     """One bit for each element of the last axis, the first in the lowest bit: 1 where it is at least 0."""
     x = _array("input", input, [np.int8, *_FLOATS], 1)
     shape = _divided(x.shape, 8)
-    return _like(input, run_step("pack_signs", x.reshape(-1)).reshape(shape))
+    return _like(input, bits.PACK_SIGNS.run(x.reshape(-1)).reshape(shape))
 
 
 def unpack_uint8_tensor(input: Data, scale: Array | Tensor) -> Data:
@@ -85,7 +85,7 @@ def unpack_uint8_tensor(input: Data, scale: Array | Tensor) -> Data:
     scales = _array("scale", scale, [FLOAT32])
     if scales.shape != (*x.shape[:-1], 1):
         raise InputError(f"scale has shape {scales.shape}; expected {(*x.shape[:-1], 1)}")
-    values = run_step("unpack_signs", x.reshape(scales.size, x.shape[-1]), scales.reshape(-1))
+    values = bits.UNPACK_SIGNS.run(x.reshape(scales.size, x.shape[-1]), scales.reshape(-1))
     return _like(input, values.reshape(*x.shape[:-1], 8 * x.shape[-1]))
 
 
@@ -96,12 +96,12 @@ def q4_pack_tensor(input: Data, is_transpose: bool = False) -> Data:
     """
     x = _array("input", input, [np.int32], 2 if is_transpose else 1)
     shape = _divided(_turned(x.shape, is_transpose), 2)
-    return _like(input, run_step("pack_pairs", _matrices(x), transposed=bool(is_transpose)).reshape(shape))
+    return _like(input, bits.pack_pairs(bool(is_transpose)).run(_matrices(x)).reshape(shape))
 
 
-def _unpack_pairs(input: Any, is_transpose: bool, **settings: Any) -> Any:
+def _unpack_pairs(input: Any, is_transpose: bool, signed: bool, scale: float | None = None) -> Any:
     x = _array("input", input, [np.int8], 2 if is_transpose else 1)
-    values = run_step("unpack_pairs", _matrices(x), transposed=bool(is_transpose), **settings)
+    values = bits.unpack_pairs(bool(is_transpose), signed, scale).run(_matrices(x))
     return _like(input, values.reshape(_turned((*x.shape[:-1], 2 * x.shape[-1]), is_transpose)))
 
 
@@ -133,7 +133,7 @@ def unpack_onnx(packed: Data, dtype: DTypeLike, shape: Sequence[int]) -> Data:
 
 def _encoded(values: Any, dtype: DTypeLike) -> Any:
     x = _array("values", values, _FLOATS)
-    return _like(values, run_step("map", x.reshape(-1), inputs=1, type=np.dtype(dtype).name).reshape(x.shape))
+    return _like(values, elementwise.chain(1, [], dtype).run(x.reshape(-1)).reshape(x.shape))
 
 
 def encode_fp4(values: Data) -> Data:

@@ -31,12 +31,47 @@ INTEGERS = {
 
 # A call that works, for every kind of step: (kind, settings, inputs).
 SEEDS = [
-    ("attention", {"scale": 0.5}, [IMAGE, IMAGE, IMAGE, normal(5)]),
+    ("attention", {"scale": 0.5, "masks": "add"}, [IMAGE, IMAGE, IMAGE, None, None, None, normal(5)]),
     (
         "attention",
-        {"grouped": 1},
-        [IMAGE, IMAGE[:, :2], IMAGE[:, :2], None, *[ints(1, 2, 2, 5, 5), ints(1, 4, -1, 5)] * 2],
+        {
+            "grouped": 1,
+            "softcap": 2.0,
+            "masks": "keep_where",
+            "fills": normal(1),
+            "empty_rows": "zero_if_masked",
+        },
+        [IMAGE, normal(1, 2, 140, 5), normal(1, 2, 140, 3), ints(20), ints(70), normal(1), normal(140) > 0],
     ),
+    ("attention", {"rounded": "float16", "round_softmax": 1}, [IMAGE.astype(np.float16)] * 3),
+    ("gather_elements", {"axis": 1}, [normal(2, 3), ints(0, -1).reshape(2, 1)]),
+    ("gather_nd", {"batch_dims": 1}, [IMAGE, ints(3, -1).reshape(1, 1, 2)]),
+    ("gather_nibbles", {"type": "int4"}, [codes(np.uint8, 3, 5), ints(0, -1)]),
+    (
+        "grouped_heads",
+        {"allowzero": 0},
+        [np.broadcast_to(IMAGE[:, :2, None], (1, 2, 2, 5, 5)), ints(0, 4, -1, 5), IMAGE],
+    ),
+    ("if", {"then": "body of 1", "else": "body of 1"}, [np.array(True), IMAGE]),
+    ("kv_append", {}, [IMAGE, IMAGE[:, :, :2], ints(4), ints(7)]),
+    ("loop", {"body": "body of 3", "carried": 1}, [ints(3), np.array(True), IMAGE, normal(0)]),
+    ("reduce_integers", {"op": "mul", "axes": (1,), "keepdims": 0}, [codes(np.int32, 2, 3)]),
+    (
+        "scan",
+        {
+            "body": "body of 2",
+            "carried": 1,
+            "input_axes": [1],
+            "input_backwards": [1],
+            "output_axes": [-1],
+            "output_backwards": [0],
+        },
+        [normal(2), IMAGE, normal(0)],
+    ),
+    ("scatter_nd", {}, [normal(3, 4), ints(2, -3).reshape(2, 1), normal(2, 4)]),
+    ("tensor_scatter", {"axis": 2, "circular": 1}, [IMAGE, IMAGE[:, :, :2], ints(4)]),
+    ("tile", {}, [normal(1, 3), ints(2, 2)]),
+    ("trilu", {"upper": 1}, [IMAGE, ints(1)]),
     ("byte_range", {}, [IMAGE]),
     ("concat", {"axis": 1}, [IMAGE, IMAGE]),
     (
@@ -67,13 +102,13 @@ SEEDS = [
     ("pack_pairs", {"transposed": 1}, [codes(np.int32, 2, 4, 3)]),
     ("pack_range", {}, [IMAGE]),
     ("pack_signs", {}, [normal(3, 8)]),
-    ("pad", {}, [normal(2, 3), ints(1, 0, 0, 2), normal()]),
+    ("pad", {}, [normal(2, 3), ints(1, 0, 0, 2), normal(), ints(1, 0)]),
     ("pool", WINDOW | {"average": 1, "count_padding": 1, "ceil": 1}, [IMAGE]),
     ("pool_max_gradient", WINDOW, [IMAGE, normal(1, 4, 5, 3)]),
     ("range", {}, [ints(1), ints(9), ints(2)]),
     ("reduce", {"kind": "mean", "axes": (0, 2), "keepdims": 0}, [IMAGE]),
     ("reshape", {"allowzero": 0}, [IMAGE, ints(0, -1, 5)]),
-    ("rotate", {"half": 2}, [normal(3, 4), normal(4), normal(3, 4)]),
+    ("rotate", {"width": 4, "by_channel": 1, "interleaved": 1}, [normal(3, 6), normal(4), normal(3, 4)]),
     ("shape", {"start": 1, "end": -1}, [IMAGE]),
     ("slice", {}, [IMAGE, ints(4), ints(0), ints(2), ints(-2)]),
     ("softmax", {"axis": 1}, [IMAGE]),
@@ -99,9 +134,39 @@ WORDS = sorted(
 )
 
 
+PACKING = {"kind", "weights", "block", "scales", "zero_points", "weight_zero"}
+
+
+def body(engine, count):
+    """It gives back its inputs. That of a loop has the iteration's number last, and ends after five."""
+    plan = _native.Plan(engine, count)
+    outputs = list(range(count))
+    if count == 3:
+        outputs = [
+            plan.add_step(
+                "integers", {"op": "less", "type": "bool"}, [0, plan.add_constant(ints(4))], 1, None
+            ),
+            2,
+            0,
+        ]
+    plan.seal(outputs)
+    return plan
+
+
 def run(target, kind, settings, inputs, outputs=1):
-    plan = _native.Plan(target, 2, len(inputs))
-    numbers = [-1 if x is None else i for i, x in enumerate(inputs)]
+    engine = _native.Engine(target, 2)
+    plan = _native.Plan(engine, len(inputs))
+    settings = {
+        name: body(engine, int(x[-1])) if isinstance(x, str) and x.startswith("body of") else x
+        for name, x in settings.items()
+    }
+    if "weights" in settings:
+        packing = {name: settings.pop(name) for name in PACKING & settings.keys()}
+        settings["weights"] = _native.PackedWeights(engine, packing)
+    numbers, outputs = (
+        [-1 if x is None else i for i, x in enumerate(inputs)],
+        outputs + ("carried" in settings),
+    )
     first = plan.add_step(kind, settings, numbers, outputs, None)
     plan.seal(range(first, first + outputs))
     return plan.run(inputs)
@@ -147,7 +212,7 @@ def test_every_kind_of_step_has_a_seed():
 @pytest.mark.parametrize("target", _native.targets())
 @pytest.mark.parametrize(("kind", "settings", "inputs"), SEEDS, ids=[seed[0] for seed in SEEDS])
 def test_spoiled_arguments(target, kind, settings, inputs):
-    [before] = run(target, kind, settings, inputs)
+    before = run(target, kind, settings, inputs)[0]
     chance = random.Random(kind + target)
     for _ in range(300):
         changed, operands = dict(settings), [*inputs]
@@ -158,7 +223,7 @@ def test_spoiled_arguments(target, kind, settings, inputs):
             else:
                 i = chance.randrange(len(inputs))
                 operands[i] = spoiled(chance, inputs[i])
-        with contextlib.suppress(ValueError, MemoryError):
+        with contextlib.suppress(ValueError, MemoryError, RuntimeError):
             run(target, kind, changed, operands, chance.choice([1, 1, 1, 2, 3]))
     np.testing.assert_array_equal(run(target, kind, settings, inputs)[0], before)
 
@@ -169,25 +234,40 @@ def test_spoiled_arguments(target, kind, settings, inputs):
         lambda plan: plan.run([IMAGE]),
         lambda plan: plan.seal([1]),
         lambda plan: plan.seal([-1]),
-        lambda plan: plan.add_step("nothing", {}, [0], 1, None),
         lambda plan: plan.add_step(None, {}, [0], 1, None),
         lambda plan: plan.add_step("identity", {}, [5], 1, None),
         lambda plan: plan.add_step("identity", {}, [0], 0, None),
         lambda plan: (plan.seal([0]), plan.run([])),
         lambda plan: (plan.seal([0]), plan.add_constant(IMAGE)),
         lambda plan: (plan.seal([plan.add_step(None, {}, [0], 2, lambda xs: xs)]), plan.run([IMAGE])),
-        lambda plan: _native.Plan("mmx", 1, 1),
-        lambda plan: _native.Plan("scalar", 0, 1),
-        lambda plan: _native.Plan("scalar", 1, -1),
+        lambda plan: _native.Plan(_native.Engine("mmx", 1), 1),
+        lambda plan: _native.Plan(_native.Engine("scalar", 0), 1),
+        lambda plan: _native.Plan(_native.Engine("scalar", 1), -1),
     ],
 )
-def test_a_misused_plan_declines(misuse):
-    with pytest.raises(_native.Declined):
-        misuse(_native.Plan("scalar", 1, 1))
+def test_a_misused_plan_raises(misuse):
+    with pytest.raises(_native.Unsupported):
+        misuse(_native.Plan(_native.Engine("scalar", 1), 1))
 
 
 def test_misaligned_and_byte_swapped_arrays():
     x = np.frombuffer(b"\0" + IMAGE.tobytes(), np.float32, offset=1)
     np.testing.assert_array_equal(run("scalar", "map", {"inputs": 1}, [x])[0], IMAGE.reshape(-1))
-    with pytest.raises(_native.Declined):
+    with pytest.raises(_native.Unsupported):
         run("scalar", "map", {"inputs": 1}, [IMAGE.astype(">f4")])
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("nothing", {}, "no step of kind nothing"),
+        ("softmax", {"axes": 1}, "does not read the setting axes"),
+        ("softmax", {"axes": None}, "does not read the setting axes"),
+        ("softmax", {"axis": "last"}, "axis is missing, or of another type"),
+        ("integers", {"op": "plus", "type": "int64"}, "no operation named plus"),
+        ("linear", NARROW | {"bais": normal(3)}, "does not read the setting bais"),
+    ],
+)
+def test_a_mistake_in_a_setting_is_no_reason_to_fall_back(kind, settings, message):
+    with pytest.raises(RuntimeError, match=message):
+        run("scalar", kind, settings, [IMAGE])

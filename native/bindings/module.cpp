@@ -1,9 +1,12 @@
 // The extension module. sonnx_q/_native.pyi describes it.
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "bindings/arrays.hpp"
+#include "gemm/weights.hpp"
 #include "platform/targets.hpp"
+#include "runtime/kv_cache.hpp"
 #include "runtime/plan.hpp"
 
 namespace py = pybind11;
@@ -11,25 +14,51 @@ namespace py = pybind11;
 namespace sonnx {
 namespace {
 
+// Python's handles. A tensor in a KV cache does not become an array, which could not say that it may grow.
+struct CacheHandle {
+  Tensor prefix;
+};
+struct WeightsHandle {
+  std::shared_ptr<Engine> engine;  // owns the memory
+  Weights weights;
+};
+
 std::vector<Tensor> tensors_from(const py::sequence& objects) {
   std::vector<Tensor> tensors;
-  for (const auto& object : objects) tensors.push_back(tensor_from(object));
+  for (const auto& object : objects) {
+    if (py::isinstance<py::array>(object) || !py::isinstance<CacheHandle>(object)) {
+      tensors.push_back(tensor_from(object));
+      continue;
+    }
+    const Tensor& prefix = tensors.emplace_back(object.cast<const CacheHandle&>().prefix);
+    KvCache::holding(prefix)->rewind_to(prefix);
+  }
   return tensors;
 }
 
-Step native_step(Plan& plan, const std::string& kind, const py::dict& given) {
-  Context context = plan.context();
-  Settings settings(context, plan.store());
-  const py::object as_array = py::module_::import("numpy").attr("asarray");
-  for (const auto& [key, value] : given) {
-    const auto name = std::string(py::str(key));
-    if (py::isinstance<py::str>(value)) {
-      settings.texts[name] = value.cast<std::string>();
-    } else if (!value.is_none()) {
-      settings.tensors[name] = tensor_from(as_array(value));
-    }
+std::any setting_from(const py::handle& value) {
+  if (value.is_none()) return {};
+  if (py::isinstance<py::str>(value)) return value.cast<std::string>();
+  if (py::isinstance<Plan>(value)) return std::shared_ptr<const Plan>(value.cast<std::shared_ptr<Plan>>());
+  if (py::isinstance<WeightsHandle>(value)) {
+    const auto handle = value.cast<std::shared_ptr<WeightsHandle>>();
+    return std::shared_ptr<const Weights>(handle, &handle->weights);
   }
-  return make_step(kind, settings);
+  return tensor_from(py::module_::import("numpy").attr("asarray")(value));
+}
+
+Settings settings_from(const py::dict& given, Context& context, WeightStore& store) {
+  Settings settings(context, store);
+  for (const auto& [name, value] : given) settings.set(py::str(name), setting_from(value));
+  return settings;
+}
+
+std::shared_ptr<WeightsHandle> pack_weights(const std::shared_ptr<Engine>& engine, const py::dict& given) {
+  Context context = engine->context();
+  const Settings settings = settings_from(given, context, engine->packed_weights);
+  auto handle = std::make_shared<WeightsHandle>(WeightsHandle{engine, Weights(settings)});
+  settings.check_all_read("packing");
+  return handle;
 }
 
 Step python_step(const py::function& function) {
@@ -49,32 +78,53 @@ void raise_if_interrupted() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
-py::list run(const Plan& plan, const py::sequence& given, std::vector<StepRecord>* records) {
+std::vector<Tensor> run_unlocked(const Plan& plan, const py::sequence& given,
+                                 const std::optional<std::vector<int>>& wanted, Profile* profile) {
   require(plan.is_sealed(), "a sealed plan");  // asked with the GIL, so that no other thread is still building
-  const std::vector<Tensor> inputs = tensors_from(given);
-  std::vector<Tensor> results;
-  {
-    const py::gil_scoped_release released;
-    results = plan.run(inputs, raise_if_interrupted, records);
-  }
+  const std::vector<Tensor> inputs = tensors_from(given);  // kept here, so that they are dropped with the GIL
+  const py::gil_scoped_release released;
+  return plan.run(inputs, {raise_if_interrupted, profile}, wanted);
+}
+
+py::list run(const Plan& plan, const py::sequence& given, const std::optional<std::vector<int>>& wanted) {
   py::list outputs;
-  for (const Tensor& result : results) outputs.append(object_from(result));
+  for (const Tensor& result : run_unlocked(plan, given, wanted, nullptr))
+    outputs.append(KvCache::holding(result) ? py::cast(CacheHandle{result}) : object_from(result));
   return outputs;
 }
 
-std::vector<std::pair<double, std::string>> profile(const Plan& plan, const py::sequence& given) {
-  std::vector<StepRecord> records;
-  run(plan, given, &records);
-  std::vector<std::pair<double, std::string>> pairs;
-  pairs.reserve(records.size());
-  for (const StepRecord& record : records) pairs.emplace_back(record.seconds, record.unsupported);
-  return pairs;
+uintptr_t id_of(const Plan* plan) { return reinterpret_cast<uintptr_t>(plan); }
+
+py::dict profile(const Plan& plan, const py::sequence& given) {
+  Profile records;
+  run_unlocked(plan, given, {}, &records);
+  py::dict by_plan;
+  for (const auto& [entered, steps] : records) {
+    py::list rows;
+    for (const StepRecord& step : steps) rows.append(py::make_tuple(step.calls, step.seconds, step.unsupported));
+    by_plan[py::int_(id_of(entered))] = rows;
+  }
+  return by_plan;
 }
 
 int add_step(Plan& plan, const std::optional<std::string>& kind, const py::dict& settings, std::vector<int> inputs,
              int output_count, const std::optional<py::function>& fallback) {
-  Step step = kind ? native_step(plan, *kind, settings) : Step{};
+  Context context = plan.engine().context();
+  Step step = kind ? make_step(*kind, settings_from(settings, context, plan.store())) : Step{};
   return plan.add_step(std::move(step), fallback ? python_step(*fallback) : Step{}, std::move(inputs), output_count);
+}
+
+CacheHandle new_cache(const Engine& engine, const py::object& contents, int axis) {
+  Context context = engine.context();
+  return {KvCache::from(context, tensor_from(contents), axis, 0)};
+}
+
+CacheHandle cache_prefix(const CacheHandle& cache, int64_t length) {
+  const int axis = KvCache::holding(cache.prefix)->axis();
+  require(length >= 0 && length <= cache.prefix.shape[axis], "a length within the cache");
+  CacheHandle shorter = cache;
+  shorter.prefix.shape[axis] = length;
+  return shorter;
 }
 
 std::vector<std::string> target_names() {
@@ -87,27 +137,37 @@ std::vector<std::string> target_names() {
 }  // namespace sonnx
 
 PYBIND11_MODULE(_native, module) {
-  using sonnx::Plan;
-  py::register_exception<sonnx::Unsupported>(module, "Declined", PyExc_ValueError);
+  using sonnx::CacheHandle, sonnx::Engine, sonnx::Plan, sonnx::WeightsHandle;
+  py::register_exception<sonnx::Unsupported>(module, "Unsupported", PyExc_ValueError);
   static const py::handle too_large = py::exception<sonnx::TooLarge>(module, "TooLarge", PyExc_MemoryError).release();
   py::register_local_exception_translator(
       [](std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
         try {
           if (thrown) std::rethrow_exception(thrown);
         } catch (const sonnx::TooLarge& error) {
-          py::set_error(too_large, py::int_(error.step));
+          py::set_error(too_large, py::make_tuple(sonnx::id_of(error.plan), error.step));
         }
       });
   module.def("targets", sonnx::target_names);
   module.def("step_kinds", sonnx::step_kinds);
-  py::class_<Plan>(module, "Plan")
-      .def(py::init([](const std::string& target, int threads, int inputs) {
-        return std::make_unique<Plan>(sonnx::target_named(target), threads, inputs);
-      }))
+
+  py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
+      .def(py::init([](const std::string& target, int threads) {
+        return std::make_shared<Engine>(sonnx::target_named(target), threads);
+      }));
+  py::class_<WeightsHandle, std::shared_ptr<WeightsHandle>>(module, "PackedWeights")
+      .def(py::init(&sonnx::pack_weights), py::arg("engine").none(false), py::arg("settings"));
+  py::class_<CacheHandle>(module, "KvCache")
+      .def(py::init(&sonnx::new_cache))
+      .def("prefix", sonnx::cache_prefix)
+      .def("view", [](const CacheHandle& cache) { return sonnx::object_from(cache.prefix); });
+  py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
+      .def(py::init<std::shared_ptr<Engine>, int>())
+      .def_property_readonly("id", sonnx::id_of)
       .def("add_constant",
            [](Plan& plan, const py::object& value) { return plan.add_constant(sonnx::tensor_from(value)); })
       .def("add_step", sonnx::add_step)
       .def("seal", &Plan::seal, py::arg("outputs"), py::arg("keep_layouts") = false)
-      .def("run", [](const Plan& plan, const py::sequence& inputs) { return sonnx::run(plan, inputs, nullptr); })
+      .def("run", sonnx::run, py::arg("inputs"), py::arg("wanted") = py::none())
       .def("profile", sonnx::profile);
 }

@@ -17,20 +17,22 @@ void Rows::locate(int64_t first, int count, int64_t group, const char** starts) 
   }
 }
 
-Gemm::Gemm(const Settings& settings) : weights_(settings), w4a8_(settings.integer("round_rows") != 0) {
-  const int64_t columns = weights_.all_columns();
-  const bool integers = weights_.kind == Weights::Kind::integers;
-  const BlockFormat& format = weights_.format;
+Gemm::Gemm(const Settings& settings)
+    : weights_(settings.object<Weights>("weights")), w4a8_(settings.integer("round_rows") != 0) {
+  if (weights_->target != &settings.context.kernels) throw BadSetting("the weights are packed for another target");
+  const int64_t columns = weights_->all_columns();
+  const bool integers = weights_->kind == Weights::Kind::integers;
+  const BlockFormat& format = weights_->format;
   const bool nibbles = format.codes == Type::e2m1 || format.codes == Type::u4;
   require(!w4a8_ || (nibbles && (format.block == 16 || format.block == 32)), "4-bit weights in blocks of 16 or 32");
-  require(weights_.kind == Weights::Kind::depthwise || integers == settings.has("offset"),
+  require(weights_->kind == Weights::Kind::depthwise || integers == settings.has("offset"),
           "an offset for integer sums only");
   Epilogue& f = epilogue_;
   auto* offset = reinterpret_cast<uint32_t*>(by_column(settings, "offset", Type::i32, columns));
-  for (int64_t c = 0; c < columns && weights_.column_excess; ++c) offset[c] -= weights_.column_excess[c];
+  for (int64_t c = 0; c < columns && weights_->column_excess; ++c) offset[c] -= weights_->column_excess[c];
   f.offset = reinterpret_cast<const int32_t*>(offset);
-  f.column_total = weights_.column_total;
-  f.weight_zero = weights_.weight_zero;
+  f.column_total = weights_->column_total;
+  f.weight_zero = weights_->weight_zero;
   f.scale = reinterpret_cast<const float*>(by_column(settings, "scale", Type::f32, columns));
   f.bias = reinterpret_cast<const float*>(by_column(settings, "bias", Type::f32, columns));
   f.rounded = settings.type("rounded");
@@ -74,7 +76,7 @@ Tensor Gemm::as_operand(Context& context, const Tensor& x) const {
 
 Tensor Gemm::for_kernel(Context& context, Tensor x) const {
   const GemmKernel& kernel = context.kernels.gemm_u8s8;
-  if (weights_.kind != Weights::Kind::integers || !kernel.convert_a) return x;
+  if (weights_->kind != Weights::Kind::integers || !kernel.convert_a) return x;
   x = context.dense(x);
   // The last word of a row may reach past the end, and what it finds there must be a converted byte too.
   const int64_t slack = kernel.kr - 1;
@@ -102,13 +104,13 @@ Tensor Gemm::operator()(Context& context, const Values& v, const Rows& rows, con
     f.operand_type = operand.type;
   }
   if (v.has(kScale)) {
-    const int64_t columns = weights_.all_columns();
+    const int64_t columns = weights_->all_columns();
     scale = context.allocate(Type::f32, {columns + context.kernels.panel});
     std::fill_n(scale.as<float>() + columns, context.kernels.panel, 0);
     context.copy(v[kScale].broadcast({columns}), scale.sliced(0, 0, columns));
     f.scale = scale.as<float>();
   }
-  if (y.count() > 0) run_gemm(context, weights_, rows, zero, w4a8_, f);
+  if (y.count() > 0) run_gemm(context, *weights_, rows, zero, w4a8_, f);
   return y;
 }
 

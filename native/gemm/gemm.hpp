@@ -19,12 +19,12 @@ struct Rows {
 };
 
 // A step that holds one has these inputs: x, and optionally the operand of `Epilogue`, the zero point of x,
-// and a scale for all columns or for each. Its settings are those of `Weights`, and of `Epilogue` by name.
+// and a scale for all columns or for each. Its settings are the packed "weights", and those of `Epilogue` by name.
 class Gemm {
  public:
   explicit Gemm(const Settings& settings);
 
-  const Weights& weights() const { return weights_; }
+  const Weights& weights() const { return *weights_; }
   // What a zero of x is, once `as_operand` has made signed bytes unsigned.
   static int32_t zero_of(const Values& v);
   // x as the kernels read it: float32, or uint8.
@@ -35,7 +35,7 @@ class Gemm {
   Tensor operator()(Context& context, const Values& v, const Rows& rows, const Dims& shape, const Dims& order) const;
 
  private:
-  Weights weights_;
+  std::shared_ptr<const Weights> weights_;
   Epilogue epilogue_{};
   bool w4a8_;
 };

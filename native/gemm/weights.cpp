@@ -28,7 +28,8 @@ char* by_column(const Settings& settings, const std::string& name, Type type, in
   return data;
 }
 
-Weights::Weights(const Settings& settings) : kind(kind_named(settings.text("kind"))) {
+Weights::Weights(const Settings& settings)
+    : target(&settings.context.kernels), kind(kind_named(settings.text("kind"))) {
   const Tensor& given = settings.tensor("weights");
   require(given.rank() == 4 && given.count() > 0, "weights of rank 4 that are not empty");
   groups = given.shape[0];

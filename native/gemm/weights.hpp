@@ -23,6 +23,7 @@ struct Weights {
   const char* panel(int64_t index) const { return data + index * panel_bytes; }
   int64_t all_columns() const { return groups * columns; }
 
+  const Kernels* target;
   Kind kind;
   int64_t groups, segments, length, columns;
   int64_t kr = 1;  // elements of K in a word

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "gemm/microkernel.hpp"
+#include "kernels/attention.hpp"
 #include "kernels/types.hpp"
 
 namespace sonnx {
@@ -54,12 +55,12 @@ enum class Reduction : uint8_t { sum, max, min, absmax };
 struct Epilogue;
 struct Accumulators;
 
-struct Scores {
-  float scale;
-  const float* mask;  // added; may be null
-  // The stages whose bit is set round to `rounded`: the product, the scaling, the masking and the softmax.
-  Type rounded;
-  int stages;
+// (a, b) becomes (a cos - b sin, b cos + a sin), for pairs that are neighbours or lie `pairs` apart.
+struct Rotation {
+  int64_t pairs;
+  bool interleaved;
+  bool by_channel;  // the tables have an entry for each channel, and not for each pair
+  Type rounded;     // what each product is rounded to
 };
 
 struct Strided {
@@ -95,10 +96,18 @@ struct Kernels {
   void (*reduce_rows)(Reduction, const float* from, int64_t rows, int64_t count, float* to);
   // Of at least one value. Both are NaN if any value is not finite.
   void (*min_max)(const float* from, int64_t count, float* least, float* greatest);
-  void (*softmax)(const float* from, int64_t count, const Scores&, float* to);
+  void (*softmax)(const float* from, int64_t count, float* to);
   void (*normalize)(const float* from, int64_t count, bool center, float epsilon, const float* gain, const float* bias,
                     float* to);
-  void (*rotate)(const float* from, const float* cos, const float* sin, int64_t half, Type rounded, float* to);
+  void (*rotate)(const Rotation&, const float* from, const float* cos, const float* sin, float* to);
+
+  // These read and write whole multiples of kScoreLanes. The first turns scores into logits, and gives the largest.
+  float (*attention_logits)(const LogitRule&, const ScoreRow&);
+  // Logits become exp(logit - max). Where `largest` is a new max, the sums and `acc` are rescaled to it.
+  void (*softmax_update)(float* logits, int64_t count, float largest, RunningSoftmax&, float* acc, int64_t width);
+  void (*scale_row)(float* row, int64_t count, float factor, Type rounded);
+  // NaN if any value is.
+  float (*absmax_of_rows)(const char* from, Type, int64_t rows, int64_t row_stride, int64_t count);
 
   // sums[c] += the sum over r of a[r][c] * b[r][c].
   void (*add_column_products)(Strided a, Strided b, int64_t rows, int64_t columns, float* sums);
@@ -138,6 +147,7 @@ void add_weight_only(Kernels&);
 void add_gemm_w4a8(Kernels&);
 void add_elementwise(Kernels&);
 void add_rows(Kernels&);
+void add_attention(Kernels&);
 void add_columns(Kernels&);
 void add_windows(Kernels&);
 void add_transposes(Kernels&);

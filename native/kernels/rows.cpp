@@ -82,33 +82,18 @@ void min_max(const float* from, int64_t count, float* lowest, float* highest) {
   *highest = of_all(high, [](F32 a, F32 b) { return at_least(a, b); });
 }
 
-template <Type Rounded> void softmax_as(const float* from, int64_t count, const Scores& scores, float* to) {
-  const auto after = [stages = scores.stages](int stage, F32 x) {
-    return stages >> stage & 1 ? round_to(Rounded, x) : x;
-  };
-  const float scale = scores.scale, *mask = scores.mask;
-  F32 largest = splat(-kInfinity), total{};
+void softmax(const float* from, int64_t count, float* to) {
+  const auto same = [](F32 x) { return x; };
+  const F32 largest = fold(from, count, -kInfinity, same, [](F32 a, F32 b) { return at_least(a, b); });
+  F32 total{};
   by_vector(
       count, SONNX_VECTOR(i, n) {
-        F32 x = after(1, after(0, load_some(from + i, n)) * scale);
-        if (mask) x = after(2, x + load_some(mask + i, n));
-        store_some(to + i, x, n);
-        largest = at_least(largest, lane_numbers() < n ? x : largest);
-      });
-  largest = across(largest, [](F32 a, F32 b) { return at_least(a, b); });
-  by_vector(
-      count, SONNX_VECTOR(i, n) {
-        const F32 weight = exp_nonpositive(load_some(to + i, n) - largest);
+        const F32 weight = exp_nonpositive(load_some(from + i, n) - largest);
         store_some(to + i, weight, n);
         total += lane_numbers() < n ? weight : F32{};
       });
   const F32 share = 1 / sum_across(total);
-  by_vector(count, SONNX_VECTOR(i, n) { store_some(to + i, after(3, load_some(to + i, n) * share), n); });
-}
-
-void softmax(const float* from, int64_t count, const Scores& scores, float* to) {
-  with_type<Type::f32, Type::f16, Type::bf16>(
-      scores.rounded, [&](auto rounded) { softmax_as<decltype(rounded)::value>(from, count, scores, to); });
+  by_vector(count, SONNX_VECTOR(i, n) { store_some(to + i, load_some(to + i, n) * share, n); });
 }
 
 void normalize(const float* from, int64_t count, bool center, float epsilon, const float* gain, const float* bias,
@@ -125,14 +110,34 @@ void normalize(const float* from, int64_t count, bool center, float epsilon, con
       });
 }
 
-void rotate(const float* from, const float* cos, const float* sin, int64_t half, Type rounded, float* to) {
+void rotate_halves(const Rotation& rotation, const float* from, const float* cos, const float* sin, float* to) {
+  const int64_t half = rotation.pairs, second = rotation.by_channel ? half : 0;
+  const Type rounded = rotation.rounded;
   by_vector(
       half, SONNX_VECTOR(i, n) {
-        const F32 first = load_some(from + i, n), second = load_some(from + half + i, n);
+        const F32 a = load_some(from + i, n), b = load_some(from + half + i, n);
         const auto times = [&](F32 x, const float* factor) { return round_to(rounded, x * load_some(factor + i, n)); };
-        store_some(to + i, times(first, cos) - times(second, sin), n);
-        store_some(to + half + i, times(second, cos + half) + times(first, sin + half), n);
+        store_some(to + i, times(a, cos) - times(b, sin), n);
+        store_some(to + half + i, times(b, cos + second) + times(a, sin + second), n);
       });
+}
+
+void rotate_neighbours(const Rotation& rotation, const float* from, const float* cos, const float* sin, float* to) {
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
+  by_vector(
+      2 * rotation.pairs, SONNX_VECTOR(i, n) {
+        const auto times = [&](F32 x, const float* table) {
+          if (rotation.by_channel) return round_to(rotation.rounded, x * load_some(table + i, n));
+          const F32 factors = load_some(table + i / 2, n / 2);
+          return round_to(rotation.rounded, x * zip<0>(factors, factors, kAll));
+        };
+        const F32 x = load_some(from + i, n), partner = swapped<1>(x, kAll);
+        store_some(to + i, times(x, cos) + times((lane_numbers() & 1) != 0 ? partner : -partner, sin), n);
+      });
+}
+
+void rotate(const Rotation& rotation, const float* from, const float* cos, const float* sin, float* to) {
+  (rotation.interleaved ? rotate_neighbours : rotate_halves)(rotation, from, cos, sin, to);
 }
 
 }  // namespace

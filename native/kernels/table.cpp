@@ -26,6 +26,7 @@ Kernels table() {
   add_epilogue(kernels);
   add_elementwise(kernels);
   add_rows(kernels);
+  add_attention(kernels);
   add_columns(kernels);
   add_windows(kernels);
   add_transposes(kernels);

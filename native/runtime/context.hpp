@@ -8,6 +8,8 @@
 
 namespace sonnx {
 
+struct Monitor;
+
 // Working memory for each thread.
 class Scratch {
  public:
@@ -58,6 +60,7 @@ class Context {
 
   const Kernels& kernels;
   ThreadPool pool;
+  Monitor* monitor = nullptr;  // set while a plan runs
 
  private:
   Arena& arena_;

@@ -1,6 +1,6 @@
 #include "runtime/plan.hpp"
 
-#include <chrono>
+#include "runtime/kv_cache.hpp"
 
 namespace sonnx {
 namespace {
@@ -17,22 +17,25 @@ bool can_hand_over(const Tensor& result, bool keep_layout) {
          (result.is_dense() || (keep_layout && result.permuted(result.memory_order()).is_dense()));
 }
 
-template <class Body> void within_memory(size_t step, const Body& body) {
+template <class Body> void within_memory(const Plan* plan, size_t step, const Body& body) {
   try {
     body();
   } catch (const std::bad_alloc&) {
-    throw TooLarge(step);
+    throw TooLarge(plan, step);
   }
+}
+
+void poll_if_due(Monitor& monitor, Clock::time_point now) {
+  if (now - monitor.polled < kPollInterval) return;
+  monitor.poll();
+  monitor.polled = now;
 }
 
 }  // namespace
 
-Plan::Plan(const Kernels& kernels, int threads, int input_count)
-    : kernels_(kernels),
-      threads_(std::min(threads, ThreadPool::kMostThreads)),
-      input_count_(input_count),
-      value_count_(input_count) {
-  require(threads > 0, "a positive number of threads");
+Plan::Plan(std::shared_ptr<Engine> engine, int input_count)
+    : engine_(std::move(engine)), input_count_(input_count), value_count_(input_count) {
+  require(engine_ != nullptr, "an engine");
   require(input_count >= 0 && input_count < kMostPorts, "a number of inputs");
 }
 
@@ -110,37 +113,75 @@ void Plan::run_entry(const Entry& entry, Context& context, std::vector<Tensor>& 
   }
 }
 
-std::vector<Tensor> Plan::run(const std::vector<Tensor>& inputs, const std::function<void()>& poll,
-                              std::vector<StepRecord>* records) const {
-  require(sealed_, "a sealed plan");
-  require(static_cast<int>(inputs.size()) == input_count_, "one value for each input");
-  Context call = context();
-  std::vector<Tensor> slots(slot_count_);
-  std::copy(inputs.begin(), inputs.end(), slots.begin());
+std::vector<bool> Plan::steps_not_leading_to(const std::vector<int>& results) const {
+  std::vector<bool> skipped(entries_.size()), live(slot_count_);
+  const auto need = [&](const std::vector<int>& values) {
+    for (const int value : values) {
+      if (value >= 0) live[value] = true;
+    }
+  };
+  need(results);
+  for (size_t i = entries_.size(); i-- > 0;) {
+    const std::vector<int>& outputs = entries_[i].outputs;
+    skipped[i] = std::none_of(outputs.begin(), outputs.end(), [&](int value) { return live[value]; });
+    for (const int value : outputs) live[value] = false;
+    if (!skipped[i]) need(entries_[i].inputs);
+  }
+  return skipped;
+}
 
-  Clock::time_point last = Clock::now(), polled = last;
-  for (const Entry& entry : entries_) {
-    StepRecord* record = records ? &records->emplace_back() : nullptr;
-    within_memory(&entry - entries_.data(), [&] { run_entry(entry, call, slots, record); });
-    for (const int value : entry.dead) slots[value].storage.reset();
+std::vector<Tensor> Plan::run_steps(Context& context, std::vector<Tensor> slots, const std::vector<int>& results,
+                                    const std::vector<bool>& skipped) const {
+  require(sealed_, "a sealed plan");
+  require(static_cast<int>(slots.size()) == input_count_, "one value for each input");
+  slots.resize(slot_count_);
+  Monitor& monitor = *context.monitor;
+  StepRecord* records =
+      monitor.profile ? monitor.profile->try_emplace(this, entries_.size()).first->second.data() : nullptr;
+
+  Clock::time_point last = Clock::now();
+  poll_if_due(monitor, last);  // a loop's body may have no step
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    const bool runs = skipped.empty() || !skipped[i];
+    StepRecord* record = records && runs ? records + i : nullptr;
+    if (runs) within_memory(this, i, [&] { run_entry(entries_[i], context, slots, record); });
+    for (const int value : entries_[i].dead) slots[value].storage.reset();
     const Clock::time_point now = Clock::now();
-    if (record) record->seconds = std::chrono::duration<double>(now - last).count();
-    last = now;
-    if (now - polled < kPollInterval) continue;
-    poll();
-    polled = now;
+    if (record) {
+      ++record->calls;
+      record->seconds += std::chrono::duration<double>(now - last).count();
+    }
+    poll_if_due(monitor, last = now);
   }
 
+  std::vector<Tensor> tensors;
+  tensors.reserve(results.size());
+  for (const int value : results) tensors.push_back(value >= 0 ? slots[value] : constants_[-2 - value]);
+  return tensors;
+}
+
+std::vector<Tensor> Plan::run_body(Context& context, std::vector<Tensor> inputs) const {
+  return run_steps(context, std::move(inputs), outputs_, {});
+}
+
+std::vector<Tensor> Plan::run(std::vector<Tensor> inputs, Monitor monitor,
+                              const std::optional<std::vector<int>>& wanted) const {
+  Context context = engine_->context();
+  context.monitor = &monitor;
   std::vector<Tensor> results;
-  results.reserve(outputs_.size());
-  for (const int value : outputs_) results.push_back(value >= 0 ? slots[value] : constants_[-2 - value]);
-  slots.clear();
+  if (wanted) {
+    std::vector<int> values;
+    for (const int position : *wanted) values.push_back(outputs_.at(position));
+    results = run_steps(context, std::move(inputs), values, steps_not_leading_to(values));
+  } else {
+    results = run_body(context, std::move(inputs));
+  }
   for (Tensor& result : results) {
-    if (result.type != Type::opaque && !can_hand_over(result, keep_layouts_)) {
-      within_memory(entries_.size(), [&] { result = call.copied(result); });
+    if (result.type != Type::opaque && !can_hand_over(result, keep_layouts_) && !KvCache::holding(result)) {
+      within_memory(this, entries_.size(), [&] { result = context.copied(result); });
     }
   }
-  arena_->end_run();
+  engine_->end_run();
   return results;
 }
 

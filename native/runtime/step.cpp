@@ -12,10 +12,23 @@ std::map<std::string, StepMaker>& makers() {
 
 }  // namespace
 
+const std::any* Settings::find(const std::string& name) const {
+  const auto found = values_.find(name);
+  if (found == values_.end()) return nullptr;
+  read_.insert(name);
+  return found->second.has_value() ? &found->second : nullptr;
+}
+
+void Settings::check_all_read(const std::string& reader) const {
+  const auto unread =
+      std::find_if(values_.begin(), values_.end(), [&](const auto& entry) { return read_.count(entry.first) == 0; });
+  if (unread != values_.end()) throw BadSetting(reader + " does not read the setting " + unread->first);
+}
+
 const Tensor& Settings::tensor(const std::string& name) const {
-  const auto found = tensors.find(name);
-  if (found == tensors.end() || found->second.type == Type::opaque) throw Unsupported("expected numbers for " + name);
-  return found->second;
+  const auto& found = get<Tensor>(name);
+  if (found.type == Type::opaque) throw Unsupported("expected numbers for " + name);
+  return found;
 }
 
 int64_t Settings::integer(const std::string& name, int64_t otherwise) const {
@@ -33,16 +46,17 @@ float Settings::number(const std::string& name, float otherwise) const {
 }
 
 std::string Settings::text(const std::string& name, const std::string& otherwise) const {
-  const auto found = texts.find(name);
-  return found == texts.end() ? otherwise : found->second;
+  return has(name) ? get<std::string>(name) : otherwise;
 }
 
 StepKind::StepKind(const char* name, StepMaker maker) noexcept { makers()[name] = maker; }
 
 Step make_step(const std::string& kind, const Settings& settings) {
   const auto found = makers().find(kind);
-  if (found == makers().end()) throw Unsupported("there is no step of kind " + kind);
-  return found->second(settings);
+  if (found == makers().end()) throw BadSetting("there is no step of kind " + kind);
+  Step step = found->second(settings);
+  settings.check_all_read("the step " + kind);
+  return step;
 }
 
 std::vector<std::string> step_kinds() {
@@ -61,7 +75,7 @@ Op op_named(const std::string& name) {
       "quantize", "dequantize"};
   static_assert(kNames.size() == static_cast<size_t>(Op::dequantize) + 1);
   const auto* found = std::find(kNames.begin(), kNames.end(), name);
-  if (found == kNames.end()) throw Unsupported("there is no operation named " + name);
+  if (found == kNames.end()) throw BadSetting("there is no operation named " + name);
   return static_cast<Op>(found - kNames.begin());
 }
 

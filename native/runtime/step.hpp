@@ -1,8 +1,10 @@
 // A step is built once from its settings, never changes, and works out its own shapes in every call.
 #pragma once
 
+#include <any>
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -10,23 +12,47 @@
 
 namespace sonnx {
 
-// A step's named numbers, arrays and words. Arrays are only lent: a step copies what it keeps.
+// A mistake in the code that builds a step. Unlike `Unsupported`, it never leads to a fallback.
+struct BadSetting : std::logic_error {
+  using std::logic_error::logic_error;
+};
+
+// A step's named numbers, arrays, words and objects. Arrays are only lent: a step copies what it keeps.
 class Settings {
  public:
   Settings(Context& build_context, WeightStore& weight_store) : context(build_context), store(weight_store) {}
 
-  bool has(const std::string& name) const { return tensors.count(name) + texts.count(name) > 0; }
+  // A Tensor, a std::string, or a std::shared_ptr to a const object. An empty `value` is a setting left out.
+  void set(const std::string& name, std::any value) { values_[name] = std::move(value); }
+
+  bool has(const std::string& name) const { return find(name) != nullptr; }
   const Tensor& tensor(const std::string& name) const;
   int64_t integer(const std::string& name, int64_t otherwise = 0) const;
+  bool flag(const std::string& name) const { return integer(name) != 0; }
   Dims integers(const std::string& name) const { return has(name) ? tensor(name).integers() : Dims{}; }
   float number(const std::string& name, float otherwise = 0) const;
   std::string text(const std::string& name, const std::string& otherwise = "") const;
   Type type(const std::string& name) const { return type_named(text(name, "float32")); }
+  template <class T> std::shared_ptr<const T> object(const std::string& name) const {
+    return get<std::shared_ptr<const T>>(name);
+  }
+
+  // Throws for a setting that nothing has asked for, which would otherwise be ignored.
+  void check_all_read(const std::string& reader) const;
 
   Context& context;
   WeightStore& store;
-  std::map<std::string, Tensor> tensors;
-  std::map<std::string, std::string> texts;
+
+ private:
+  const std::any* find(const std::string& name) const;
+  template <class T> const T& get(const std::string& name) const {
+    const T* value = std::any_cast<T>(find(name));
+    if (!value) throw BadSetting("the setting " + name + " is missing, or of another type");
+    return *value;
+  }
+
+  std::map<std::string, std::any> values_;
+  mutable std::set<std::string> read_;
 };
 
 // The values that a step reads and writes in one call.

@@ -35,6 +35,12 @@ inline int64_t times(int64_t a, int64_t b) {
   return product;
 }
 
+// An index that may count from the end, counted from the start.
+inline int64_t checked_index(int64_t index, int64_t size) {
+  require(index >= -size && index < size, "indices within the axis");
+  return index < 0 ? index + size : index;
+}
+
 class Dims {
  public:
   static constexpr int kMost = 8;

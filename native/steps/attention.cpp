@@ -1,112 +1,127 @@
-// The two GEMMs of attention, with the softmax between them.
-#include <cmath>
+// The attention step, which checks and broadcasts its operands, and the steps that prepare its keys and values.
+#include "steps/attention.hpp"
 
-#include "gemm/dynamic.hpp"
+#include <cmath>
+#include <sstream>
+
+#include "runtime/kv_cache.hpp"
 #include "runtime/step.hpp"
 
 namespace sonnx {
 namespace {
 
-constexpr int kBand = 24;
-
-// How often each head of x appears once it is unsqueezed, expanded to `wide` and reshaped to `merged`.
-int64_t repeats(const Tensor& x, const Dims& wide, const Dims& merged) {
-  require(x.rank() == 4 && wide.size() == 5 && merged.size() == 4 && wide[2] > 0, "heads that are repeated");
-  require(std::count(merged.begin(), merged.end(), -1) <= 1, "one open size");
-  for (int i = 0; i < 4; ++i) {
-    const int64_t size = x.shape[i], expanded = wide[i + (i >= 2)];
-    require(expanded == 1 || expanded == size, "only heads to be repeated");
-    require(merged[i] == -1 || merged[i] == times(size, i == 1 ? wide[2] : 1), "only heads to be merged");
-  }
-  return wide[2];
+template <class Enum> Enum named(const std::string& name, std::initializer_list<const char*> names) {
+  const auto* found = std::find(names.begin(), names.end(), name);
+  if (found == names.end()) throw BadSetting("attention has no option named " + name);
+  return static_cast<Enum>(found - names.begin());
 }
 
-// softmax(q k * scale + mask) v, for q [batch, heads, rows, depth], k [batch, heads, depth, keys] and
-// v [batch, heads, keys, width]. With "zero_nan", a row whose softmax is NaN gives zeros. With "grouped", k is
-// not yet transposed, k and v have fewer heads, and inputs 4 to 7 are the shapes that would repeat them.
-class Attention {
- public:
-  explicit Attention(const Settings& settings)
-      : scores_{settings.number("scale", 1), nullptr, settings.type("rounded"),
-                static_cast<int>(settings.integer("stages") & 15)},
-        grouped_(settings.integer("grouped") != 0),
-        zero_nan_(settings.integer("zero_nan") != 0) {
-    require(is_float(scores_.rounded), "a float type to round to");
+AttentionRule rule_of(const Settings& settings) {
+  AttentionRule rule{};
+  LogitRule& logits = rule.logits;
+  logits.scale = settings.number("scale", NAN);
+  logits.softcap = settings.number("softcap");
+  logits.rounded = settings.type("rounded");
+  logits.round_product = settings.flag("round_product");
+  logits.round_scale = settings.flag("round_scale");
+  logits.round_masks = settings.flag("round_masks");
+  rule.round_softmax = settings.flag("round_softmax");
+  rule.empty_rows = named<EmptyRows>(settings.text("empty_rows", "nan"), {"nan", "zero_if_masked", "zero_if_nan"});
+  require(is_float(logits.rounded), "a float type to round to");
+  const Tensor fills = settings.has("fills") ? settings.context.dense_floats(settings.tensor("fills")) : Tensor{};
+  std::istringstream kinds(settings.text("masks"));
+  for (std::string kind; kinds >> kind; ++logits.mask_count) {
+    const int m = logits.mask_count;
+    require(m < kMostMasks, "at most four masks");
+    logits.kinds[m] = named<MaskKind>(kind, {"add", "keep_where", "fill_where", "at_least"});
+    logits.fills[m] = fills.data && m < fills.count() ? fills.as<float>()[m] : 0;
   }
+  return rule;
+}
 
-  void operator()(Context& context, Values& in) const {
-    const Type type = in[2].type;
-    const int rank = in[0].rank();
+bool is_contiguous_along(const Tensor& x, int axis) { return x.strides[axis] == 1 || x.shape[axis] == 1; }
+
+// Inputs: those of `AttentionOperands` in order, with q, k and v of one rank from 2 to 4. Without "grouped", k and v
+// have one head or as many as q. Without a "scale", it is one over the root of the head size.
+Step attention(const Settings& settings) {
+  return [given = rule_of(settings), has_scale = settings.has("scale"), grouped = settings.flag("grouped")](
+             Context& context, Values& v) {
+    constexpr int kFirst = 3, kEnd = 4, kSink = 5, kMasks = 6;
+    const int rank = v[0].rank();
+    Dims shapes[3];
     for (int i = 0; i < 3; ++i) {
-      require(is_float(in[i].type) && in[i].rank() == rank && rank >= 2 && rank <= 4,
+      require(is_float(v[i].type) && v[i].rank() == rank && rank >= 2 && rank <= 4,
               "three float tensors of rank 2 to 4");
+      shapes[i] = Dims::filled(4 - rank, 1) + v[i].shape;
     }
-    const auto of_rank_4 = [&](const Tensor& x) { return x.broadcast(Dims::filled(4 - rank, 1) + x.shape); };
-    const Tensor q = of_rank_4(context.float_rows(in[0]));
-    const int64_t batch = q.shape[0], heads = q.shape[1], rows = q.shape[2], shared = of_rank_4(in[1]).shape[1];
-    int64_t group = shared == 1 ? heads : 1;
-    if (grouped_) {
-      group = repeats(in[1], in[4].integers(), in[5].integers());
-      require(group == repeats(in[2], in[6].integers(), in[7].integers()) && in[2].shape[1] == shared,
-              "keys and values in the same groups");
+    const int64_t batch = broadcast_shapes({shapes[0][0]}, broadcast_shapes({shapes[1][0]}, {shapes[2][0]}))[0];
+    const int64_t kv_heads = shapes[1][1], heads = shapes[0][1] == 1 && !grouped ? kv_heads : shapes[0][1];
+    const int64_t queries = shapes[0][2], keys = shapes[1][2], size = shapes[0][3], width = shapes[2][3];
+    require(keys > 0 && keys < INT32_MAX && size > 0 && shapes[1][3] == size && shapes[2][2] == keys,
+            "keys and values of sizes that agree");
+    require(kv_heads > 0 && heads < INT32_MAX && (grouped ? heads % kv_heads == 0 : kv_heads == 1 || kv_heads == heads),
+            "heads that agree");
+
+    AttentionOperands x;
+    x.q = context.float_rows(v[0]).broadcast({batch, heads, queries, size});
+    x.k = is_contiguous_along(v[1], -1) || v[1].strides[-2] == 1 ? v[1] : context.copied(v[1]);
+    x.k = x.k.broadcast({batch, kv_heads, keys, size});
+    x.v = (is_contiguous_along(v[2], -1) ? v[2] : context.copied(v[2])).broadcast({batch, kv_heads, keys, width});
+    const auto by_query = [&](const Tensor& operand, int64_t columns) {
+      require(operand.rank() <= rank, "masks and bounds within the rank");
+      return operand.broadcast({batch, heads, queries, columns});
+    };
+    for (const int i : {kFirst, kEnd}) {
+      require(!v.has(i) || v[i].type == Type::i64, "int64 bounds");
+      if (v.has(i)) (i == kFirst ? x.first : x.end) = by_query(v[i], 1);
     }
-    const Tensor k = with_leading(context.floats(grouped_ ? in[1].permuted({0, 1, 3, 2}) : in[1]), {batch, shared});
-    const Tensor v = with_leading(context.floats(in[2]), {batch, shared});
-    const int64_t keys = k.shape[3], width = v.shape[3];
-    require(times(shared, group) == heads && k.shape[2] == q.shape[3] && v.shape[2] == keys && keys > 0,
-            "heads and sizes that agree");
-    Tensor mask;
-    if (in.has(3)) {
-      require(in[3].rank() <= rank, "a mask within the rank");
-      mask = context.float_rows(in[3].broadcast(broadcast_shapes(in[3].shape, {keys})))
-                 .broadcast({batch, heads, rows, keys});
+    if (v.has(kSink)) x.sink = by_query(context.floats(v[kSink]), 1);
+    for (int m = 0; m < given.logits.mask_count; ++m) {
+      require(widens(v[kMasks + m].type), "masks of floats or booleans");
+      x.masks[m] = by_query(v[kMasks + m], keys);
     }
+    AttentionRule rule = given;
+    if (!has_scale) rule.logits.scale = 1 / std::sqrt(static_cast<float>(size));
+
     // Heads lie side by side in the result, so that merging them afterwards copies nothing.
-    Tensor y = context.allocate(type, {batch, heads, rows, width}, {0, 2, 1, 3});
-
-    const Kernels& kernels = context.kernels;
-    const int64_t key_floats = DynamicB::floats_for(kernels, k), value_floats = DynamicB::floats_for(kernels, v);
-    const int64_t score_stride = round_up(keys, 16) + 16, result_stride = round_up(width, 16);
-    const Scratch scratch = context.scratch(key_floats + value_floats + kBand * (score_stride + result_stride));
-    const int64_t row_cost = keys * (q.shape[3] + width) / 8;
-    share_matrices(context, y.count() ? batch * shared : 0, group * rows, row_cost,
-                   [&](int64_t matrix, int64_t first, int64_t last, int thread) {
-                     const int64_t b = matrix / shared, h = matrix % shared;
-                     float *space = scratch.of(thread), *scores = space + key_floats + value_floats,
-                           *results = scores + kBand * score_stride;
-                     const DynamicB packed_keys(kernels, k, b * k.strides[0] + h * k.strides[1], space);
-                     const DynamicB packed_values(kernels, v, b * v.strides[0] + h * v.strides[1], space + key_floats);
-                     const auto row_of = [&](const Tensor& x, int64_t i) {
-                       return x.at(b * x.strides[0] + (h * group + i / rows) * x.strides[1] + i % rows * x.strides[2]);
-                     };
-                     for (; first < last; first += kBand) {
-                       const int count = static_cast<int>(std::min<int64_t>(kBand, last - first));
-                       const char* starts[kBand];
-                       for (int r = 0; r < count; ++r) starts[r] = row_of(q, first + r);
-                       packed_keys.multiply(starts, count, scores, score_stride);
-                       for (int r = 0; r < count; ++r) {
-                         float* row = scores + r * score_stride;
-                         Scores own = scores_;
-                         own.mask = mask.data ? reinterpret_cast<const float*>(row_of(mask, first + r)) : nullptr;
-                         kernels.softmax(row, keys, own, row);
-                         if (zero_nan_ && std::isnan(row[0])) std::fill_n(row, keys, 0);
-                         starts[r] = reinterpret_cast<const char*>(row);
-                       }
-                       packed_values.multiply(starts, count, results, result_stride);
-                       for (int r = 0; r < count; ++r)
-                         kernels.narrow(results + r * result_stride, width, type, row_of(y, first + r));
-                     }
-                   });
+    Tensor y = context.allocate(v[2].type, {batch, heads, queries, width}, {0, 2, 1, 3});
+    if (y.count() > 0) attend(context, rule, x, y);
     y.reshape_in_place(y.shape.part(4 - rank, 4));
-    in.set(y);
-  }
+    v.set(y);
+  };
+}
 
- private:
-  Scores scores_;
-  bool grouped_, zero_nan_;
-};
+// Inputs: past and new [batch, heads, tokens, size], where each sequence's new tokens start, and the total length.
+// The result has each sequence's past, then its new tokens, then zeros, and is as long as the past or the total.
+Step kv_append(const Settings&) {
+  return [](Context& context, Values& v) {
+    const Tensor &past = v[0], &tail = v[1], starts = context.dense(v[2]);
+    require(past.rank() == 4 && tail.rank() == 4 && v[3].count() == 1, "caches of rank 4, and one total");
+    const int64_t batch = past.shape[0], held = past.shape[2], tokens = tail.shape[2];
+    const int64_t length = std::max(held, v[3].integer(0));
+    Dims shape = past.shape;
+    shape[2] = tokens;
+    require(tail.shape == shape && tail.type == past.type && starts.shape == Dims{batch},
+            "new tokens and starts that fit the cache");
+    bool appends = length == held + tokens;
+    for (int64_t b = 0; b < batch; ++b) {
+      require(starts.integer(b) >= 0 && starts.integer(b) <= length - tokens, "new tokens within the total length");
+      appends &= starts.integer(b) == held;
+    }
+    if (const auto present = appends ? KvCache::appended(context, past, tail, 2) : std::nullopt) return v.set(*present);
+    shape[2] = length;
+    const Tensor y = context.allocate(past.type, shape);
+    if (!appends) std::fill_n(y.data, y.count() * size_of(y.type), 0);
+    for (int64_t b = 0; b < batch; ++b) {
+      const int64_t start = starts.integer(b), kept = std::min(start, held);
+      context.copy(past.sliced(0, b, 1).sliced(2, 0, kept), y.sliced(0, b, 1).sliced(2, 0, kept));
+      context.copy(tail.sliced(0, b, 1), y.sliced(0, b, 1).sliced(2, start, tokens));
+    }
+    v.set(y);
+  };
+}
 
-const StepKind kind{"attention", [](const Settings& settings) -> Step { return Attention(settings); }};
+const StepKind kinds[] = {{"attention", attention}, {"kv_append", kv_append}};
 
 }  // namespace
 }  // namespace sonnx

@@ -1,12 +1,13 @@
 // Steps that move elements without changing them.
 #include <cstring>
 
+#include "runtime/kv_cache.hpp"
 #include "runtime/step.hpp"
 
 namespace sonnx {
 namespace {
 
-// Joins dense tensors in one parallel pass, which is how a decoder's cache grows.
+// Joins dense tensors in one parallel pass.
 void join_dense(Context& context, const std::vector<Tensor>& parts, int axis, const Tensor& y) {
   const int64_t inner = y.shape.part(axis + 1, y.rank()).product() * size_of(y.type), row = y.shape[axis] * inner;
   context.ranges(y.count() * size_of(y.type) / 64 + 1, 16, [&](int64_t first_line, int64_t last_line, int) {
@@ -35,6 +36,8 @@ Step concat(const Settings& settings) {
       require(others == shape, "inputs that differ only along the axis");
       if (v[i].count() > v[largest].count()) largest = i;
     }
+    if (const auto grown = v.size() == 2 ? KvCache::appended(context, v[0], v[1], axis) : std::nullopt)
+      return v.set(*grown);
     // Channels stay last if they were; otherwise the result is dense, as it may well be an output.
     const Dims order = v[largest].memory_order();
     const bool keep_order = axis == 1 && order[-1] == 1;
@@ -74,20 +77,32 @@ Tensor take(Context& context, const Tensor& from, int axis, const std::vector<in
   return y;
 }
 
+Tensor gathered(Context& context, const Tensor& x, const Tensor& given, int axis) {
+  const Tensor indices = context.dense(given);
+  std::vector<int64_t> places(indices.count());
+  for (size_t i = 0; i < places.size(); ++i)
+    places[i] = checked_index(indices.integer(static_cast<int64_t>(i)), x.shape[axis]);
+  const Dims shape = x.shape.part(0, axis) + indices.shape + x.shape.part(axis + 1, x.rank());
+  return places.size() == 1 ? context.reshaped(x.sliced(axis, places[0], 1), shape)
+                            : take(context, x, axis, places, shape);
+}
+
 Step gather(const Settings& settings) {
   return [given = settings.integer("axis")](Context& context, Values& v) {
-    const Tensor &x = v[0], indices = context.dense(v[1]);
-    const int axis = x.axis(given);
-    const int64_t size = x.shape[axis];
-    std::vector<int64_t> places(indices.count());
-    for (size_t i = 0; i < places.size(); ++i) {
-      const int64_t index = indices.integer(static_cast<int64_t>(i));
-      require(index >= -size && index < size, "indices within the axis");
-      places[i] = index < 0 ? index + size : index;
-    }
-    const Dims shape = x.shape.part(0, axis) + indices.shape + x.shape.part(axis + 1, x.rank());
-    v.set(places.size() == 1 ? context.reshaped(x.sliced(axis, places[0], 1), shape)
-                             : take(context, x, axis, places, shape));
+    v.set(gathered(context, v[0], v[1], v[0].axis(given)));
+  };
+}
+
+// Rows of a table of 4-bit codes that is kept two to a byte. Inputs: uint8 [rows, width / 2], and the indices.
+Step gather_nibbles(const Settings& settings) {
+  const Type type = settings.type("type");
+  require(type == Type::i4 || type == Type::u4 || type == Type::e2m1, "a 4-bit type");
+  return [type](Context& context, Values& v) {
+    require(v[0].type == Type::u8 && v[0].rank() == 2, "a matrix of bytes");
+    const Tensor bytes = context.dense(gathered(context, v[0], v[1], 0));
+    const Tensor y = context.allocate(type, v[1].shape + Dims{2 * v[0].shape[1]});
+    context.kernels.unpack_codes(bytes.as<uint8_t>(), 4, bytes.count(), y.as<uint8_t>());
+    v.set(y);
   };
 }
 
@@ -112,26 +127,34 @@ Step spread(const Settings& settings) {
   };
 }
 
-// With a constant, and only outwards.
+// With a constant, and only outwards. Inputs: x, the pads, the constant, and optionally the axes.
 Step pad(const Settings&) {
   return [](Context& context, Values& v) {
     const Tensor &x = v[0], pads = context.dense(v[1]);
-    require(pads.shape == Dims{int64_t{2} * x.rank()} && v[2].count() == 1, "two pads for each axis, and one value");
-    Dims shape = x.shape;
-    for (int i = 0; i < 2 * x.rank(); ++i) {
-      require(pads.integer(i) >= 0 && pads.integer(i) < kTooLarge, "pads that are not negative");
-      shape[i % x.rank()] += pads.integer(i);
+    const Dims axes = v.has(3) ? v[3].integers() : Dims::counting(x.rank());
+    require(pads.shape == Dims{int64_t{2} * axes.size()} && v[2].count() == 1, "two pads for each axis, and one value");
+    Dims shape = x.shape, before = Dims::filled(x.rank(), 0), seen = before;
+    for (int i = 0; i < axes.size(); ++i) {
+      const int axis = x.axis(axes[i]);
+      require(seen[axis]++ == 0, "distinct axes");
+      before[axis] = pads.integer(i);
+      for (const int64_t count : {before[axis], pads.integer(axes.size() + i)}) {
+        require(count >= 0 && count < kTooLarge, "pads that are not negative");
+        shape[axis] += count;
+      }
     }
+    if (shape == x.shape) return v.set(x);
     const Tensor y = context.allocate(x.type, shape, x.memory_order());
     context.copy(context.reshaped(v[2], {}).broadcast(shape), y);
     Tensor inside = y;
-    for (int i = 0; i < x.rank(); ++i) inside = inside.sliced(i, pads.integer(i), x.shape[i]);
+    for (int i = 0; i < x.rank(); ++i) inside = inside.sliced(i, before[i], x.shape[i]);
     context.copy(x, inside);
     v.set(y);
   };
 }
 
-const StepKind kinds[] = {{"concat", concat}, {"gather", gather}, {"spread", spread}, {"pad", pad}};
+const StepKind kinds[] = {
+    {"concat", concat}, {"gather", gather}, {"gather_nibbles", gather_nibbles}, {"spread", spread}, {"pad", pad}};
 
 }  // namespace
 }  // namespace sonnx

@@ -4,6 +4,7 @@
 
 #include "runtime/step.hpp"
 #include "runtime/tiling.hpp"
+#include "steps/reduced.hpp"
 
 namespace sonnx {
 namespace {
@@ -117,7 +118,30 @@ Step range(const Settings&) {
   };
 }
 
-const StepKind kinds[] = {{"integers", integers}, {"range", range}};
+// Folds the "axes" with add, mul, max or min.
+Step reduce_integers(const Settings& settings) {
+  const Op op = op_named(settings.text("op"));
+  require(op == Op::add || op == Op::mul || op == Op::max || op == Op::min, "add, mul, max or min");
+  return [op, axes = settings.integers("axes"), keep = settings.flag("keepdims")](Context& context, Values& v) {
+    require(v[0].type == Type::i64 || v[0].type == Type::i32, "int64 or int32");
+    const Reduced split(v[0], axes, 0, keep);
+    const Tensor x = context.dense(v[0].permuted(split.kept + split.reduced)),
+                 y = context.allocate(x.type, split.shape);
+    const auto fold = [op](uint64_t a, int64_t b) -> uint64_t {
+      if (op == Op::add || op == Op::mul) return op == Op::add ? a + b : a * b;
+      return op == Op::max ? std::max(static_cast<int64_t>(a), b) : std::min(static_cast<int64_t>(a), b);
+    };
+    context.each(y.count(), 4 * split.count, [&](int64_t row, int) {
+      uint64_t total = x.integer(row * split.count);
+      for (int64_t i = 1; i < split.count; ++i) total = fold(total, x.integer(row * split.count + i));
+      const auto result = static_cast<int64_t>(total);
+      write(&result, 1, y, row);
+    });
+    v.set(y);
+  };
+}
+
+const StepKind kinds[] = {{"integers", integers}, {"range", range}, {"reduce_integers", reduce_integers}};
 
 }  // namespace
 }  // namespace sonnx

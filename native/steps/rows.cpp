@@ -4,6 +4,7 @@
 #include "runtime/step.hpp"
 #include "runtime/tiling.hpp"
 #include "steps/min_max.hpp"
+#include "steps/reduced.hpp"
 
 namespace sonnx {
 namespace {
@@ -21,7 +22,7 @@ Step softmax(const Settings& settings) {
     const Tensor x = context.dense_floats(of_floats(v[0]).permuted(swap)), y = context.allocate(Type::f32, x.shape);
     const int64_t width = x.shape[-1];
     context.each(width ? x.count() / width : 0, 4 * width, [&](int64_t r, int) {
-      context.kernels.softmax(x.as<float>() + r * width, width, {1, nullptr, Type::f32, 0}, y.as<float>() + r * width);
+      context.kernels.softmax(x.as<float>() + r * width, width, y.as<float>() + r * width);
     });
     v.set(context.narrowed(y, v[0].type).permuted(swap));
   };
@@ -50,22 +51,29 @@ Step normalize(const Settings& settings) {
       };
 }
 
-// x * cos + concat(-second half of x, first half of x) * sin.
+// Rotary embedding of the first "width" channels, or of all if that is 0. Inputs: x, cos and sin. See `Rotation`.
 Step rotate(const Settings& settings) {
-  return [half = settings.integer("half")](Context& context, Values& v) {
+  const bool interleaved = settings.flag("interleaved"), by_channel = settings.flag("by_channel");
+  return [=, given = settings.integer("width")](Context& context, Values& v) {
     const Type type = of_floats(v[0]).type;
-    const Dims shape = broadcast_shapes(v[0].shape, broadcast_shapes(v[1].shape, v[2].shape));
-    const auto operand = [&](int i) {
-      require(v[i].rank() > 0 && v[i].shape[-1] == times(half, 2), "rows of two halves");
-      return context.float_rows(v[i]).broadcast(shape);
-    };
-    const Tensor x = operand(0), cos = operand(1), sin = operand(2), y = context.allocate(Type::f32, shape);
-    const Dims rows = shape.part(0, shape.size() - 1);
+    Tensor operands[] = {context.float_rows(v[0]), context.float_rows(v[1]), context.float_rows(v[2])};
+    auto& [x, cos, sin] = operands;
+    const int64_t size = x.shape[-1], width = given ? given : size;
+    require(width > 0 && width <= size && width % 2 == 0, "an even number of channels to rotate");
+    require(cos.shape[-1] == (by_channel ? width : width / 2) && sin.shape[-1] == cos.shape[-1],
+            "tables as wide as what is rotated");
+    Dims rows;
+    for (const Tensor& operand : operands) rows = broadcast_shapes(rows, operand.shape.part(0, operand.rank() - 1));
+    for (Tensor& operand : operands) operand = operand.broadcast(rows + Dims{operand.shape[-1]});
+    const Tensor y = context.allocate(Type::f32, x.shape);
+    const Rotation rotation{width / 2, interleaved, by_channel, type};
     const Tiling tiling(rows, Dims::counting(rows.size()), {&x.strides, &cos.strides, &sin.strides, &y.strides}, 32);
-    context.each(tiling.count(), tiling.part_size() * 4 * half, [&](int64_t i, int) {
+    context.each(tiling.count(), tiling.part_size() * 2 * size, [&](int64_t i, int) {
       tiling.each(i, [&](auto at) {
-        context.kernels.rotate(x.as<float>() + at(0), cos.as<float>() + at(1), sin.as<float>() + at(2), half, type,
-                               y.as<float>() + at(3));
+        const auto row = [&](int operand) { return operands[operand].template as<float>() + at(operand); };
+        float* to = y.as<float>() + at(3);
+        context.kernels.rotate(rotation, row(0), row(1), row(2), to);
+        std::copy(row(0) + width, row(0) + size, to + width);
       });
     });
     v.set(context.narrowed(y, type));
@@ -74,8 +82,8 @@ Step rotate(const Settings& settings) {
 
 Reduction reduction_named(const std::string& name) {
   if (name == "sum" || name == "mean") return Reduction::sum;
-  require(name == "max" || name == "min" || name == "peak", "sum, mean, max, min or peak");
-  if (name == "peak") return Reduction::absmax;
+  require(name == "max" || name == "min" || name == "absmax", "sum, mean, max, min or absmax");
+  if (name == "absmax") return Reduction::absmax;
   return name == "max" ? Reduction::max : Reduction::min;
 }
 
@@ -102,17 +110,11 @@ Step reduce(const Settings& settings) {
   return [=, axes = settings.integers("axes"), from = settings.integer("first_axis")](Context& context, Values& v) {
     constexpr int64_t kLongestChain = 16384;  // one running sum of more would lose accuracy
     const Tensor given = of_floats(v[0]);
-    Dims marks = Dims::filled(given.rank(), 0), kept, reduced, shape;
-    for (const int64_t axis : axes) require(marks[given.axis(axis)]++ == 0, "distinct axes");
-    for (int i = 0; i < given.rank(); ++i) {
-      const bool goes = axes.size() ? marks[i] != 0 : i >= from;
-      (goes ? reduced : kept).push(i);
-      if (keep || !goes) shape.push(goes ? 1 : given.shape[i]);
-    }
-    const Tensor x = context.floats(given).permuted(kept + reduced), y = context.allocate(Type::f32, shape);
-    const int64_t count = given.shape.in_order(reduced).product();
+    const Reduced split(given, axes, from, keep);
+    const Dims &kept = split.kept, &reduced = split.reduced;
+    const Tensor x = context.floats(given).permuted(kept + reduced), y = context.allocate(Type::f32, split.shape);
+    const int64_t count = split.count;
     const float divisor = mean ? static_cast<float>(count) : 1;
-    require(count > 0, "something to reduce");
     if (kind == Reduction::sum && !x.is_dense() && kept.size() && x.strides[kept.size() - 1] == 1 &&
         count <= kLongestChain) {
       sum_columns(context, x, reduced.size(), divisor, y);

@@ -8,22 +8,42 @@ Step identity(const Settings&) {
   return [](Context&, Values& v) { v.set(v.any(0)); };
 }
 
+// The shape that Reshape gives `x`, with 0 and -1 worked out.
+Dims target_of(const Tensor& x, const Tensor& target, bool keep_zeros) {
+  require(target.rank() == 1, "a shape of rank 1");
+  Dims shape = target.integers();
+  int open = -1;
+  for (int i = 0; i < shape.size(); ++i) {
+    if (shape[i] == 0 && !keep_zeros) shape[i] = x.shape[x.axis(i)];
+    if (shape[i] != -1 || open >= 0) continue;
+    open = i;
+    shape[i] = 1;
+  }
+  if (open >= 0) {
+    require(shape.product() > 0, "sizes beside -1 that are positive");
+    shape[open] = x.count() / shape.product();
+  }
+  return shape;
+}
+
 Step reshape(const Settings& settings) {
-  return [keep_zeros = settings.integer("allowzero") != 0](Context& context, Values& v) {
-    require(v[1].rank() == 1, "a shape of rank 1");
-    Dims shape = v[1].integers();
-    int open = -1;
-    for (int i = 0; i < shape.size(); ++i) {
-      if (shape[i] == 0 && !keep_zeros) shape[i] = v[0].shape[v[0].axis(i)];
-      if (shape[i] != -1 || open >= 0) continue;
-      open = i;
-      shape[i] = 1;
-    }
-    if (open >= 0) {
-      require(shape.product() > 0, "sizes beside -1 that are positive");
-      shape[open] = v[0].count() / shape.product();
-    }
-    v.set(context.reshaped(v[0], shape));
+  return [keep_zeros = settings.flag("allowzero")](Context& context, Values& v) {
+    v.set(context.reshaped(v[0], target_of(v[0], v[1], keep_zeros)));
+  };
+}
+
+// A Reshape (inputs 0 and 1) of keys or values for the queries in input 2. Where it merges KV heads with an axis that
+// only repeats them, the heads are left as they were, for attention to share.
+Step grouped_heads(const Settings& settings) {
+  return [keep_zeros = settings.flag("allowzero")](Context& context, Values& v) {
+    const Tensor& x = v[0];
+    const Dims shape = target_of(x, v[1], keep_zeros);
+    require(shape.size() == 4 && v[2].rank() == 4 && shape[1] == v[2].shape[1], "as many heads as the queries have");
+    const bool repeats = x.rank() == 5 && x.strides[2] == 0 && x.shape[2] > 0 &&
+                         shape == Dims{x.shape[0], x.shape[1] * x.shape[2], x.shape[3], x.shape[4]};
+    const Dims kept{0, 1, 3, 4};
+    v.set(repeats ? Tensor{x.type, x.shape.in_order(kept), x.strides.in_order(kept), x.data, x.storage}
+                  : context.reshaped(x, shape));
   };
 }
 
@@ -84,6 +104,31 @@ Step expand(const Settings&) {
   };
 }
 
+// A view where only axes of size 1 are repeated.
+Step tile(const Settings&) {
+  return [](Context& context, Values& v) {
+    const Dims repeats = v[1].integers();
+    Tensor y = v[0];
+    require(v[1].rank() == 1 && repeats.size() == y.rank(), "a number of repeats for each axis");
+    for (int i = 0; i < y.rank(); ++i) {
+      require(repeats[i] >= 0, "repeats that are not negative");
+      if (repeats[i] == 1) continue;
+      Dims shape = y.shape;
+      shape[i] = times(shape[i], repeats[i]);
+      dense_strides(shape, Dims::counting(shape.size()));  // checks the sizes
+      if (y.shape[i] == 1) {
+        y = y.broadcast(shape);
+        continue;
+      }
+      const auto with_axis = [&](const Dims& dims, int64_t entry) {
+        return dims.part(0, i) + Dims{entry} + dims.part(i, dims.size());
+      };
+      y = context.reshaped({y.type, with_axis(y.shape, repeats[i]), with_axis(y.strides, 0), y.data, y.storage}, shape);
+    }
+    v.set(y);
+  };
+}
+
 Step slice(const Settings&) {
   return [](Context&, Values& v) {
     const Dims starts = v[1].integers(), ends = v[2].integers();
@@ -140,7 +185,7 @@ Step shape(const Settings& settings) {
 const StepKind kinds[] = {{"identity", identity}, {"reshape", reshape},     {"flatten", flatten},
                           {"squeeze", squeeze},   {"unsqueeze", unsqueeze}, {"transpose", transpose},
                           {"expand", expand},     {"slice", slice},         {"split", split},
-                          {"shape", shape}};
+                          {"shape", shape},       {"tile", tile},           {"grouped_heads", grouped_heads}};
 
 }  // namespace
 }  // namespace sonnx

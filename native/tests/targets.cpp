@@ -8,6 +8,7 @@
 #include <random>
 #include <thread>
 
+#include "gemm/weights.hpp"
 #include "runtime/plan.hpp"
 
 namespace sonnx {
@@ -15,6 +16,22 @@ namespace {
 
 using Texts = std::map<std::string, std::string>;
 using Tensors = std::map<std::string, Tensor>;
+
+// Settings that describe weights are packed first.
+Step step_of(Engine& engine, const std::string& kind, const Texts& texts, const Tensors& tensors) {
+  const std::set<std::string> packing{"kind",    "weights",     "block",       "scales",
+                                      "factors", "zero_points", "weight_zero", "weight_type"};
+  const bool has_weights = tensors.count("weights") > 0;
+  Context context = engine.context();
+  Settings own(context, engine.packed_weights), of_weights(context, engine.packed_weights);
+  const auto set = [&](const auto& values) {
+    for (const auto& [name, value] : values) (has_weights && packing.count(name) ? of_weights : own).set(name, value);
+  };
+  set(texts);
+  set(tensors);
+  if (has_weights) own.set("weights", std::make_shared<const Weights>(of_weights));
+  return make_step(kind, own);
+}
 
 class Checks {
  public:
@@ -55,16 +72,18 @@ class Checks {
   // Four callers share one plan, its arena and the pool.
   void concurrently() {
     const Tensor x = random(Type::f32, {200, 64});
-    Plan plan(available_targets().back(), 3, 1);
-    Context context = plan.context();
-    Settings settings(context, plan.store());
-    settings.texts = {{"kind", "floats"}};
-    settings.tensors = {{"weights", random(Type::f32, {1, 1, 64, 64})}};
+    const auto engine = std::make_shared<Engine>(available_targets().back(), 3);
+    Plan plan(engine, 1);
+    const Step linear =
+        step_of(*engine, "linear", {{"kind", "floats"}}, {{"weights", random(Type::f32, {1, 1, 64, 64})}});
     int value = 0;
-    for (const char* kind : {"linear", "softmax", "linear", "normalize"})
-      value = plan.add_step(make_step(kind, settings), {}, {value}, 1);
+    for (const char* kind : {"softmax", "normalize"}) {
+      value = plan.add_step(linear, {}, {value}, 1);
+      value = plan.add_step(step_of(*engine, kind, {}, {}), {}, {value}, 1);
+    }
+    value = plan.add_step(step_of(*engine, "attention", {}, {}), {}, {value, value, value}, 1);
     plan.seal({value});
-    const auto run_once = [&] { return plan.run({x}, [] {}, nullptr)[0]; };
+    const auto run_once = [&] { return plan.run({x})[0]; };
     const Tensor expected = run_once();
     std::atomic<bool> same = true;
     std::vector<std::thread> callers(4);
@@ -85,15 +104,12 @@ class Checks {
   static Tensor run(const Kernels& target, const std::string& kind, const Texts& texts, const Tensors& tensors,
                     const std::vector<Tensor>& inputs) {
     const int count = static_cast<int>(inputs.size());
-    Plan plan(target, 2, count);
-    Context context = plan.context();
-    Settings settings(context, plan.store());
-    settings.texts = texts;
-    settings.tensors = tensors;
+    const auto engine = std::make_shared<Engine>(target, 2);
+    Plan plan(engine, count);
     std::vector<int> numbers(count);
     for (int i = 0; i < count; ++i) numbers[i] = i;
-    plan.seal({plan.add_step(make_step(kind, settings), {}, numbers, 1)});
-    return plan.run(inputs, [] {}, nullptr)[0];
+    plan.seal({plan.add_step(step_of(*engine, kind, texts, tensors), {}, numbers, 1)});
+    return plan.run(inputs)[0];
   }
 
   bool agree(const Tensor& actual, const Tensor& expected, float tolerance) {
@@ -110,7 +126,7 @@ class Checks {
   }
 
   std::mt19937 chance_{1};  // NOLINT(bugprone-random-generator-seed): the same cases in every run
-  Plan memory_{available_targets()[0], 1, 0};
+  Engine memory_{available_targets()[0], 1};
   Context context_ = memory_.context();
 };
 
@@ -144,7 +160,6 @@ void check_gemm(Checks& check) {
   }
   const Tensor square = check.random(Type::f32, {1, 2, 37, 37});
   check("matmul", {}, {}, {square, square.permuted({0, 1, 3, 2})}, kRounding);
-  check("attention", {}, {}, {square, square, square, square}, 1e-4F);
   const Tensors depthwise{{"weights", check.random(Type::f32, {1, 4, 1, 21})}, {"kernel", check.list({2, 2})}};
   check("convolution", {{"kind", "depthwise"}}, depthwise, {check.random(Type::f32, {1, 21, 5, 5})}, kRounding);
 }
@@ -174,13 +189,31 @@ void check_rows(Checks& check) {
   check("identity", {}, {}, {x.permuted({0, 1, 3, 2})});
   check("softmax", {}, {}, {x}, kRounding);
   check("normalize", {}, {{"center", check.list({1})}}, {x, row, row}, kRounding);
-  check("rotate", {}, {{"half", check.list({19})}}, {x, row, row});
-  for (const char* kind : {"sum", "max", "min", "peak"})
+  for (const int64_t interleaved : {0, 1}) {
+    const Tensor one = check.list({1}), flag = check.list({interleaved}), half = row.sliced(0, 0, 19);
+    check("rotate", {}, {{"interleaved", flag}, {"by_channel", one}}, {x, row, row});
+    check("rotate", {}, {{"interleaved", flag}}, {x, half, half});
+  }
+  for (const char* kind : {"sum", "max", "min", "absmax"})
     check("reduce", {{"kind", kind}}, {{"axes", check.list({-1})}}, {x}, kRounding);
   const Tensor kernel = check.list({2, 3});
   for (const Type type : {Type::f32, Type::u8, Type::i8})
     check("pool", {}, {{"kernel", kernel}}, {check.random(type, {1, 37, 4, 5})});
   check("pool", {}, {{"kernel", kernel}, {"average", check.list({1})}}, {x});
+}
+
+void check_attention(Checks& check) {
+  const Tensor first = check.list({20}), end = check.list({290}), one = check.list({1});
+  for (const Type type : {Type::f32, Type::f16}) {
+    for (const int64_t queries : {1, 37}) {
+      const Tensor q = check.random(type, {1, 4, queries, 21}), kv = check.random(type, {1, 2, 300, 21});
+      const Tensor sink = check.random(Type::f32, {1}), mask = check.random(type, {queries, 300});
+      for (const int64_t softcap : {0, 5}) {
+        check("attention", {{"masks", "add"}}, {{"grouped", one}, {"softcap", check.list({softcap})}},
+              {q, kv, kv, first, end, sink, mask}, type == Type::f32 ? 2e-5F : 1e-3F);
+      }
+    }
+  }
 }
 
 void check_gradients(Checks& check) {
@@ -214,6 +247,7 @@ int main() {
   sonnx::check_gemm(check);
   sonnx::check_elementwise(check);
   sonnx::check_rows(check);
+  sonnx::check_attention(check);
   sonnx::check_gradients(check);
   sonnx::check_packing(check);
   check.concurrently();

@@ -8,16 +8,17 @@ import onnx_ir as ir
 
 from sonnx_q.compiler.rules.matrices import dequantization_of, narrow_matrix
 from sonnx_q.compiler.rules.types import BYTES, FLOATS, NIBBLES
-from sonnx_q.compiler.view import View
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES
 from sonnx_q.graph.builder import Builder
-from sonnx_q.graph.nodes import dtype_of, error_context, operands
+from sonnx_q.graph.nodes import dtype_of, error_context, nodes_of, operands
 from sonnx_q.graph.quantized import QuantizedTensor
 from sonnx_q.graph.shapes import rank_of, sizes_of, surely_covers
 from sonnx_q.ops.registry import attributes
+from sonnx_q.passes.analysis import Analysis
 from sonnx_q.passes.constants import NOT_FOLDED
 from sonnx_q.passes.normalize import normalize_node
+from sonnx_q.passes.simplify import remove_dead_nodes
 
 _FLOAT = int(ir.DataType.FLOAT)
 
@@ -34,15 +35,17 @@ def _like(g: Builder, y: ir.Value, x: ir.Value) -> ir.Value:
     return y if y.dtype == x.dtype else g("Cast", y, to=int(x.dtype or 0))
 
 
-def _per_channel(node: ir.Node, view: View) -> int:
+def _per_channel(node: ir.Node, analysis: Analysis) -> int:
     """The rank of a float input whose other operands are constants with an entry for each channel, or 0."""
     sizes = sizes_of(node.inputs[0]) or ()
-    fits = len(sizes) >= 2 and all(view.is_constant(p) and sizes_of(p) == sizes[1:2] for p in node.inputs[1:])
+    fits = len(sizes) >= 2 and all(
+        analysis.is_constant(p) and sizes_of(p) == sizes[1:2] for p in node.inputs[1:]
+    )
     return len(sizes) if fits and dtype_of(node.inputs[0]) in FLOATS else 0
 
 
-def _batch_normalization(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
-    if not (rank := _per_channel(node, view)) or attributes(node)["training_mode"]:
+def _batch_normalization(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
+    if not (rank := _per_channel(node, analysis)) or attributes(node)["training_mode"]:
         return None
     x, *parameters = operands(node, 5)
     scale, bias, mean, variance = (_wide(g, p) for p in parameters)
@@ -52,8 +55,8 @@ def _batch_normalization(g: Builder, view: View, node: ir.Node) -> ir.Value | No
     return _like(g, g("Add", g("Mul", centred, _by_channel(g, gain, rank)), _by_channel(g, bias, rank)), x)
 
 
-def _instance_normalization(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
-    if (rank := _per_channel(node, view)) < 3:
+def _instance_normalization(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
+    if (rank := _per_channel(node, analysis)) < 3:
         return None
     x, scale, bias = operands(node, 3)
     unit = g(
@@ -63,12 +66,12 @@ def _instance_normalization(g: Builder, view: View, node: ir.Node) -> ir.Value |
     return _like(g, g("Add", g("Mul", unit, gain), shift), x)
 
 
-def _gemm(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
+def _gemm(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
     """Only a Gemm of constant weights and a constant bias is a step of its own."""
     a, b, c = operands(node, 3)
     attrs = attributes(node)
-    plain_bias = c is None or (view.is_constant(c) and (sizes_of(c) or (1,))[:-1] in ((), (1,)))
-    packed = view.is_constant(b) and not _stays_unfolded(b)
+    plain_bias = c is None or (analysis.is_constant(c) and (sizes_of(c) or (1,))[:-1] in ((), (1,)))
+    packed = analysis.is_constant(b) and not _stays_unfolded(b)
     if (packed and plain_bias) or dtype_of(a) not in FLOATS or (rank_of(a), rank_of(b)) != (2, 2):
         return None
     left, right = (g("Transpose", x) if attrs[flag] else x for x, flag in ((a, "transA"), (b, "transB")))
@@ -83,18 +86,23 @@ def _gemm(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
     return _like(g, y, a)
 
 
-def _gather(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
+def _gather(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
     """Look rows up in a quantized table first, so that only they are dequantized."""
     table, indices = operands(node, 2)
     source = QuantizedTensor.from_graph(table)
-    if source is None or rank_of(table) != 2 or attributes(node)["axis"] != 0 or not view.is_constant(table):
+    if (
+        source is None
+        or rank_of(table) != 2
+        or attributes(node)["axis"] != 0
+        or not analysis.is_constant(table)
+    ):
         return None
     if source.scale_indices() is None:
         return None
     codes, *parameters = operands(source.node, 3)
     attrs, width = attributes(source.node), (sizes_of(table) or ())[1]
     block, along_rows = attrs["block_size"], attrs["axis"] in (0, -2)
-    if view.scalar(parameters[0]) is None and (block or along_rows):
+    if analysis.scalar(parameters[0]) is None and (block or along_rows):
         if block and along_rows:
             return None
         if along_rows:
@@ -108,26 +116,26 @@ def _gather(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
     )
 
 
-def _constant_of_shape(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
+def _constant_of_shape(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
     value = attributes(node)["value"]
     if value is not None and value.size != 1:
         return None
     return g("Expand", np.float32(0) if value is None else value.reshape(()), node.inputs[0])
 
 
-def _cast(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
+def _cast(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
     x, y = operands(node, 1)[0], node.outputs[0]
     if x.dtype == ir.DataType.INT64 and dtype_of(y) in HALVES:
         return _like(g, _wide(g, x), y)
     return None
 
 
-def _cast_like(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
+def _cast_like(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
     x, like = operands(node, 2)
     return None if dtype_of(like) is None else g("Cast", x, to=int(like.dtype), **attributes(node))
 
 
-def _global_average(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
+def _global_average(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
     """Sums of this few bytes are exact in float32."""
     x, x_scale, x_zero, y_scale, y_zero = operands(node, 5)
     sizes, last = sizes_of(x) or (), attributes(node)["channels_last"]
@@ -136,16 +144,16 @@ def _global_average(g: Builder, view: View, node: ir.Node) -> ir.Value | None:
     count = math.prod(int(sizes[axis]) for axis in axes) if fixed else 0
     if not 0 < count <= 2**16 or dtype_of(x) not in BYTES or not x.dtype == x_zero.dtype == y_zero.dtype:
         return None
-    if any(view.scalar(p) is None for p in (x_scale, x_zero, y_scale, y_zero)):
+    if any(analysis.scalar(p) is None for p in (x_scale, x_zero, y_scale, y_zero)):
         return None
     if not dtype_of(x_scale) == dtype_of(y_scale) == FLOAT32:
         return None
     sums = g("ReduceSum", g("DequantizeLinear", x, np.float32(1), x_zero), axes)
-    factor = view.array(x_scale).reshape(()) / (view.array(y_scale).reshape(()) * np.float32(count))
+    factor = analysis.array(x_scale).reshape(()) / (analysis.array(y_scale).reshape(()) * np.float32(count))
     return g("QuantizeLinear", g("Mul", sums, factor), np.float32(1), y_zero)
 
 
-_REWRITES: dict[tuple[str, str], Callable[[Builder, View, ir.Node], ir.Value | None]] = {
+_REWRITES: dict[tuple[str, str], Callable[[Builder, Analysis, ir.Node], ir.Value | None]] = {
     ("", "BatchNormalization"): _batch_normalization,
     ("", "Cast"): _cast,
     ("", "CastLike"): _cast_like,
@@ -162,13 +170,13 @@ def _stays_unfolded(weight: ir.Value) -> bool:
     return found is not None and NOT_FOLDED in found.node.meta
 
 
-def _keep_narrow(view: View, node: ir.Node) -> None:
+def _keep_narrow(analysis: Analysis, node: ir.Node) -> None:
     """4-bit weights that no kernel reads as they are get decoded in each run, and so are never held wide."""
     for position, weight in enumerate(operands(node, 2)):
-        found = dequantization_of(weight) if view.is_constant(weight) else None
-        if found and dtype_of(found.codes) in NIBBLES and not view.is_constant(node.outputs[0]):
+        found = dequantization_of(weight) if analysis.is_constant(weight) else None
+        if found and dtype_of(found.codes) in NIBBLES and not analysis.is_constant(node.outputs[0]):
             transposed = bool(attributes(node).get("transB"))
-            if position == 0 or isinstance(narrow_matrix(view, weight, transposed), str):
+            if position == 0 or isinstance(narrow_matrix(analysis, weight, transposed), str):
                 found.node.meta[NOT_FOLDED] = True
 
 
@@ -183,28 +191,20 @@ def _normalize(node: ir.Node) -> Sequence[ir.Value]:
     return node.outputs
 
 
-def rewrite(graph: ir.Graph) -> View:
-    """Changes the graph, and gives the view of what it has become."""
-    view, changed = View(graph), False
-    planned = []
-    for node in view.nodes:
+def rewrite(graph: ir.Graph) -> None:
+    """In place, subgraphs too."""
+    nodes, before = nodes_of(graph), Analysis(graph)
+    for node in nodes:
         if not node.domain and node.op_type in ("MatMul", "Gemm"):
             with error_context(node, InvalidModelError):
-                _keep_narrow(view, node)
-            changed |= any(map(_stays_unfolded, operands(node, 2)))
+                _keep_narrow(before, node)
+    for node in nodes:
         rule = _REWRITES.get((node.domain, node.op_type))
-        if (
-            rule
-            and len(node.outputs) == 1
-            and view.is_read(node.outputs[0])
-            and not view.is_constant(node.outputs[0])
-        ):
-            planned.append((node, rule))
-    for node, rule in planned:
+        if rule is None or len(node.outputs) != 1 or before.is_constant(node.outputs[0]):
+            continue
         builder = Builder(node, _normalize)
         with error_context(node, InvalidModelError):
-            if (result := rule(builder, view, node)) is not None:
+            if (result := rule(builder, before, node)) is not None:
                 result.shape = node.outputs[0].shape or result.shape  # later nodes share its symbols
                 builder.replace_with([result])
-                changed = True
-    return View(graph) if changed else view
+    remove_dead_nodes(graph)

@@ -1,34 +1,50 @@
 """One entry of a plan, before it is built."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import onnx_ir as ir
 
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.kernels.kernel import Kernel, Weights
+from sonnx_q.kernels.machine import PackedWeights, Plan
 
-Operand: TypeAlias = ir.Value | Array | None
-Settings: TypeAlias = dict[str, Any]
+
+class Derived(NamedTuple):
+    """A constant operand that is made from the model's weights, once for all plans that use this `key`."""
+
+    key: Hashable
+    make: Callable[[], Array]
+
+
+Operand: TypeAlias = ir.Value | Array | Derived | None
+
+
+class Resources(Protocol):
+    """What a kernel may ask for while its step is built. By then it is certain that the step is needed."""
+
+    def packed(self, key: Hashable, make: Callable[[], Weights]) -> PackedWeights:
+        """Packed once for all steps, of all the model's plans, that use this `key`."""
+
+    def body(self, graph: ir.Graph, captured: Sequence[ir.Value]) -> Plan:
+        """A plan that takes the graph's inputs, and then `captured`."""
 
 
 @dataclass
 class Step:
     """It stands for every node between its inputs and its outputs.
 
-    Whenever the native step declines what it is given, those nodes are replayed in Python, which gives the
-    right result for an unusual input and the right error for a wrong one.
+    Where the kernel does not support what it is given, those nodes run by their definitions. That gives the
+    right result for an unusual input, and the right error for a wrong one.
     """
 
-    kind: str | None
-    """As the native side knows it; None for a step that always runs in Python."""
+    kernel: Kernel | Callable[[Resources], Kernel] | None
+    """None for a step that always runs in Python."""
     inputs: Sequence[Operand]
     outputs: Sequence[ir.Value]
-    settings: Settings = field(default_factory=dict)
-    weights: Callable[[], Settings] = dict
-    """More settings, read only while the step is built, so that one weight at a time is in memory."""
     fallback: tuple[ir.Node, Callable[..., Any]] | None = None
-    """In place of that replay: a node to name, and a function that gives an output or a tuple of them."""
+    """In place of those definitions: a node to name, and a function for the output or their tuple."""
     detail: str = ""
     note: str = ""
-    """Why a quantized node missed its fast kernel."""
+    """Why the step runs in Python, or why a quantized node missed its fast kernel."""

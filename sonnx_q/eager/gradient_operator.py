@@ -16,10 +16,10 @@ from sonnx_q.graph.copying import Copier
 from sonnx_q.graph.nodes import ancestors
 from sonnx_q.ops.interpreter import Subgraph
 from sonnx_q.ops.optimizers import DOMAIN
-from sonnx_q.ops.registry import expansion, operator
+from sonnx_q.ops.registry import INTERNAL, expansion, operator
 
 
-@operator("Backward", domain="sonnx_q")
+@operator("Backward", domain=INTERNAL)
 def backward(*inputs: Array, body: Subgraph, variables: int) -> tuple[Array, ...]:
     """The gradients of the sum of the body's result with respect to its first `variables` inputs."""
     leaves = [constant(x) for x in inputs]
@@ -57,4 +57,4 @@ def gradient(
     nodes = [copier.node(node) for node in between]
     nodes.append(ir.Node("", "Identity", [copies.get(named[y], named[y])], outputs=[ir.Value(name=g.name())]))
     body = ir.Graph(arguments, nodes[-1].outputs, nodes=nodes, name="differentiated")
-    return g.many(len(xs), "Backward", *inputs, domain="sonnx_q", body=body, variables=len(xs))
+    return g.many(len(xs), "Backward", *inputs, domain=INTERNAL, body=body, variables=len(xs))

@@ -19,10 +19,9 @@ from sonnx_q.formats.dtypes import (
     is_integer,
     limits,
 )
-from sonnx_q.kernels.machine import run_step
+from sonnx_q.kernels import elementwise
+from sonnx_q.kernels.dispatch import is_worth_a_kernel
 
-SMALLEST_NATIVE = 1 << 15
-"""From this many elements on, a call into the kernels pays for itself."""
 _NATIVE_CODES = {INT8, UINT8, INT4, UINT4, E4M3, E2M1}
 
 
@@ -71,8 +70,7 @@ def _quantize_natively(
         operands = [data, *(np.expand_dims(p, split + 1) for p in parameters)]
     else:
         operands = [x, *(spread(p, x.shape, axis, block_size) for p in parameters)]
-    program = "div 0 1" if zero_point is None else "quantize 0 1 2"
-    return run_step("map", *operands, inputs=len(operands), program=program, type=dtype.name).reshape(x.shape)
+    return elementwise.quantize(dtype, zero_point is not None).run(*operands).reshape(x.shape)
 
 
 def quantize(
@@ -95,7 +93,7 @@ def quantize(
         precision = np.dtype(np.float64)
     plain = is_integer(dtype) or (saturate and zero_point is None)
     in_float32 = precision == scale.dtype == FLOAT32 and x.dtype in (FLOAT32, *HALVES)
-    if x.size >= SMALLEST_NATIVE and x.ndim < 8 and dtype in _NATIVE_CODES and plain and in_float32:
+    if is_worth_a_kernel(x.size) and x.ndim < 8 and dtype in _NATIVE_CODES and plain and in_float32:
         return _quantize_natively(x, scale, zero_point, dtype, axis, block_size)
     low, high = limits(dtype)
     with np.errstate(all="ignore"):

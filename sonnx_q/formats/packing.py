@@ -6,7 +6,7 @@ import numpy as np
 
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array, DType, onnx_type
-from sonnx_q.kernels.machine import run_step
+from sonnx_q.kernels import bits as packing
 
 
 def is_packed(dtype: DType) -> bool:
@@ -21,11 +21,11 @@ def _bits(dtype: DType) -> int:
 
 def pack_codes(codes: Array) -> Array:
     """Flat uint8, with zeros in the bits of the last byte that are left over."""
-    return run_step("pack_codes", codes.reshape(-1).view(np.uint8), bits=_bits(codes.dtype))
+    return packing.pack_codes(_bits(codes.dtype)).run(codes.reshape(-1).view(np.uint8))
 
 
 def unpack_codes(packed: Array, dtype: DType, shape: tuple[int, ...]) -> Array:
     bits, count = _bits(dtype), math.prod(shape)
     if min(shape, default=0) < 0 or packed.size != -(-count * bits // 8):
         raise InputError(f"{packed.size} bytes do not hold {dtype} of shape {shape}")
-    return run_step("unpack_codes", packed.reshape(-1), bits=bits)[:count].view(dtype).reshape(shape)
+    return packing.unpack_codes(bits).run(packed.reshape(-1))[:count].view(dtype).reshape(shape)

@@ -7,8 +7,9 @@ import numpy as np
 
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import E2M1, E4M3, E8M0, FLOAT32, INT4, INT8, Array, DType, is_integer, limits
-from sonnx_q.formats.linear import SMALLEST_NATIVE, dequantize, quantize
-from sonnx_q.kernels.machine import run_step
+from sonnx_q.formats.linear import dequantize, quantize
+from sonnx_q.kernels import rows
+from sonnx_q.kernels.dispatch import is_worth_a_kernel
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,8 @@ def absmax_of(x: Array, axis: int | None, block_size: int) -> Array:
         return np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[axis], block_size), axis)
     blocks = x.reshape(*x.shape[:axis], x.shape[axis] // block_size, block_size, *x.shape[axis + 1 :])
     # NumPy is slow along short contiguous runs.
-    if x.size >= SMALLEST_NATIVE and x.dtype == FLOAT32 and x.strides[axis] == x.itemsize and x.ndim < 8:
-        return run_step("reduce", blocks, kind="peak", axes=[axis + 1], keepdims=0)
+    if is_worth_a_kernel(x.size) and x.dtype == FLOAT32 and x.strides[axis] == x.itemsize and x.ndim < 8:
+        return rows.reduce("absmax", [axis + 1], keepdims=False).run(blocks)
     return _absmax(blocks, axis + 1)
 
 

@@ -135,6 +135,8 @@ def error_context(node: ir.Node, kind: type[SonnxError] = InputError) -> Iterato
     try:
         yield
     except SonnxError as error:
+        if str(error).startswith(f"{describe(node)}: "):  # by a node of its decomposition
+            raise
         raise type(error)(f"{describe(node)}: {error}") from error.__cause__
     except (
         ValueError,

@@ -69,3 +69,11 @@ def fixed_shape(value: ir.Value | None) -> tuple[int, ...] | None:
     sizes = sizes_of(value)
     known = tuple(n for n in sizes or () if isinstance(n, int) and n > 0)
     return known if known == sizes else None
+
+
+def known_entries(value: ir.Value) -> Array | None:
+    """Inference knows some shapes whole, though the tensors that have them vary."""
+    entries = value.meta.get("entries")
+    if entries is None or entries_of(value) is None or not all(isinstance(n, int) for n in entries.flat):
+        return None
+    return entries.astype(np.int64)

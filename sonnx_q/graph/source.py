@@ -18,6 +18,7 @@ from sonnx_q.graph.wire import split_weights
 
 ModelOrPath: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
 
+_MOST_HELD_OPEN = 64  # some models have a file for each tensor, and a process has few descriptors
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -55,7 +56,7 @@ class Source:
 
     def _read(self, path: Path) -> onnx.ModelProto:
         try:
-            self._file, self._folder = WeightFile.at(path), path.parent.resolve()
+            self._file, self._folder = WeightFile(path, hold_open=True), path.parent.resolve()
             if not path.is_file() or not path.stat().st_size:
                 raise InvalidModelError(f"{path} is {'empty' if path.is_file() else 'not a file'}")
             with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -146,6 +147,6 @@ class Source:
             with path.open("rb") as file:
                 if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                     raise InvalidModelError(f"{what}, which is a Git LFS pointer; run `git lfs pull`")
-            return WeightFile.at(path)
+            return WeightFile(path, hold_open=len(self._external) < _MOST_HELD_OPEN)
         except OSError as error:
             raise InvalidModelError(f"{what}, which cannot be read: {error.strerror}") from error

@@ -3,8 +3,9 @@
 import math
 import mmap
 import os
-from dataclasses import dataclass
+import weakref
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,6 +14,8 @@ import onnx_ir as ir
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import Array
 
+VIEW_OF = "view_of"
+"""The key in a constant's `meta` for the value whose bytes it reads as another type."""
 _SMALLEST_READ_LATE = 1 << 16
 
 
@@ -20,21 +23,28 @@ def _signature(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-@dataclass(frozen=True)
 class WeightFile:
-    """A file as it was when the model was loaded."""
+    """A file as it was when the model was loaded. While it is held open, another may take its name."""
 
-    path: Path
-    signature: tuple[int, int]
+    _descriptor: int | None = None
 
-    @classmethod
-    def at(cls, path: Path) -> "WeightFile":
-        return cls(path.resolve(), _signature(path.stat()))
+    def __init__(self, path: Path, hold_open: bool) -> None:
+        self.path, self.signature = path.resolve(), _signature(path.stat())
+        if hold_open and path.is_file():
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"path": self.path, "signature": self.signature}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "WeightFile":
+        return self
 
     def map(self, offset: int, length: int) -> Array:
         """A read-only view. Copy what you keep: reading it after the file is cut short ends the process."""
+        held = self._descriptor
         try:
-            with self.path.open("rb") as file:
+            with open(self.path if held is None else held, "rb", buffering=0, closefd=held is None) as file:
                 if _signature(os.fstat(file.fileno())) != self.signature:
                     raise InvalidModelError(f"{self.path} has changed since it was loaded; load it again")
                 if not length:

@@ -1,1 +1,1 @@
-"""The way into the native steps."""
+"""A typed constructor for each native step. Plans and eager calls both go through these."""

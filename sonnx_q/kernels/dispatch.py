@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.kernels.machine import Array, Declined
+from sonnx_q.kernels.machine import Array, Unsupported
 
 _threshold: ContextVar[float] = ContextVar("_threshold", default=2**16)
 """In elements of the largest operand. Below it, NumPy is done before a step is built."""
@@ -24,6 +24,11 @@ def dispatch_threshold(size: float) -> Iterator[None]:
         _threshold.reset(token)
 
 
+def is_worth_a_kernel(size: int) -> bool:
+    """The one gate between a NumPy definition and native code."""
+    return size >= _threshold.get()
+
+
 def _are_large_float32(arguments: tuple[Any, ...]) -> bool:
     largest = -1
     for x in arguments:
@@ -31,17 +36,17 @@ def _are_large_float32(arguments: tuple[Any, ...]) -> bool:
             if x.dtype != np.float32:
                 return False
             largest = max(largest, x.size)
-    return largest >= _threshold.get()
+    return is_worth_a_kernel(largest)
 
 
 def dispatches_to(kernel: Callable[..., Array]) -> Callable[[Callable[..., Any]], Callable[..., Array]]:
-    """`kernel` takes the function's arguments, and gives the same result to rounding or raises `Declined`."""
+    """`kernel` takes the function's arguments, and agrees with it to rounding or raises `Unsupported`."""
 
     def decorate(definition: Callable[..., Any]) -> Callable[..., Array]:
         @wraps(definition)
         def either(*arguments: Any, **options: Any) -> Array:
             if _are_large_float32(arguments):
-                with suppress(Declined, MemoryError):
+                with suppress(Unsupported, MemoryError):
                     return kernel(*arguments, **options)
             return definition(*arguments, **options)
 

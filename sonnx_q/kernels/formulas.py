@@ -8,7 +8,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from sonnx_q.kernels.dispatch import dispatches_to
-from sonnx_q.kernels.machine import Array, Declined, try_step
+from sonnx_q.kernels.elementwise import Instruction, chain
+from sonnx_q.kernels.machine import Array, Unsupported
 
 _INSTRUCTIONS: dict[Any, str] = {
     np.negative: "neg",
@@ -32,14 +33,14 @@ _MIRRORED = {np.greater: "less", np.greater_equal: "less_equal"}
 
 
 class Term(NDArrayOperatorsMixin):
-    """Stands for an array in a formula. What the step "map" cannot do with it is declined."""
+    """Stands for an array in a formula. What the step "map" cannot do with it is `Unsupported`."""
 
     def __init__(self, instruction: str, *operands: Any) -> None:
         self.instruction, self.operands = instruction, operands
 
     def __array_ufunc__(self, function: Any, method: str, *operands: Any, **options: Any) -> "Term":
         if method != "__call__" or options or not (function in _INSTRUCTIONS or function in _MIRRORED):
-            raise Declined(f"no instruction for {function.__name__}")
+            raise Unsupported(f"no instruction for {function.__name__}")
         if function in _MIRRORED:
             return Term(_MIRRORED[function], *operands[::-1])
         return Term(_INSTRUCTIONS[function], *operands)
@@ -63,10 +64,10 @@ def _run_traced(formula: Callable[..., Any], *arguments: Any) -> Array:
     parts = _after_their_operands(formula(*given), {id(x): x for x in given if isinstance(x, Term)}).values()
     computed = [x for x in parts if isinstance(x, Term) and x.instruction]
     leaves = [x for x in parts if not (isinstance(x, Term) and x.instruction)]
-    numbers = {id(x): str(number) for number, x in enumerate(leaves + computed)}
-    program = "; ".join(" ".join([x.instruction, *(numbers[id(y)] for y in x.operands)]) for x in computed)
+    numbers = {id(x): number for number, x in enumerate(leaves + computed)}
+    program = [Instruction(x.instruction, tuple(numbers[id(y)] for y in x.operands)) for x in computed]
     inputs = [x.operands[0] if isinstance(x, Term) else np.float32(x) for x in leaves]
-    return try_step("map", *inputs, inputs=len(inputs), program=program)
+    return chain(len(inputs), program)(*inputs)
 
 
 def fused(formula: Callable[..., Any]) -> Callable[..., Array]:

@@ -9,12 +9,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from sonnx_q._native import Declined, Plan, TooLarge, targets
-from sonnx_q.errors import InputError, UnsupportedError
+from sonnx_q._native import Engine, KvCache, PackedWeights, Plan, TooLarge, Unsupported, targets
+from sonnx_q.errors import UnsupportedError
 
 Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
 
-__all__ = ["Array", "Declined", "TooLarge", "new_plan", "run_step", "try_step"]
+__all__ = ["Engine", "KvCache", "PackedWeights", "Plan", "TooLarge", "Unsupported"]
 
 _MOST_THREADS = 256
 
@@ -49,28 +50,11 @@ def default_threads() -> int:
     return max(1, math.ceil(min(cores, cpu_quota())))
 
 
-def new_plan(input_count: int, threads: int | None = None) -> Plan:
-    return Plan(instruction_set(), min(threads or default_threads(), _MOST_THREADS), input_count)
+def new_engine(threads: int | None = None) -> Engine:
+    return Engine(instruction_set(), min(threads or default_threads(), _MOST_THREADS))
 
 
-def _threads_for_a_step() -> int | None:
+def eager_threads() -> int | None:
     """Outside a model nothing takes a `threads` argument, so the variable that BLAS obeys decides."""
     wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return int(wanted) if wanted.isdecimal() else None
-
-
-def try_step(kind: str, /, *operands: Any, keep_layout: bool = True, **settings: Any) -> Any:
-    """One native step, outside any model. It may raise `Declined` or `TooLarge`."""
-    plan = new_plan(len(operands), _threads_for_a_step())
-    plan.seal([plan.add_step(kind, settings, range(len(operands)), 1, None)], keep_layout)
-    return plan.run([np.asarray(x) for x in operands])[0]
-
-
-def run_step(kind: str, /, *operands: Any, **settings: Any) -> Any:
-    """As `try_step`, for a caller with no other way to its result, which is in row-major order."""
-    try:
-        return try_step(kind, *operands, keep_layout=False, **settings)
-    except Declined as reason:
-        raise InputError(str(reason)) from None
-    except TooLarge:
-        raise InputError("the result is too large to allocate") from None

@@ -1,15 +1,21 @@
 """Attention and FlexAttention. Attention has a body, but one that rounds half floats at every step."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.errors import InvalidModelError
+from sonnx_q.formats.dtypes import FLOAT32, is_float
 from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.graph.copying import inline_graph
 from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.ops.arguments import choice
-from sonnx_q.ops.attention_steps import (
-    capped,
+from sonnx_q.ops.composing import cast_like, ints, number_like, plus, positions, size_of, with_rank
+from sonnx_q.ops.registry import expansion
+from sonnx_q.ops.sdpa import (
+    attend,
+    attention_stages,
     exclusion,
     join_heads,
     scores_of,
@@ -17,33 +23,30 @@ from sonnx_q.ops.attention_steps import (
     split_heads,
     weighted,
 )
-from sonnx_q.ops.composing import cast_like, ints, number_like, plus, positions, size_of, with_rank
-from sonnx_q.ops.registry import expansion
 
 
-def _mask_bias(g: Builder, mask: Value, scores: Value, keys: Value) -> Value:
+def _mask_bias(g: Builder, mask: Value, key: Value) -> Value:
     """A mask may be shorter than the keys, and then excludes the rest."""
-    bias = cast_like(g, exclusion(g, mask) if dtype_of(mask) == np.bool_ else mask, scores)
-    missing = g("Max", g("Sub", keys, size_of(g, mask, -1)), ints(0))
+    bias = exclusion(g, mask) if dtype_of(mask) == np.bool_ else mask
+    if not is_float(dtype_of(bias) or FLOAT32):
+        bias = cast_like(g, bias, key)
+    missing = g("Max", g("Sub", size_of(g, key, 2), size_of(g, mask, -1)), ints(0))
     return g("Pad", bias, g("Concat", ints(0), missing, axis=0), number_like(g, -np.inf, bias), ints(-1))
 
 
-def _position_biases(
-    g: Builder, queries: Value, total: Value, past: Value | None, lengths: Value | None, left: int, right: int
-) -> list[Value]:
+def _key_bounds(
+    g: Builder, query: Value, past: Value | None, lengths: Value | None, left: int, right: int
+) -> tuple[Value | None, Value | None]:
     """Exclude padding, and keys more than `left` before or `right` after the query. Negative is no limit."""
-    if lengths is None and max(left, right) < 0:
-        return []
-    keys, places, allowed = positions(g, total), g("Unsqueeze", positions(g, queries), ints(1)), []
-    if lengths is not None:
-        lengths = g("Reshape", lengths, ints(-1, 1, 1, 1))
-        allowed.append(g("Less", keys, lengths))
-    places = plus(g, places, size_of(g, past, 2) if past else lengths and g("Sub", lengths, queries))
-    if left >= 0:
-        allowed.append(g("GreaterOrEqual", keys, g("Sub", places, ints(left))))
-    if right >= 0:
-        allowed.append(g("LessOrEqual", keys, g("Add", places, ints(right))))
-    return [exclusion(g, x) for x in allowed]
+    lengths = lengths and g("Reshape", lengths, ints(-1, 1, 1, 1))
+    if max(left, right) < 0:
+        return None, lengths
+    queries = size_of(g, query, 2)
+    offset = size_of(g, past, 2) if past else lengths and g("Sub", lengths, queries)
+    places = plus(g, g("Unsqueeze", positions(g, queries), ints(1)), offset)
+    first = g("Sub", places, ints(left)) if left >= 0 else None
+    end = g("Add", places, ints(right + 1)) if right >= 0 else None
+    return first, g("Min", end, lengths) if end and lengths else end or lengths
 
 
 @expansion("Attention")
@@ -76,33 +79,26 @@ def attention(
         key, value = split_heads(g, key, kv_num_heads), split_heads(g, value, kv_num_heads)
     if past_key or past_value:
         key, value = g("Concat", past_key, key, axis=2), g("Concat", past_value, value, axis=2)
-    raw = scores_of(g, query, shared_by(g, key, query), scale)
-    scores = masked = capped(g, raw, softcap)
-    sizes = size_of(g, query, 2), size_of(g, key, 2)
-    biases = _position_biases(
-        g, *sizes, past_key, lengths, left_window_size, 0 if is_causal else right_window_size
-    )
-    biases = [cast_like(g, x, raw) for x in biases] + ([_mask_bias(g, mask, raw, sizes[1])] if mask else [])
-    logits, is_blind = scores, None
-    if biases:
-        bias = plus(g, *biases)
-        logits = masked = g("Add", scores, bias)
-        if mask or lengths or left_window_size >= 0:  # a query may be left with no key, and then gives zeros
-            is_blind = g("Equal", g("ReduceMax", bias, ints(-1)), number_like(g, -np.inf, bias))
-            logits = g("Add", scores, g("Where", is_blind, number_like(g, 0, bias), bias))
-
-    def sighted(x: Value) -> Value:
-        return g("Where", is_blind, number_like(g, 0, x), x) if is_blind else x
-
-    if softmax_precision and softmax_precision != logits.dtype:
-        weights = cast_like(g, g("Softmax", g("Cast", logits, to=softmax_precision)), raw)
-    else:
-        weights = g("Softmax", logits)
-    y = sighted(weighted(g, weights, shared_by(g, value, query)))
+    bounds = _key_bounds(g, query, past_key, lengths, left_window_size, 0 if is_causal else right_window_size)
+    inputs: list[Any] = [query, key, value, *bounds, None, *([_mask_bias(g, mask, key)] if mask else [])]
+    may_lack_keys = mask or lengths or left_window_size >= 0
+    options: dict[str, Any] = {
+        "scale": scale or None,
+        "softcap": softcap,
+        "grouped": 1,
+        "empty_rows": "zero_if_masked" if may_lack_keys else "nan",
+    }
+    usual_type = ir.DataType.DOUBLE if query.dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT
+    softmax_type = softmax_precision if softmax_precision not in (None, 0, usual_type) else None
     shown = None
-    if output_count > 3:
-        stages = dict(enumerate([raw, scores, masked, sighted(weights)]))
-        shown = cast_like(g, choice("qk_matmul_output_mode", qk_matmul_output_mode, stages), query)
+    if output_count > 3 or softmax_type:
+        stages = attention_stages(g, *inputs, softmax_type=softmax_type, **options)
+        y = stages.output
+        shown = cast_like(
+            g, choice("qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate(stages[:4]))), query
+        )
+    else:
+        y = attend(g, *inputs, **options)
     return cast_like(g, join_heads(g, y) if rank == 3 else y, query), key, value, shown
 
 
@@ -118,7 +114,9 @@ def flex_attention(
     score_mod: ir.Graph | None = None,
     softmax_precision: int | None = None,
 ) -> Value:
-    scores = scores_of(g, query, shared_by(g, key, query), scale)
+    if score_mod is None and prob_mod is None and not softmax_precision:
+        return attend(g, query, key, value, scale=scale or None, grouped=1)
+    scores = scores_of(g, query, shared_by(g, key, query), scale or None)
     if softmax_precision:
         scores = g("Cast", scores, to=softmax_precision)
     if score_mod is not None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.kernels.dispatch import dispatches_to
-from sonnx_q.kernels.machine import try_step
+from sonnx_q.kernels.rows import MOMENTS
 
 
 def per_channel(values: Array, x: Array) -> Array:
@@ -13,7 +13,7 @@ def per_channel(values: Array, x: Array) -> Array:
 
 
 def _native_moments(x: Array, z: Array) -> Array:
-    return try_step("moments", np.moveaxis(x, 1, -1), np.moveaxis(z, 1, -1))
+    return MOMENTS(np.moveaxis(x, 1, -1), np.moveaxis(z, 1, -1))
 
 
 @dispatches_to(lambda x: _native_moments(x, x)[0] * np.float32(x[:, 0].size))

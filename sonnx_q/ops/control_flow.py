@@ -22,17 +22,18 @@ def if_(condition: Array, *, then_branch: Subgraph, else_branch: Subgraph) -> tu
     return tuple((then_branch if condition.item() else else_branch)())
 
 
+def empty_stack(body: ir.Graph, position: int) -> Array:
+    """What an output of the body stacks up to in no iteration."""
+    result, declared = body.outputs[position], body.meta.get(DECLARED_SHAPES)
+    shape = declared[position] if result.shape is None and declared else result.shape
+    sizes = [n if isinstance(n, int) and n >= 0 else 0 for n in shape or ()]
+    return np.empty([0, *sizes], dtype_of(result) or FLOAT32)
+
+
 def _stacked(slices: Sequence[Sequence[Array]], body: ir.Graph) -> list[Array]:
     """One array for each of the body's last outputs, from what it gave in each iteration."""
-    stacks = []
-    for position, collected in enumerate(slices, len(body.outputs) - len(slices)):
-        result, declared = body.outputs[position], body.meta.get(DECLARED_SHAPES)
-        shape = declared[position] if result.shape is None and declared else result.shape
-        sizes = [n if isinstance(n, int) else 0 for n in shape or ()]
-        stacks.append(
-            np.stack(collected) if collected else np.empty([0, *sizes], dtype_of(result) or FLOAT32)
-        )
-    return stacks
+    positioned = enumerate(slices, len(body.outputs) - len(slices))
+    return [np.stack(collected) if collected else empty_stack(body, i) for i, collected in positioned]
 
 
 @operator("Loop")

@@ -12,8 +12,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.kernels.dispatch import dispatches_to
-from sonnx_q.ops.kernels import windows as kernels
-from sonnx_q.ops.kernels.windows import is_depthwise
+from sonnx_q.kernels.gemm import is_depthwise
+from sonnx_q.ops import dispatch
 from sonnx_q.ops.windows import Windows
 
 _PATCH_ELEMENTS = 1 << 19  # at a time: enough for an efficient product, and few enough to stay in the cache
@@ -106,14 +106,14 @@ def _filtered(x: Array, filters: Array, windows: Windows, bias: Array | None = N
     return _first(y)
 
 
-@dispatches_to(kernels.correlate)
+@dispatches_to(dispatch.correlate)
 def correlate(x: Array, w: Array, windows: Windows, group: int, bias: Array | None = None) -> Array:
     """[N, C, *sizes] and [M, C / group, *kernel] give [N, M, *counts]."""
     filters = np.ascontiguousarray(_last(w)).reshape(group, len(w) // group, math.prod(w.shape[1:]))
     return _filtered(x, filters.mT, windows, bias)
 
 
-@dispatches_to(kernels.filter_gradient)
+@dispatches_to(dispatch.filter_gradient)
 def filter_gradient(x: Array, dy: Array, windows: Windows, group: int) -> Array:
     """The transpose of `correlate` in its filters."""
     shape = (dy.shape[1], x.shape[1] // group, *(s.kernel for s in windows))
@@ -132,7 +132,7 @@ def filter_gradient(x: Array, dy: Array, windows: Windows, group: int) -> Array:
     return np.ascontiguousarray(_first(total.reshape(shape[0], *shape[2:], shape[1])))
 
 
-@dispatches_to(kernels.spread_back)
+@dispatches_to(dispatch.spread_back)
 def spread_back(dy: Array, w: Array, windows: Windows, group: int) -> Array:
     """The transpose of `correlate` in its input: [N, M, *counts] gives [N, C, *sizes]."""
     channels, taps = group * w.shape[1], tuple(range(1, len(windows) + 1))

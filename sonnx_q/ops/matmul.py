@@ -7,16 +7,16 @@ import numpy as np
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.kernels.dispatch import dispatches_to
+from sonnx_q.ops import dispatch
 from sonnx_q.ops.arguments import check_broadcasts, check_one_type, check_rank
 from sonnx_q.ops.elementwise import unbroadcast
-from sonnx_q.ops.kernels import products as kernels
 from sonnx_q.ops.registry import Gradients, operator
 from sonnx_q.ops.traits import matrix_axes
 
-_product = dispatches_to(kernels.product)(np.matmul)
+_product = dispatches_to(dispatch.product)(np.matmul)
 
 
-@dispatches_to(kernels.summed_over_rows)
+@dispatches_to(dispatch.summed_over_rows)
 def _summed_over_rows(a: Array, b: Array) -> Array:
     return a.T @ b
 

@@ -9,8 +9,8 @@ import numpy as np
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array, is_float, limits
 from sonnx_q.kernels.dispatch import dispatches_to
+from sonnx_q.ops import dispatch
 from sonnx_q.ops.arguments import check_choice, check_indices, check_rank, check_shape, sizes_in
-from sonnx_q.ops.kernels import windows as kernels
 from sonnx_q.ops.reductions import mean_over
 from sonnx_q.ops.registry import Gradients, operator
 from sonnx_q.ops.windows import Sizes, Windows, windows_behind, windows_over
@@ -35,7 +35,7 @@ def _spread(dy: Array, x: Array, windows: Windows) -> Array:
     return dx
 
 
-@dispatches_to(kernels.max_pool)
+@dispatches_to(dispatch.max_pool)
 def _maxima(x: Array, windows: Windows) -> Array:
     return _pooled(np.maximum, -np.inf if is_float(x.dtype) else limits(x.dtype)[0], x, windows)
 
@@ -52,7 +52,7 @@ def _first_maxima(x: Array, y: Array, windows: Windows) -> Any:
         yield outputs, inputs, hit
 
 
-@dispatches_to(kernels.max_pool_gradient)
+@dispatches_to(dispatch.max_pool_gradient)
 def _to_first_maxima(dy: Array, y: Array, x: Array, windows: Windows) -> Array:
     dx = np.zeros_like(x, dy.dtype)
     for outputs, inputs, hit in _first_maxima(x, y, windows):

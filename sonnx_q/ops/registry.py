@@ -20,6 +20,8 @@ Gradients: TypeAlias = Sequence[Gradient]
 TypeRule: TypeAlias = Callable[..., Sequence[DType | None]]
 AxesRule: TypeAlias = Callable[[Mapping[str, Any]], WeightAxes]
 
+INTERNAL = "sonnx_q"
+"""The domain of the operators that no file holds."""
 OUTPUT_COUNT = "output_count"
 OPERATORS: dict[tuple[str, str], "Operator"] = {}
 
@@ -67,7 +69,7 @@ class Form:
 
 
 class Operator:
-    """A definition on arrays or, if `expands`, a rewrite into other operators that is applied at load."""
+    """A definition on arrays or, if `expands`, a decomposition into other operators."""
 
     def __init__(
         self,
@@ -205,7 +207,8 @@ def operator(
 def expansion(name: str, *, domain: str = "") -> Callable[[Callable[..., Any]], Operator]:
     """Define an operator as `rewrite(builder, *inputs, **attributes)`.
 
-    It is replaced at load, so it has the types, gradients, kernels and export of its parts.
+    Its parts give it types and gradients. The compiler keeps the node if it has a kernel for it, which then
+    needs a rule for its types; otherwise it has the kernels of its parts.
     """
     return lambda function: Operator(domain, name, function, expands=True, widen=False, random=False)
 

@@ -5,9 +5,9 @@ import numpy as np
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.graph.shapes import sizes_of
+from sonnx_q.kernels import rows
 from sonnx_q.kernels.dispatch import dispatches_to
 from sonnx_q.kernels.formulas import exp, fused, minus
-from sonnx_q.kernels.machine import try_step
 from sonnx_q.ops.arguments import axis_of
 from sonnx_q.ops.registry import Gradients, Operator, operator
 
@@ -17,7 +17,7 @@ def _shifted(x: Array, axis: int) -> Array:
 
 
 @operator("Softmax", widen=True)
-@dispatches_to(lambda x, axis=-1: try_step("softmax", x, axis=axis))
+@dispatches_to(lambda x, axis=-1: rows.softmax(axis)(x))
 def softmax(x: Array, *, axis: int = -1) -> Array:
     weights = _shifted(x, axis)
     np.exp(weights, out=weights)

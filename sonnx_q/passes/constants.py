@@ -8,11 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.formats.dtypes import Array, is_float, is_integer
-from sonnx_q.graph.nodes import ancestors, subgraphs_of
-from sonnx_q.graph.shapes import entries_of, rank_of, sizes_of
+from sonnx_q.graph.nodes import ancestors, constant_value, subgraphs_of
+from sonnx_q.graph.shapes import known_entries, rank_of, sizes_of
 from sonnx_q.kernels.dispatch import dispatch_threshold
 from sonnx_q.ops.interpreter import Interpreter
-from sonnx_q.ops.registry import OPERATORS
+from sonnx_q.ops.registry import OPERATORS, Operator
+from sonnx_q.passes.decompose import decomposed
 
 NOT_FOLDED = "not_folded"
 """In a node's `meta`: run it each time, because its result is much larger than what it reads."""
@@ -25,18 +26,14 @@ def _can_fold(node: ir.Node) -> bool:
     return op is not None and not op.random and NOT_FOLDED not in node.meta and not list(subgraphs_of(node))
 
 
-def _known_sizes(value: ir.Value) -> Array | None:
-    """Inference knows some shapes whole, though the tensors that have them vary."""
-    entries = value.meta.get("entries")
-    if entries is None or entries_of(value) is None or not all(isinstance(n, int) for n in entries.flat):
-        return None
-    return entries.astype(np.int64)
-
-
 class Constants(Interpreter):
-    """Answers for any value, of a subgraph too, when it is first asked. Later edits change no answer."""
+    """Answers for any value, of a subgraph too, when it is first asked. Later edits change no answer.
 
-    def __init__(self) -> None:
+    For a graph that is not normalized, give its `opsets`.
+    """
+
+    def __init__(self, opsets: Mapping[str, int] | None = None) -> None:
+        self._opsets = opsets
         self._is_constant: dict[ir.Value, bool] = {}
         self._cache: dict[ir.Value, Any] = {}
 
@@ -54,7 +51,7 @@ class Constants(Interpreter):
             node = top.producer()
             if node is None:
                 known[top] = top.const_value is not None
-            elif (sizes := _known_sizes(top)) is not None:
+            elif (sizes := known_entries(top)) is not None:
                 known[top], self._cache[top] = True, sizes
             else:
                 doubtful = next((x for x in node.inputs if x is not None and not known.get(x)), None)
@@ -67,6 +64,26 @@ class Constants(Interpreter):
 
     def constant(self, value: ir.Value) -> Any:
         return self._cache[value] if value in self._cache else super().constant(value)
+
+    def compute(
+        self, node: ir.Node, op: Operator, inputs: list[Any], attributes: Mapping[str, Any]
+    ) -> Sequence[Any]:
+        """A composite, or an operator in an old form, is computed by its decomposition."""
+        if self._opsets is not None:
+            known = [None if x is None else constant_value(x, f"input {i}") for i, x in enumerate(inputs)]
+            graph = decomposed(node, known, self._opsets.get(node.domain))
+        elif op.expands:
+            if "decomposed" not in node.meta:
+                typed = [
+                    x and ir.val(f"input {i}", shape=x.shape, type=x.type) for i, x in enumerate(node.inputs)
+                ]
+                node.meta["decomposed"] = decomposed(node, typed)
+            graph = node.meta["decomposed"]
+        else:
+            return super().compute(node, op, inputs, attributes)
+        scope = dict(zip(graph.inputs, (x for x in inputs if x is not None), strict=True))
+        results = iter(Interpreter().run(graph, scope))
+        return [next(results) if y.name else None for y in node.outputs]
 
     def array(self, value: ir.Value) -> Array:
         """A constant's value. It may be a view of a file."""

@@ -1,24 +1,29 @@
 """Bring a loaded model to the one form that replay and the runtime read."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
+from functools import partial
+from typing import TypeAlias
 
 import onnx_ir as ir
 
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.graph.builder import Builder
 from sonnx_q.graph.copying import CALLS, inline
-from sonnx_q.graph.nodes import attributes_of, error_context, subgraphs_of, type_initializers
-from sonnx_q.ops.registry import OPERATORS, find
+from sonnx_q.graph.nodes import attributes_of, dtype_of, error_context, subgraphs_of, type_initializers
+from sonnx_q.ops.registry import OPERATORS, Operator, find
 from sonnx_q.passes import functions, mixed_floats, subgraphs
 from sonnx_q.passes.infer import declare_input
 from sonnx_q.passes.opsets import stamp
 
+Kept: TypeAlias = Container[tuple[str, str]]
+"""Operators, by domain and name."""
 
-def normalize(model: ir.Model, overridden: Collection[str] = ()) -> ir.Graph:
+
+def normalize(model: ir.Model, overridden: Collection[str] = (), keep: Kept = ()) -> ir.Graph:
     """In place: every node is a defined operator in its newest form, and every value has its inferred type.
 
     Values keep their names. An initializer that is listed as an input is a constant unless it is
-    `overridden`, and only true inputs stay listed.
+    `overridden`, and only true inputs stay listed. The composite operators in `keep` stay whole.
     """
     graph = model.graph
     stamp(model)
@@ -30,52 +35,57 @@ def normalize(model: ir.Model, overridden: Collection[str] = ()) -> ir.Graph:
             del graph.initializers[str(value.name)]
             value.const_value = None
         declare_input(value)
-    _normalize_graph(graph, mixes)
+    _normalize_graph(graph, keep, mixes)
     if mixes:
         mixed_floats.cast_outputs(graph, declared)
     model.functions.clear()
     return graph
 
 
-def _normalize_graph(graph: ir.Graph, mixes: bool = False) -> None:
+def _normalize_graph(graph: ir.Graph, keep: Kept, mixes: bool = False) -> None:
     type_initializers(graph)
     for node in list(graph):
         with error_context(node, InvalidModelError):
             if mixes:
                 mixed_floats.match_operands(node, str, to_half=False)
-            normalize_node(node)
+            normalize_node(node, keep=keep)
 
 
-def normalize_node(node: ir.Node, opset: int | None = None) -> Sequence[ir.Value]:
+def normalize_node(node: ir.Node, opset: int | None = None, keep: Kept = ()) -> Sequence[ir.Value]:
     """Upgrade, expand or inline one node, infer its types, and give the values that stand for its outputs.
 
     The node is read in the form of `opset`, by default its own `version`, and without either in the newest.
     """
     opset, node.version = opset or node.version, None
     if (function := _body_of(node, opset)) is not None:
-        builder = Builder(node, normalize_node)
+        builder = Builder(node, partial(normalize_node, keep=keep))
         return builder.replace_with(inline(builder, function))
     op, attributes = find(node.op_type, node.domain), attributes_of(node)
     upgrade = None if opset is None else op.upgrade_for(opset)
     form = upgrade or op.form
     form.check(attributes)
-    if upgrade is not None or op.expands:
-        builder = Builder(node, normalize_node)
+    is_kept = (op.domain, op.name) in keep and all(x is None or dtype_of(x) is not None for x in node.inputs)
+    if upgrade is not None or (op.expands and not is_kept):
+        builder = Builder(node, partial(normalize_node, keep=keep))
         return builder.replace_with(form([builder, *node.inputs], attributes, len(node.outputs)))
     form.check_input_count(len(node.inputs))
     if op.load_check is not None:
         op.load_check(*node.inputs, **form.defaults | attributes)
-    bodies = list(subgraphs_of(node))
-    for subgraph in bodies:
+    for subgraph in subgraphs_of(node):
         subgraphs.type_body_inputs(node, subgraph)
-        _normalize_graph(subgraph)
+        _normalize_graph(subgraph, keep)
+    infer_node(node, op)
+    return node.outputs
+
+
+def infer_node(node: ir.Node, op: Operator) -> None:
+    """The types and shapes of its outputs, once its inputs and its subgraphs have theirs."""
     subgraphs.infer_leniently(node, op)
     _doubt_negative_sizes(node)
     if op.shape_rule is not None:
         op.shape_rule(node)
-    if bodies:
+    if list(subgraphs_of(node)):
         subgraphs.type_outputs(node)
-    return node.outputs
 
 
 def _doubt_negative_sizes(node: ir.Node) -> None:

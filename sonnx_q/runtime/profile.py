@@ -10,11 +10,14 @@ class StepProfile(NamedTuple):
     """The native kernel, or "python"."""
     seconds: float
     note: str
-    """Why a quantized node missed its fast kernel, or why a native step was left to Python."""
+    """Why a quantized node missed its fast kernel, or why the step ran in Python."""
 
 
 class Profile(tuple[StepProfile, ...]):
-    """A plan's steps in order. It prints as a table of time by kernel."""
+    """The steps that ran, in order. Those of a body follow the If, Loop or Scan that holds it.
+
+    It prints as a table of time by kernel.
+    """
 
     def __str__(self) -> str:
         groups: dict[tuple[str, str], list[StepProfile]] = {}

@@ -5,6 +5,7 @@ from sonnx_q import InputError
 from sonnx_q.formats import linear
 from sonnx_q.formats.dtypes import E2M1, E4M3, INT4, INT8, UINT8
 from sonnx_q.formats.table import FORMATS, absmax_of, number_format
+from sonnx_q.kernels.dispatch import dispatch_threshold
 from tests.ops.cases import normal, positive
 
 LARGE = normal(130, 256) * 50
@@ -16,16 +17,17 @@ LARGE = normal(130, 256) * 50
     ("axis", "block", "scales"),
     [(0, 0, ()), (0, 0, (130,)), (-1, 16, (130, 16)), (0, 32, (5, 256)), (0, 10, (13, 256))],
 )
-def test_kernels_quantize_as_numpy_does(monkeypatch, dtype, axis, block, scales):
+def test_kernels_quantize_as_numpy_does(dtype, axis, block, scales):
     zero = None if dtype in (E4M3, E2M1) else np.full(scales, 3).astype(dtype)
     arguments = (LARGE.round(), (positive(*scales) * 2).round(), zero, dtype)
-    assert LARGE.size >= linear.SMALLEST_NATIVE
-    native = linear.quantize(*arguments, axis=axis, block_size=block)
-    monkeypatch.setattr(linear, "SMALLEST_NATIVE", np.inf)
-    assert native.tobytes() == linear.quantize(*arguments, axis=axis, block_size=block).tobytes()
+    with dispatch_threshold(0):
+        native = linear.quantize(*arguments, axis=axis, block_size=block)
+    with dispatch_threshold(np.inf):
+        assert native.tobytes() == linear.quantize(*arguments, axis=axis, block_size=block).tobytes()
 
 
 @pytest.mark.usefixtures("isa")
+@dispatch_threshold(0)
 def test_peaks():
     np.testing.assert_array_equal(absmax_of(LARGE, 1, 16), np.abs(LARGE).reshape(130, 16, 16).max(2))
     np.testing.assert_array_equal(absmax_of(LARGE, 0, 10), np.abs(LARGE).reshape(13, 10, 256).max(1))

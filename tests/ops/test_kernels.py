@@ -9,11 +9,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sonnx_q.eager.record import tuple_length
-from sonnx_q.kernels import machine
+from sonnx_q.kernels import kernel
 from sonnx_q.kernels.dispatch import dispatch_threshold
 from sonnx_q.kernels.formulas import fused
-from sonnx_q.ops import channels, correlation
-from sonnx_q.ops.kernels import products, windows
+from sonnx_q.ops import channels, correlation, dispatch
 from sonnx_q.ops.registry import find
 from sonnx_q.ops.windows import windows_over
 from tests.ops.cases import Case, gradients_of, normal, table
@@ -25,8 +24,8 @@ pytestmark = pytest.mark.usefixtures("isa")
 @pytest.fixture
 def threads_asked(monkeypatch):
     """Of each step that is built."""
-    asked, new_plan = [], machine.new_plan
-    monkeypatch.setattr(machine, "new_plan", lambda count, n: asked.append(n) or new_plan(count, n))
+    asked, new_engine = [], kernel.new_engine
+    monkeypatch.setattr(kernel, "new_engine", lambda n: asked.append(n) or new_engine(n))
     return asked
 
 
@@ -60,7 +59,7 @@ def check_convolution(x, w, group, **placing):
     dy = normal(len(x), len(w), *placed.counts, seed=1)
     for name, *operands in ("correlate", x, w), ("filter_gradient", x, dy), ("spread_back", dy, w):
         expected = getattr(correlation, name)(*doubles(*operands), placed, group)
-        assert_close(getattr(windows, name)(*operands, placed, group), expected)
+        assert_close(getattr(dispatch, name)(*operands, placed, group), expected)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=80)
@@ -105,9 +104,9 @@ def test_the_number_of_threads_changes_no_bit(monkeypatch, threads_asked):
 @pytest.mark.parametrize("rows", [2, 130, 1100])
 def test_products(rows):
     a, b, c = normal(rows, 37), normal(21, 37).T, normal(rows, 101)
-    assert_close(products.product(a, b), np.matmul(*doubles(a, b)))
-    assert_close(products.product(c.T, a), np.matmul(*doubles(c.T, a)))
-    assert_close(products.summed_over_rows(a, c), np.matmul(*doubles(a.T, c)))
+    assert_close(dispatch.product(a, b), np.matmul(*doubles(a, b)))
+    assert_close(dispatch.product(c.T, a), np.matmul(*doubles(c.T, a)))
+    assert_close(dispatch.summed_over_rows(a, c), np.matmul(*doubles(a.T, c)))
 
 
 def test_a_maximum_pool_gives_ties_and_nans_to_the_first():
@@ -117,9 +116,9 @@ def test_a_maximum_pool_gives_ties_and_nans_to_the_first():
     placing = {"kernel_shape": (3, 2), "strides": (2, 1), "pads": (1, 1, 1, 0), "ceil_mode": 1}
     y, indices = find("MaxPool").compute([x], placing, 2)
     dy, placed = np.rint(9 * normal(*y.shape)), windows_over(x.shape[2:], **placing)
-    np.testing.assert_array_equal(windows.max_pool(x, placed), y)
+    np.testing.assert_array_equal(dispatch.max_pool(x, placed), y)
     expected = np.bincount(indices.ravel(), dy.ravel(), x.size).reshape(x.shape)
-    np.testing.assert_array_equal(windows.max_pool_gradient(dy, y, x, placed), expected)
+    np.testing.assert_array_equal(dispatch.max_pool_gradient(dy, y, x, placed), expected)
 
 
 @pytest.mark.parametrize("shape", [(9, 3, 70, 70), (50, 37, 9, 9), (300, 531)])

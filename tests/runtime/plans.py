@@ -1,18 +1,32 @@
 """Hold a native plan to the NumPy definitions of its nodes."""
 
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import onnx.parser
 
 import sonnx_q
 from sonnx_q.graph.source import Source
+from sonnx_q.kernels import kernel
 from sonnx_q.kernels.dispatch import dispatch_threshold
 from sonnx_q.ops.interpreter import Interpreter
 from sonnx_q.passes.normalize import normalize
 from tests.support import model_of
 
 FLOAT_TYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
-_VIEWS = {"reshape", "transpose", "unsqueeze", "squeeze", "flatten", "slice", "split", "expand", "identity"}
+_VIEWS = {
+    "reshape",
+    "transpose",
+    "unsqueeze",
+    "squeeze",
+    "flatten",
+    "slice",
+    "split",
+    "expand",
+    "identity",
+    "grouped_heads",
+}
 
 
 def graph(text, feed, weights=None, outputs=("y",), dynamic=False):
@@ -26,8 +40,9 @@ def graph(text, feed, weights=None, outputs=("y",), dynamic=False):
 
 
 def by_definition(model, feed):
-    normal = normalize(Source(model).model())
-    with dispatch_threshold(np.inf):
+    """Every composite is decomposed, nothing is fused, and native code cannot be reached."""
+    with dispatch_threshold(np.inf), mock.patch.object(kernel, "new_engine", side_effect=AssertionError):
+        normal = normalize(Source(model).model())
         return Interpreter().run(normal, {x: feed[x.name] for x in normal.inputs})
 
 
@@ -57,3 +72,9 @@ def check(text, feed, weights=None, kernels=None, flips=0.0, **options):
     used = kernels_of(rep, feed)
     assert "python" not in used if kernels is None else used == kernels, str(rep.profile(feed))
     return rep
+
+
+def python_steps(model, feed):
+    return [
+        (step.nodes, step.note) for step in sonnx_q.prepare(model).profile(feed) if step.kernel == "python"
+    ]

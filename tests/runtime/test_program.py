@@ -85,7 +85,7 @@ def test_a_pickle_holds_the_path_and_not_the_weights(tmp_path):
 def test_a_rep_outlives_its_file(tmp_path):
     onnx.save(
         graph(
-            LAYERS + "\n z = Elu(w) \n u = Mod <fmod = 1> (x, w)",
+            LAYERS + "\n z = Elu(w) \n n = Neg(w) \n u = Mod <fmod = 1> (x, w)",
             {"x": WEIGHTS["w"]},
             WEIGHTS,
             ("y", "z", "u"),
@@ -97,8 +97,9 @@ def test_a_rep_outlives_its_file(tmp_path):
     (tmp_path / "m.onnx").write_bytes(b"")
     for now, then in zip(rep.run(feed), before, strict=True):
         np.testing.assert_array_equal(now, then)
+    np.testing.assert_allclose(rep.run(feed, ["a"])[0], feed[0] @ WEIGHTS["w"], 1e-4, 1e-5)  # packed already
     with pytest.raises(sonnx_q.InvalidModelError, match="has changed"):
-        rep.run(feed, outputs=["c"])
+        rep.run(feed, outputs=["n"])
 
 
 def test_inner_values_can_be_asked_for():
@@ -132,7 +133,7 @@ def test_a_bad_run_names_its_node_and_leaves_the_rep_working(text, good, bad, me
 
 
 def test_an_interrupt_stops_a_native_run():
-    plan = machine.new_plan(1, threads=1)
+    plan = machine.Plan(machine.new_engine(1), 1)
     value, reached = 0, []
     for _ in range(5000):
         value = plan.add_step("matmul", {}, [value, 0], 1, None)

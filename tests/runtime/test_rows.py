@@ -3,7 +3,7 @@ import pytest
 
 import sonnx_q
 from tests.ops.cases import ints, normal
-from tests.runtime.plans import FLOAT_TYPES, check, graph
+from tests.runtime.plans import FLOAT_TYPES, check, graph, kernels_of
 
 pytestmark = pytest.mark.usefixtures("isa")
 float_types = pytest.mark.parametrize("dtype", FLOAT_TYPES)
@@ -69,81 +69,6 @@ def test_spelled_out_norms(text):
     check(text, {"x": (x * 200).astype(np.float16)}, weights(np.float16, -1))  # its squares overflow
 
 
-ATTENTION = """
-    t = Transpose <perm = [0, 1, 3, 2]> (k)
-    s = MatMul(q, t)
-    scaled = Div(s, root)
-    masked = Add(mask, scaled)
-    p = Softmax(masked)
-    y = MatMul(p, v)
-"""
-
-
-def heads(dtype, batch, count, shared, rows, keys, depth):
-    mask = np.where(normal(batch, 1, rows, keys) > 1, -np.inf, 0).astype(dtype)
-    mask[..., 0] = 0
-    k, v = (normal(batch, shared, keys, depth, dtype=dtype, seed=seed) for seed in (1, 2))
-    return {"q": normal(batch, count, rows, depth, dtype=dtype), "k": k, "v": v, "mask": mask}
-
-
-@float_types
-@pytest.mark.parametrize(
-    "sizes", [(1, 3, 3, 1, 130, 64), (2, 4, 1, 50, 50, 20), (1, 1, 1, 70, 5, 80), (1, 2, 2, 0, 4, 8)]
-)
-def test_attention(dtype, sizes):
-    check(ATTENTION, heads(dtype, *sizes), {"root": dtype(8)}, ["attention"])
-
-
-def test_attention_rounds_only_where_its_graph_does():
-    """Scores of 90,000 overflow float16, unless they are widened before they are scaled."""
-    feed = heads(np.float16, 1, 2, 2, 3, 5, 4)
-    feed |= {
-        "q": np.full_like(feed["q"], 15),
-        "k": np.full_like(feed["k"], 15),
-        "mask": feed["mask"].astype(np.float32),
-    }
-    text = ATTENTION.replace("y = MatMul(p, v)", "h = Cast <to = 10> (p) \n y = MatMul(h, v)")
-    early = text.replace("scaled = Div(s, root)", "w = Cast <to = 1> (s) \n scaled = Div(w, root)")
-    late = text.replace("scaled = Div(s, root)", "w = Div(s, root) \n scaled = Cast <to = 1> (w)")
-    assert np.isfinite(check(early, feed, {"root": np.float32(0.01)}, ["attention"]).run(feed)[0]).all()
-    assert np.isnan(check(late, feed, {"root": np.float16(0.01)}, ["attention"]).run(feed)[0]).all()
-
-
-REPEAT = """
-    {0}5 = Unsqueeze({0}0, two)
-    {0}e = Expand({0}5, wide)
-    {0} = Reshape({0}e, merged)
-"""
-
-
-@pytest.mark.parametrize("rows", [1, 30])
-def test_grouped_heads_are_not_copied(rows):
-    feed = heads(np.float32, 2, 6, 2, rows, 33, 16)
-    feed["k0"], feed["v0"] = feed.pop("k"), feed.pop("v")
-    weights = {
-        "root": np.float32(4),
-        "two": ints(2),
-        "wide": ints(1, 1, 3, 33, 16),
-        "merged": ints(2, 6, -1, 16),
-    }
-    text = REPEAT.format("k") + REPEAT.format("v") + ATTENTION
-    assert len(check(text, feed, weights, ["attention"]).profile(feed)) == 1
-    # The same nodes may repeat along the keys instead.
-    feed |= {"q": feed["q"][:, :2], "mask": np.zeros(99, np.float32)}
-    check(text, feed, weights | {"merged": ints(2, 2, -1, 16)}, ["python"])
-
-
-def test_a_row_that_is_all_masked():
-    feed = heads(np.float32, 1, 2, 2, 3, 5, 8)
-    feed["mask"][0, 0, 1] = -np.inf
-    weights = {"root": np.float32(2), "zero": np.float32(0)}
-    assert np.isnan(check(ATTENTION, feed, weights, ["attention"]).run(feed)[0][0, :, 1]).all()
-    guarded = ATTENTION.replace(
-        "y = MatMul(p, v)", "n = IsNaN(p) \n w = Where(n, zero, p) \n y = MatMul(w, v)"
-    )
-    assert not check(guarded, feed, weights, ["attention"]).run(feed)[0][0, :, 1].any()
-
-
 ROTARY = """
     a = Slice(x, zero, half, last)
     b = Slice(x, half, end, last)
@@ -167,3 +92,43 @@ def test_rotary_embedding(dtype):
     check(ROTARY, feed, weights | {"half": ints(10)}, ["map", "concat", "map"])
     swapped = graph(ROTARY.replace("Neg(b)", "Neg(a)").replace("(n, a)", "(n, b)"), feed, weights)
     assert "rotate" not in str(sonnx_q.prepare(swapped).profile(feed))
+
+
+@float_types
+def test_rotary_embedding_of_neighbours(dtype):
+    text = """
+        a = Slice(x, zero, end, last, two)
+        b = Slice(x, one, end, last, two)
+        n = Neg(b)
+        u = Unsqueeze(n, last)
+        w = Unsqueeze(a, last)
+        stacked = Concat <axis = -1> (u, w)
+        r = Reshape(stacked, shape)
+        c = Mul(x, cos)
+        s = Mul(r, sin)
+        y = Add(c, s)
+    """
+    feed = {name: normal(3, 7, 38, dtype=dtype, seed=i) for i, name in enumerate(("x", "cos", "sin"))}
+    weights = {"zero": ints(0), "one": ints(1), "two": ints(2), "end": ints(99), "last": ints(-1)}
+    check(text, feed, weights | {"shape": ints(3, 7, 38)}, ["rotate"])
+
+
+@float_types
+def test_rotary_embedding_with_tables_by_pair(dtype):
+    text = """
+        a, b = Split <axis = -1, num_outputs = 2> (x)
+        ac = Mul(a, cos)
+        bs = Mul(b, sin)
+        bc = Mul(b, cos)
+        as = Mul(sin, a)
+        first = Sub(ac, bs)
+        second = Add(as, bc)
+        y = Concat <axis = -1> (first, second)
+    """
+    feed = {
+        "x": normal(3, 7, 38, dtype=dtype),
+        "cos": normal(7, 19, dtype=dtype),
+        "sin": normal(19, dtype=dtype),
+    }
+    check(text, feed, kernels=["rotate"])
+    assert "rotate" not in kernels_of(check(text.replace("Mul(sin, a)", "Mul(cos, a)"), feed), feed)

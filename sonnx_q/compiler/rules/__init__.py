@@ -1,1 +1,7 @@
-"""Patterns of nodes, and the native steps that stand for them. A rule gives None where it does not fit."""
+"""Lowering rules, a module for each kernel or family of them. Importing the package registers them all."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -1,8 +1,9 @@
 """The matrix product or convolution at the heart of a fused step, and the kernel that its weights get."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -13,16 +14,17 @@ from sonnx_q.compiler.rules.matrices import (
     narrow_matrix,
     quantized_constant,
 )
+from sonnx_q.compiler.rules.pools import window_of
 from sonnx_q.compiler.rules.quantized import dequantized, params_of
-from sonnx_q.compiler.rules.reductions import window_of
 from sonnx_q.compiler.rules.types import BYTES, FLOATS, NIBBLES
-from sonnx_q.compiler.step import Operand, Settings
-from sonnx_q.compiler.view import View
+from sonnx_q.compiler.step import Operand
 from sonnx_q.formats.dtypes import FLOAT32, Array
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.shapes import fixed_shape
-from sonnx_q.ops.kernels.windows import depthwise_segments, is_depthwise, segments
+from sonnx_q.kernels import gemm
+from sonnx_q.kernels.kernel import Kernel, Weights
 from sonnx_q.ops.registry import attributes, weight_axes
+from sonnx_q.passes.analysis import Analysis
 
 FLOAT_PRODUCTS = ("MatMul", "Gemm", "Conv")
 INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
@@ -40,8 +42,14 @@ class Core:
     columns: int
     trailing_axes: int
     """How many axes of the result follow the one of the columns."""
-    settings: Settings
-    weights: Callable[[], Settings] = dict
+    w: ir.Value
+    kernel: Callable[..., Kernel]
+    """Of the packed weights, and `epilogue`."""
+    layout: tuple[Hashable, ...]
+    """All that the packed weights depend on, besides `w`."""
+    weights: Callable[[], Weights] = field(init=False)
+    is_depthwise: bool = False
+    offset: Array | None = None
     detail: str = "float32"
     note: str = ""
     zero_point: Operand = None
@@ -58,77 +66,78 @@ def _frame(node: ir.Node, x: ir.Value, weights: ir.Value) -> Core | None:
         if len(shape) != 2:
             return None
         turned = bool(attrs.get("transB"))
-        settings = {"matrix": node.op_type == "Gemm", "transposed": attrs.get("transA")}
-        return Core(
-            "linear", x, shape[not turned], 0, settings, arrange=lambda w: (w.T if turned else w)[None, None]
-        )
+        linear = partial(gemm.linear, matrix=node.op_type == "Gemm", transposed=bool(attrs.get("transA")))
+        core = Core("linear", x, shape[not turned], 0, weights, linear, (turned,))
+        core.arrange = lambda w: (w.T if turned else w)[None, None]
+        return core
     groups, window = attrs.get("group", 1), window_of(node, shape[2:])
     if len(shape) < 3 or window is None or groups < 1 or shape[0] % groups:
         return None
-    core = Core("convolution", x, shape[0], len(shape) - 2, window)
-    if is_depthwise(shape, groups) and math.prod(shape[2:]) <= _MOST_DEPTHWISE_TAPS:
-        core.settings["kind"] = "depthwise"
-        core.arrange = lambda w: depthwise_segments(w).astype(FLOAT32)
-        return core
-    # Along the last axis, neighbouring taps are one contiguous stretch of a channels-last input.
-    joined = shape[-1] if groups == 1 and (window["dilations"] or (1,))[-1] == 1 else 1
-    core.arrange = lambda w: segments(w, groups, joined)
+    convolution = partial(gemm.convolution, window=window)
+    core = Core("convolution", x, shape[0], len(shape) - 2, weights, convolution, (groups, window.dilations))
+    core.is_depthwise = gemm.is_depthwise(shape, groups) and math.prod(shape[2:]) <= _MOST_DEPTHWISE_TAPS
+    if core.is_depthwise:
+        core.arrange = lambda w: gemm.depthwise_segments(w).astype(FLOAT32)
+    else:
+        core.arrange = lambda w: gemm.segments(w, groups, window)
     return core
 
 
-def by_column(view: View, value: ir.Value | None, columns: int, trailing_axes: int = 0) -> Array | None:
+def by_column(
+    analysis: Analysis, value: ir.Value | None, columns: int, trailing_axes: int = 0
+) -> Array | None:
     """A constant that, when broadcast, varies only along the axis of the columns."""
     shape = fixed_shape(value)
-    if value is None or shape is None or not view.is_constant(value):
+    if value is None or shape is None or not analysis.is_constant(value):
         return None
     if math.prod(shape) > 1 and (math.prod(shape) != columns or shape[-trailing_axes - 1 :][0] != columns):
         return None
     if math.prod(shape) > 1 and len(shape) <= trailing_axes:
         return None
-    return np.broadcast_to(view.array(value).reshape(-1), columns)
+    return np.broadcast_to(analysis.array(value).reshape(-1), columns)
 
 
 def _use_integers(core: Core, codes: Callable[[], Array], zeros: Array, offset: Array | None = None) -> Core:
-    def weights() -> Settings:
+    def weights() -> Weights:
         signed, zero_points = as_signed(codes(), zeros)
-        sums = {"offset": np.int32(0) if offset is None else offset}
-        if core.settings.get("kind") == "depthwise":
-            return sums | {"weights": core.arrange(signed) - zero_points.astype(FLOAT32)}
-        layout = {"kind": "integers", "weights": core.arrange(signed)}
-        return sums | layout | {"weight_zero": zero_points if zero_points.any() else None}
+        if core.is_depthwise:
+            return gemm.depthwise_weights(core.arrange(signed) - zero_points.astype(FLOAT32))
+        return gemm.int8_weights(core.arrange(signed), zero_points if zero_points.any() else None)
 
     core.weights, core.detail = weights, "int8"
+    core.offset = np.zeros((), np.int32) if offset is None else offset
+    core.layout += (zeros.tobytes(),)
     return core
 
 
-def _integer_product(view: View, node: ir.Node) -> Core | None:
+def _integer_product(analysis: Analysis, node: ir.Node) -> Core | None:
     if qlinear := node.op_type in QLINEAR_PRODUCTS:
         x, x_scale, x_zero, w, w_scale, w_zero, _, _, offset = operands(node, 9)
     else:
         x, w, x_zero, w_zero, offset = operands(node, 5)
     core = _frame(node, x, w)
-    if core is None or not view.is_constant(w) or not {dtype_of(x), dtype_of(w)} <= BYTES:
+    if core is None or not analysis.is_constant(w) or not {dtype_of(x), dtype_of(w)} <= BYTES:
         return None
     by_filter = (w_zero, w_scale) if qlinear else (w_zero,)
     if core.kind == "convolution" and any(len(fixed_shape(p) or ()) > 1 for p in by_filter):
         return None
-    zeros = np.zeros(core.columns, np.int8) if w_zero is None else by_column(view, w_zero, core.columns)
+    zeros = np.zeros(core.columns, np.int8) if w_zero is None else by_column(analysis, w_zero, core.columns)
     if zeros is None or (x_zero is not None and fixed_shape(x_zero) not in ((), (1,))):
         return None
-    core.zero_point, offsets = x_zero, by_column(view, offset, core.columns)
+    core.zero_point, offsets = x_zero, by_column(analysis, offset, core.columns)
     if qlinear:
-        params, scales = params_of(view, x, x_scale, x_zero), by_column(view, w_scale, core.columns)
+        params, scales = params_of(analysis, x, x_scale, x_zero), by_column(analysis, w_scale, core.columns)
         if params is None or scales is None or (offset is not None and offsets is None):
             return None
         if offset is not None and fixed_shape(offset) != (core.columns,):
             return None
         core.scale = params.scale * scales
-    return _use_integers(core, lambda: view.array(w), zeros, offsets)
+    return _use_integers(core, lambda: analysis.array(w), zeros, offsets)
 
 
-def _try_integers(view: View, node: ir.Node, core: Core, w: ir.Value) -> str:
+def _try_integers(analysis: Analysis, node: ir.Node, core: Core, w: ir.Value) -> str:
     """Makes a product of two dequantized operands an integer one, or says why it is not."""
-    activations, weights = dequantized(view, core.x), quantized_constant(view, w)
+    activations, weights = dequantized(analysis, core.x), quantized_constant(analysis, w)
     if isinstance(weights, str) or weights.dtype not in BYTES or weights.rounded != FLOAT32:
         return "the weights are not 8-bit integers with float32 scales"
     if activations is None:
@@ -154,38 +163,39 @@ def _try_integers(view: View, node: ir.Node, core: Core, w: ir.Value) -> str:
     return ""
 
 
-def _try_narrow(view: View, node: ir.Node, core: Core, w: ir.Value, fast: bool) -> str:
+def _try_narrow(analysis: Analysis, node: ir.Node, core: Core, w: ir.Value, fast: bool) -> str:
     """Keeps a matrix in its narrow type, or says why it is widened."""
-    matrix = narrow_matrix(view, w, bool(attributes(node).get("transB")))
+    matrix = narrow_matrix(analysis, w, bool(attributes(node).get("transB")))
     if not isinstance(matrix, str):
         rounds = fast and matrix.dtype in NIBBLES and matrix.block >= 16
-        core.weights = lambda: matrix.settings(rounds) | {"round_rows": rounds}
+        core.weights = lambda: matrix.weights(rounds)
+        core.kernel = partial(core.kernel, quantize_rows=rounds)
         core.detail = f"{matrix.dtype} x int8" if rounds else str(matrix.dtype)
         return ""
     if dtype_of(w) != FLOAT32:
         block = block_for(math.prod(fixed_shape(w) or ()) // core.columns)
-        core.weights = lambda: {"kind": "narrow", "weights": core.arrange(view.array(w)), "block": block}
+        core.weights = lambda: gemm.blocked_weights(core.arrange(analysis.array(w))[0, 0], block)
         core.detail = str(dtype_of(w))
     return matrix
 
 
-def _float_product(view: View, node: ir.Node, fast: bool) -> Core | None:
+def _float_product(analysis: Analysis, node: ir.Node, fast: bool) -> Core | None:
     x, w, bias = operands(node, 3)
     core, attrs = _frame(node, x, w), attributes(node)
-    if core is None or not view.is_constant(w) or dtype_of(w) not in FLOATS:
+    if core is None or not analysis.is_constant(w) or dtype_of(w) not in FLOATS:
         return None
     if bias is not None and attrs.get("beta", 1) != 0:
-        found = by_column(view, bias, core.columns)
+        found = by_column(analysis, bias, core.columns)
         if found is None or (node.op_type == "Conv" and fixed_shape(bias) != (core.columns,)):
             return None
         core.bias = found.astype(FLOAT32) * np.float32(attrs.get("beta", 1))
-    kind = core.settings.get("kind", "floats")
-    core.weights = lambda: {"kind": kind, "weights": core.arrange(view.array(w).astype(FLOAT32, copy=False))}
-    quantized_input = view.producer(x, "DequantizeLinear") is not None
-    if missed := _try_integers(view, node, core, w) if quantized_input else "the input is not quantized":
+    of_floats = gemm.depthwise_weights if core.is_depthwise else gemm.float_weights
+    core.weights = lambda: of_floats(core.arrange(analysis.array(w).astype(FLOAT32, copy=False)))
+    quantized_input = analysis.producer(x, "DequantizeLinear") is not None
+    if missed := _try_integers(analysis, node, core, w) if quantized_input else "the input is not quantized":
         if core.kind == "linear":
-            core.note = _try_narrow(view, node, core, w, fast) or (missed if quantized_input else "")
-        elif quantized_input or quantized_constant(view, w) != "":
+            core.note = _try_narrow(analysis, node, core, w, fast) or (missed if quantized_input else "")
+        elif quantized_input or quantized_constant(analysis, w) != "":
             core.note = missed
     if attrs.get("alpha", 1) != 1:
         core.scale = np.float32(attrs["alpha"]) * (
@@ -194,7 +204,9 @@ def _float_product(view: View, node: ir.Node, fast: bool) -> Core | None:
     return core
 
 
-def core_of(view: View, node: ir.Node, fast: bool) -> Core | None:
+def core_of(analysis: Analysis, node: ir.Node, fast: bool) -> Core | None:
     return (
-        _float_product(view, node, fast) if node.op_type in FLOAT_PRODUCTS else _integer_product(view, node)
+        _float_product(analysis, node, fast)
+        if node.op_type in FLOAT_PRODUCTS
+        else _integer_product(analysis, node)
     )

@@ -1,23 +1,25 @@
 """Chains of elementwise nodes, quantization among them, as one pass over memory."""
 
 import math
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from sonnx_q.compiler.registry import Lowering, Order, lowering
 from sonnx_q.compiler.rules.activations import activation_of
 from sonnx_q.compiler.rules.types import BOOL, CODES, FLOATS, INT32, INT64, WHOLE, WIDENING
 from sonnx_q.compiler.step import Operand, Step
-from sonnx_q.compiler.view import View
 from sonnx_q.formats.dtypes import E8M0, FLOAT32, HALVES, Array, DType, is_integer, numpy_type
 from sonnx_q.formats.linear import spread
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.shapes import may_broadcast, sizes_of, surely_covers
+from sonnx_q.kernels import elementwise as kernels
+from sonnx_q.kernels.rows import BYTE_RANGE
 from sonnx_q.ops.quantize import check_zero_point_shape
 from sonnx_q.ops.registry import attributes
+from sonnx_q.passes.analysis import Analysis
 
 _UNARY = {
     name: name.lower()
@@ -49,11 +51,13 @@ _TESTS = {
     "Greater": "less",
     "GreaterOrEqual": "less_equal",
 }
+_ON_INTEGERS = {"Cast": "copy", "Neg": "neg", "Abs": "abs", "Where": "select"}
 _OTHERS = {
     "Clip",
     "Gelu",
     "HardSigmoid",
     "HardSwish",
+    "IsNaN",
     "LeakyRelu",
     "Not",
     "Pow",
@@ -62,16 +66,14 @@ _OTHERS = {
     "Swish",
     "Where",
 }
-# The native step's limits. A chain that exceeds them is tried again with fewer nodes.
-_MOST_INPUTS, _MOST_OPERATIONS = 12, 24
-_MOST_NODES = 8
+_MOST_NODES = 8  # a chain that exceeds the kernel's limits is tried again with fewer
 
 
 class _Chain:
     """Compiles the nodes that end in `root`. Inputs are numbered -1, -2, ... until their count is known."""
 
-    def __init__(self, view: View, root: ir.Node, claimed: Callable[[ir.Node], bool], nodes: int) -> None:
-        self._view, self._root, self._claimed, self._nodes_left = view, root, claimed, nodes
+    def __init__(self, analysis: Lowering, root: ir.Node, nodes: int) -> None:
+        self._analysis, self._root, self._nodes_left = analysis, root, nodes
         self._inputs: list[Operand] = []
         self._operations: list[tuple[str, tuple[int, ...]]] = []
         self._known: dict[Any, int] = {}
@@ -81,14 +83,14 @@ class _Chain:
 
     def steps(self) -> list[Step] | None:
         count, y = len(self._inputs), self._root.outputs[0]
-        if count > _MOST_INPUTS or len(self._operations) > _MOST_OPERATIONS:
+        if count > kernels.MOST_INPUTS or len(self._operations) > kernels.MOST_INSTRUCTIONS:
             return None
-        lines = [
-            " ".join([name, *(str(-x - 1 if x < 0 else x + count) for x in xs)])
+        program = [
+            kernels.Instruction(name, tuple(-x - 1 if x < 0 else x + count for x in xs))
             for name, xs in self._operations
         ]
-        settings = {"inputs": count, "program": ";".join(lines), "type": str(dtype_of(y))}
-        return [*self._helpers, Step("map", [*self._inputs, *self._for_fallback], [y], settings)]
+        kernel = kernels.chain(count, program, dtype_of(y))
+        return [*self._helpers, Step(kernel, [*self._inputs, *self._for_fallback], [y])]
 
     def _input(self, operand: Operand) -> int:
         self._inputs.append(operand)
@@ -106,7 +108,7 @@ class _Chain:
 
     def _value(self, value: ir.Value) -> int:
         if value not in self._known:
-            node = self._view.node_of(value)
+            node = self._analysis.node_of(value)
             if node is not None and self._joins(node, value):
                 self._nodes_left -= 1
                 self._known[value] = self._rounded(self._compute(node), dtype_of(value))
@@ -115,28 +117,28 @@ class _Chain:
         return self._known[value]
 
     def _joins(self, node: ir.Node, value: ir.Value) -> bool:
-        view = self._view
+        analysis = self._analysis
         if (
             self._nodes_left <= 0
-            or view.is_constant(value)
+            or analysis.is_constant(value)
             or dtype_of(value) in CODES
-            or not _fits(view, node)
+            or not _fits(analysis, node)
         ):
             return False
         # Reading bytes again is cheaper than reading their floats.
-        if view.reader_count(value) > 1 and node.op_type != "DequantizeLinear":
+        if analysis.reader_count(value) > 1 and node.op_type != "DequantizeLinear":
             return False
-        return not may_broadcast(value, self._root.outputs[0]) and not self._claimed(node)
+        return not may_broadcast(value, self._root.outputs[0]) and not analysis.fused_steps(node)
 
     def _compute(self, node: ir.Node) -> int:
         do, number, op_type, attrs = self._do, self._number, node.op_type, attributes(node)
-        if found := activation_of(self._view, node.outputs[0]):
+        if found := activation_of(self._analysis, node.outputs[0]):
             bounds = (found.low, found.high) if found.name == "clip" else ()
             return do(found.name, self._value(found.x), *map(number, bounds))
         if op_type == "QuantizeLinear":
             return self._quantize(node)
         first, second, third = operands(node, 3)
-        if op_type == "Pow" and (power := self._view.scalar(second, first)) in (2, 3):
+        if op_type == "Pow" and (power := self._analysis.scalar(second, first)) in (2, 3):
             return reduce(lambda a, b: do("mul", a, b), [self._value(first)] * int(power))
         x = self._value(first)
         match op_type:
@@ -156,6 +158,8 @@ class _Chain:
                 return do("clip", line, number(0), number(1))
             case "Swish":
                 return do("mul", x, do("sigmoid", do("mul", x, number(attrs["alpha"]))))
+            case "IsNaN":
+                return do("equal", do("equal", x, x), number(0))
             case "Not":
                 return do("equal", x, number(0))
         rest = [self._value(value) for value in node.inputs[1:] if value is not None]
@@ -178,8 +182,10 @@ class _Chain:
     def _zero_point(self, node: ir.Node) -> int | None:
         x, scale, zero_point = operands(node, 3)
         if zero_point is not None and not _surely_alike(sizes_of(scale), sizes_of(zero_point)):
-            self._helpers.append(Step(None, [zero_point, scale], [ir.Value()], fallback=(node, _checked)))
-        return None if _is_zero(self._view, zero_point) else self._parameter(node, zero_point, x)
+            checked, note = ir.Value(), "only the run can tell whether the zero point has the scale's shape"
+            self._helpers.append(Step(None, [zero_point, scale], [checked], (node, _checked), note=note))
+            self._for_fallback.append(checked)
+        return None if _is_zero(self._analysis, zero_point) else self._parameter(node, zero_point, x)
 
     def _parameter(self, node: ir.Node, parameter: ir.Value, x: ir.Value) -> int:
         """A scale or zero point, so that it broadcasts against `x`."""
@@ -187,13 +193,13 @@ class _Chain:
         own, sizes = sizes_of(parameter), sizes_of(x) or ()
         if own == ():
             return self._value(parameter)
-        if self._view.is_constant(parameter) and not layout["block_size"]:
+        if self._analysis.is_constant(parameter) and not layout["block_size"]:
             axis = layout["axis"]
             if own == (1,) or (-len(sizes) <= axis < len(sizes) and own == (sizes[axis],)):
-                return self._input(spread(self._view.array(parameter), sizes, axis, 0))  # type: ignore[arg-type]
+                return self._input(spread(self._analysis.array(parameter), sizes, axis, 0))  # type: ignore[arg-type]
 
         laid_out, fallback = ir.Value(), (node, lambda entries, data: spread(entries, data.shape, **layout))
-        self._helpers.append(Step("spread", [parameter, x], [laid_out], layout, fallback=fallback))
+        self._helpers.append(Step(kernels.spread(**layout), [parameter, x], [laid_out], fallback))
         self._for_fallback.append(parameter)
         return self._input(laid_out)
 
@@ -203,11 +209,11 @@ def _checked(zero_point: Array, scale: Array) -> Array:
     return zero_point
 
 
-def _is_zero(view: View, value: ir.Value | None) -> bool:
-    return value is None or (view.is_constant(value) and not view.array(value).astype(FLOAT32).any())
+def _is_zero(analysis: Analysis, value: ir.Value | None) -> bool:
+    return value is None or (analysis.is_constant(value) and not analysis.array(value).astype(FLOAT32).any())
 
 
-def _fits(view: View, node: ir.Node) -> bool:
+def _fits(analysis: Analysis, node: ir.Node) -> bool:
     """Whether float32 arithmetic gives this node's result."""
     op_type, dtypes = node.op_type, [dtype_of(x) for x in node.inputs if x is not None]
     if node.domain or not dtypes or (result := dtype_of(node.outputs[0])) is None:
@@ -221,14 +227,14 @@ def _fits(view: View, node: ir.Node) -> bool:
         if op_type == "DequantizeLinear":
             return dtypes[0] in WIDENING and result in FLOATS
         attrs = attributes(node)
-        plain = is_integer(result) or (attrs["saturate"] and _is_zero(view, zero_point))
+        plain = is_integer(result) or (attrs["saturate"] and _is_zero(analysis, zero_point))
         wide = not attrs["precision"] or numpy_type(attrs["precision"]) in FLOATS
         return dtypes[0] in FLOATS and result in CODES and bool(plain) and wide
-    if op_type == "Pow" and view.scalar(node.inputs[1], node.inputs[0]) in (2, 3):
+    if op_type == "Pow" and analysis.scalar(node.inputs[1], node.inputs[0]) in (2, 3):
         dtypes.pop()
     if op_type == "PRelu" and not surely_covers(*operands(node, 2)):
         return False
-    if op_type == "Gelu" and not activation_of(view, node.outputs[0]):
+    if op_type == "Gelu" and not activation_of(analysis, node.outputs[0]):
         return False
     if op_type == "Clip" and any(x is not None and sizes_of(x) != () for x in node.inputs[1:]):
         return False
@@ -240,7 +246,16 @@ def _surely_alike(a: tuple[Any, ...] | None, b: tuple[Any, ...] | None) -> bool:
     return a is not None and (a == b or {a, b} <= {(), (1,)})
 
 
-def _on_integers(node: ir.Node) -> Step | None:
+@lowering(
+    *_UNARY, *_FOLDS, *_TESTS, *_OTHERS, "Cast", "QuantizeLinear", "DequantizeLinear", order=Order.CHAIN
+)
+def _chain(analysis: Lowering, node: ir.Node) -> list[Step] | None:
+    chains = (_Chain(analysis, node, nodes).steps() for nodes in range(_MOST_NODES, -1, -2))
+    return next(filter(None, chains), None) if _fits(analysis, node) else None
+
+
+@lowering(*_FOLDS, *_TESTS, *_ON_INTEGERS, order=Order.CHAIN)
+def _on_integers(analysis: Lowering, node: ir.Node) -> Step | None:
     op_type, inputs, result = node.op_type, list(node.inputs), dtype_of(node.outputs[0])
     dtypes = [dtype_of(x) for x in inputs]
     if op_type == "Cast":
@@ -249,25 +264,16 @@ def _on_integers(node: ir.Node) -> Step | None:
         )
     else:
         fits = all(dtype in WHOLE for dtype in dtypes) and (op_type not in _FOLDS or len(inputs) == 2)
-    name = (_FOLDS | _TESTS | {"Cast": "copy", "Neg": "neg", "Abs": "abs", "Where": "select"}).get(op_type)
+    name = (_FOLDS | _TESTS | _ON_INTEGERS).get(op_type)
     if not fits or name is None or result is None:
         return None
     ordered = inputs[::-1] if op_type.startswith("Greater") else inputs
-    return Step("integers", ordered, node.outputs, {"op": name, "type": result.name})
+    return Step(kernels.on_integers(name, result), ordered, node.outputs)
 
 
-def _dynamic_quantization(node: ir.Node) -> list[Step]:
-    x, (y, scale, zero_point) = node.inputs[0], node.outputs
-    settings = {"inputs": 3, "program": "quantize 0 1 2", "type": "uint8"}
-    return [Step("byte_range", [x], [scale, zero_point]), Step("map", [x, scale, zero_point], [y], settings)]
-
-
-def lower(view: View, node: ir.Node, claimed: Callable[[ir.Node], bool]) -> list[Step] | None:
-    """`claimed` tells the nodes that another rule does better."""
-    if node.op_type == "DynamicQuantizeLinear" and len(node.outputs) == 3:
-        return _dynamic_quantization(node)
-    if not _fits(view, node):
-        step = _on_integers(node) if node.inputs else None
-        return None if step is None else [step]
-    chains = (_Chain(view, node, claimed, nodes).steps() for nodes in range(_MOST_NODES, -1, -2))
-    return next(filter(None, chains), None)
+@lowering("DynamicQuantizeLinear")
+def _dynamic_quantization(analysis: Lowering, node: ir.Node) -> list[Step] | None:
+    if len(node.outputs) != 3:
+        return None
+    x, (y, *parameters) = node.inputs[0], node.outputs
+    return [Step(BYTE_RANGE, [x], parameters), Step(kernels.quantize(np.uint8, True), [x, *parameters], [y])]

@@ -8,13 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.compiler.rules.types import BYTES, FLOATS, NIBBLES
-from sonnx_q.compiler.step import Settings
-from sonnx_q.compiler.view import View
 from sonnx_q.formats.dtypes import E4M3, FLOAT32, HALVES, INT4, INT8, UINT4, UINT8, Array, DType, is_integer
 from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.graph.quantized import QuantizedTensor, Spread
 from sonnx_q.graph.shapes import fixed_shape
+from sonnx_q.kernels import gemm
+from sonnx_q.kernels.kernel import Weights
 from sonnx_q.ops.registry import rearranges_or_casts
+from sonnx_q.passes.analysis import Analysis
 
 _BLOCKS = (128, 64, 32, 16, 8)
 _TWO_BITS = {ir.DataType.INT2.numpy(): INT4, ir.DataType.UINT2.numpy(): UINT4}
@@ -33,20 +34,24 @@ def dequantization_of(value: ir.Value | None) -> QuantizedTensor | None:
 class Quantized:
     """A constant that is codes, scales and zero points, in the shape in which a node reads it."""
 
-    view: View
+    analysis: Analysis
     tensor: QuantizedTensor
     numbers: Spread
     dtype: DType
     rounded: DType
 
     def codes(self) -> Array:
-        return self.tensor.read_codes(self.view)
+        return self.tensor.read_codes(self.analysis)
 
     def parameter(self, value: ir.Value | None, numbers: Array) -> Array:
-        return np.zeros(numbers.shape, INT8) if value is None else self.view.array(value).reshape(-1)[numbers]
+        return (
+            np.zeros(numbers.shape, INT8)
+            if value is None
+            else self.analysis.array(value).reshape(-1)[numbers]
+        )
 
 
-def quantized_constant(view: View, value: ir.Value) -> Quantized | str:
+def quantized_constant(analysis: Analysis, value: ir.Value) -> Quantized | str:
     """Or the reason why it must be folded, which is empty for a constant that is not quantized at all."""
     if (tensor := dequantization_of(value)) is None:
         return ""
@@ -58,7 +63,7 @@ def quantized_constant(view: View, value: ir.Value) -> Quantized | str:
     if (numbers := tensor.scale_indices()) is None:
         return "the shapes of the weights and scales are not plain"
     rounded = next((half for half in HALVES if half in types), FLOAT32)
-    return Quantized(view, tensor, numbers, dtype, rounded)
+    return Quantized(analysis, tensor, numbers, dtype, rounded)
 
 
 def as_signed(codes: Array, zero_points: Array) -> tuple[Array, Array]:
@@ -71,13 +76,13 @@ def as_signed(codes: Array, zero_points: Array) -> tuple[Array, Array]:
 class NarrowMatrix(NamedTuple):
     dtype: DType
     block: int
-    settings: Callable[[bool], Settings]
+    weights: Callable[[bool], Weights]
     """Its argument asks for blocks short enough to round activations in."""
 
 
-def narrow_matrix(view: View, value: ir.Value, transposed: bool) -> NarrowMatrix | str:
+def narrow_matrix(analysis: Analysis, value: ir.Value, transposed: bool) -> NarrowMatrix | str:
     """[K, N] weights whose scales change only every eight or more rows, or why these are not."""
-    weights, shape = quantized_constant(view, value), fixed_shape(value)
+    weights, shape = quantized_constant(analysis, value), fixed_shape(value)
     if isinstance(weights, str):
         return weights
     if shape is None or len(shape) != 2:
@@ -96,13 +101,13 @@ def narrow_matrix(view: View, value: ir.Value, transposed: bool) -> NarrowMatrix
     if (
         not is_integer(weights.dtype)
         and zero_point is not None
-        and view.array(zero_point).astype(FLOAT32).any()
+        and analysis.array(zero_point).astype(FLOAT32).any()
     ):
         return "float weights have a zero point"
     if weights.dtype == E4M3 and _has_nan(weights.codes()):
         return "the weights hold NaN"
 
-    def settings(short_blocks: bool) -> Settings:
+    def laid_out(short_blocks: bool) -> Weights:
         rows = min(block, 32) if short_blocks else block
         which = numbers if rows == down else numbers[np.arange(0, depth, rows) // down]
         which = which if across == 1 else which[:, np.arange(width) // across]
@@ -110,30 +115,23 @@ def narrow_matrix(view: View, value: ir.Value, transposed: bool) -> NarrowMatrix
         codes, zeros = as_signed(codes, weights.parameter(zero_point, which))
         if codes.dtype in _TWO_BITS:
             codes = codes.astype(INT8).astype(_TWO_BITS[codes.dtype])
-        layout = {
-            "kind": "narrow",
-            "weights": codes[None, None],
-            "block": rows,
-            "weight_type": weights.rounded.name,
-        }
-        return (
-            layout
-            | {"zero_points": zeros.astype(INT8) if zeros.any() else None}
-            | _scales(weights, scale, which)
+        zero_points = zeros.astype(INT8) if zeros.any() else None
+        return gemm.blocked_weights(
+            codes, rows, *_scales(weights, scale, which), zero_points, weights.rounded
         )
 
-    return NarrowMatrix(_TWO_BITS.get(weights.dtype, weights.dtype), block, settings)
+    return NarrowMatrix(_TWO_BITS.get(weights.dtype, weights.dtype), block, laid_out)
 
 
 def _has_nan(e4m3: Array) -> bool:
     return bool(((e4m3.view(np.uint8) & 0x7F) == 0x7F).any())
 
 
-def _scales(weights: Quantized, scale: ir.Value, numbers: Array) -> Settings:
+def _scales(weights: Quantized, scale: ir.Value, numbers: Array) -> tuple[Array, np.float32 | None]:
     """The block scales of NVFP4 stay in one byte each, under their float32 factor."""
-    view = weights.view
+    analysis = weights.analysis
     if (outer := QuantizedTensor.from_graph(scale)) and dtype_of(scale) == FLOAT32:
-        factor = view.scalar(outer.scale)
+        factor = analysis.scalar(outer.scale)
         if (
             dtype_of(outer.codes) == E4M3
             and outer.zero_point is None
@@ -142,5 +140,5 @@ def _scales(weights: Quantized, scale: ir.Value, numbers: Array) -> Settings:
         ):
             scales = weights.parameter(outer.codes, numbers)
             if not _has_nan(scales):
-                return {"scales": scales, "factors": np.float32(factor)}
-    return {"scales": weights.parameter(scale, numbers).astype(FLOAT32)}
+                return scales, np.float32(factor)
+    return weights.parameter(scale, numbers).astype(FLOAT32), None

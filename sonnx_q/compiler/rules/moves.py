@@ -1,93 +1,136 @@
-"""Nodes that move or pick elements without changing them, and the arithmetic of shapes."""
+"""Nodes that move or pick elements without changing them."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.compiler.rules import reductions
+from sonnx_q.compiler.fingerprint import fingerprint
+from sonnx_q.compiler.registry import Lowering, NoKernel, Order, lowering
 from sonnx_q.compiler.rules.quantized import dequantized, quantized
-from sonnx_q.compiler.rules.types import INT32, INT64, MOVABLE
-from sonnx_q.compiler.step import Step
-from sonnx_q.compiler.view import View
+from sonnx_q.compiler.rules.types import INT32, INT64, MOVABLE, NIBBLES
+from sonnx_q.compiler.step import Derived, Step
+from sonnx_q.formats.dtypes import E8M0, Array
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.shapes import entries_of, sizes_of
-from sonnx_q.ops.registry import attributes, find, moves
+from sonnx_q.kernels import elementwise, moves
+from sonnx_q.kernels.kernel import Kernel
+from sonnx_q.ops.registry import attributes, find
+from sonnx_q.ops.registry import moves as only_moves
+from sonnx_q.passes.simplify import passed_on
 
-# The native steps of these names take the same inputs and attributes.
-_SAME_NAME = {
-    "Concat",
-    "Expand",
-    "Flatten",
-    "Gather",
-    "Reshape",
-    "Shape",
-    "Slice",
-    "Split",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
+# From a node's attributes to the kernel that takes the node's inputs.
+_KERNELS: dict[str, Callable[[dict[str, Any]], Kernel]] = {
+    "Concat": lambda attrs: moves.concat(attrs["axis"]),
+    "Expand": lambda attrs: moves.EXPAND,
+    "Flatten": lambda attrs: moves.flatten(attrs["axis"]),
+    "Gather": lambda attrs: moves.gather(attrs["axis"]),
+    "GatherElements": lambda attrs: moves.gather_elements(attrs["axis"]),
+    "GatherND": lambda attrs: moves.gather_nd(attrs["batch_dims"]),
+    "Reshape": lambda attrs: moves.reshape(attrs["allowzero"]),
+    "ScatterND": lambda attrs: moves.SCATTER_ND,
+    "Shape": lambda attrs: moves.shape(attrs["start"], attrs["end"]),
+    "Slice": lambda attrs: moves.SLICE,
+    "Split": lambda attrs: moves.split(attrs["axis"]),
+    "Squeeze": lambda attrs: moves.SQUEEZE,
+    "TensorScatter": lambda attrs: moves.tensor_scatter(attrs["axis"], attrs["mode"] == "circular"),
+    "Tile": lambda attrs: moves.TILE,
+    "Transpose": lambda attrs: moves.transpose(attrs["perm"]),
+    "Trilu": lambda attrs: moves.trilu(attrs["upper"]),
+    "Unsqueeze": lambda attrs: moves.UNSQUEEZE,
 }
 
 
-def lower(view: View, node: ir.Node) -> Step | None:
-    if not node.inputs:
+@lowering("Gather")
+def _gather_nibbles(analysis: Lowering, node: ir.Node) -> Step | None:
+    """A table of 4-bit codes stays as the file has it, two to a byte."""
+    table, indices = operands(node, 2)
+    dtype, sizes, stored = dtype_of(table), sizes_of(table) or (), table.const_value
+    if stored is None or dtype is None or dtype not in NIBBLES or attributes(node)["axis"] != 0:
         return None
-    x, y, op_type = node.inputs[0], node.outputs[0], node.op_type
-    if op_type == "Identity" or (op_type == "Cast" and dtype_of(x) in MOVABLE and x and x.dtype == y.dtype):
-        return Step("identity", [x], [y])
-    if dtype_of(x) not in MOVABLE:
+    if len(sizes) != 2 or int(sizes[1]) % 2 or 0 in sizes:
         return None
-    if (
-        op_type == "Dropout"
-        and node.inputs[2:] in ((), (None,))
-        and not any(map(view.is_read, node.outputs[1:]))
-    ):
-        return Step("identity", node.inputs, [y])
-    if op_type == "Range" and dtype_of(x) in {INT32, INT64}:
-        return Step("range", node.inputs, [y])
-    if op_type == "Pad":
-        return _pad(node)
-    if op_type not in _SAME_NAME or attributes(node).get("num_outputs") not in (None, len(node.outputs)):
-        return None
-    if attributes(node).get("perm") == ():  # which the step would take for the default
-        return None
-    step = Step(op_type.lower(), node.inputs, node.outputs, attributes(node))
-    return (op_type == "Reshape" and _reshape_to_own_sizes(view, node)) or step
+
+    def packed() -> Array:
+        return np.frombuffer(stored.tobytes(), np.uint8).reshape(int(sizes[0]), -1)
+
+    def fallback(octets: Array, rows: Array) -> Array:
+        picked = find("Gather")(octets, rows)
+        return ir.PackedTensor(picked.reshape(-1), stored.dtype, shape=(*rows.shape, sizes[1])).numpy()
+
+    operand = Derived((fingerprint(analysis, table), "nibbles"), packed)
+    return Step(moves.gather_nibbles(dtype), [operand, indices], node.outputs, (node, fallback))
 
 
-def _pad(node: ir.Node) -> Step | None:
-    x, pads, value, axes = operands(node, 4)
-    if attributes(node)["mode"] != "constant" or axes is not None:
-        return None
-    return Step("pad", [x, pads, value or np.zeros((), dtype_of(x))], node.outputs)
-
-
-def _reshape_to_own_sizes(view: View, node: ir.Node) -> Step | None:
+@lowering("Reshape")
+def _reshape_to_own_sizes(analysis: Lowering, node: ir.Node) -> Step | None:
     """A target that is computed from the input's own sizes is a constant, and its computation is dead."""
     x, shape = operands(node, 2)
     entries, sizes = entries_of(shape), sizes_of(x)
-    if view.is_constant(shape) or entries is None or entries.ndim != 1 or sizes is None:
+    if analysis.is_constant(shape) or entries is None or entries.ndim != 1 or sizes is None:
         return None
     kept = [axis < len(sizes) and entry == sizes[axis] for axis, entry in enumerate(entries)]
     if not all(same or (isinstance(entry, int) and entry) for same, entry in zip(kept, entries, strict=True)):
         return None
 
     target = np.where(kept, 0, entries).astype(np.int64)
-    return Step("reshape", [x, target], node.outputs, fallback=(node, find("Reshape")))
+    return Step(moves.reshape(), [x, target], node.outputs, fallback=(node, find("Reshape")))
 
 
-def lower_requantized(view: View, node: ir.Node) -> Step | None:
-    """Dequantize, move, and quantize to the same grid: the bytes can be moved instead."""
-    if (outer := quantized(view, node.outputs[0])) is None:
+@lowering(*_KERNELS)
+def _move(analysis: Lowering, node: ir.Node) -> Step | None:
+    attrs, dtype = attributes(node), dtype_of(operands(node, 1)[0])
+    is_usual = (
+        attrs.get("num_outputs") in (None, len(node.outputs))
+        and attrs.get("perm") != ()  # which the step would take for the default
+        and attrs.get("reduction", "none") == "none"
+        and attrs.get("mode", "linear") in ("linear", "circular")
+        and (node.op_type != "Trilu" or dtype != E8M0)  # which has no zero
+    )
+    return (
+        Step(_KERNELS[node.op_type](attrs), node.inputs, node.outputs)
+        if is_usual and dtype in MOVABLE
+        else None
+    )
+
+
+@lowering("Identity", "Cast", "Dropout")
+def _identity(analysis: Lowering, node: ir.Node) -> Step | None:
+    """These are left where they make an output."""
+    x = passed_on(node)
+    return None if x is None else Step(moves.IDENTITY, node.inputs, node.outputs[:1])
+
+
+@lowering("Range")
+def _range(analysis: Lowering, node: ir.Node) -> Step | None:
+    is_integer = dtype_of(node.inputs[0]) in {INT32, INT64}
+    return Step(elementwise.integer_range(), node.inputs, node.outputs) if is_integer else None
+
+
+@lowering("Pad")
+def _pad(analysis: Lowering, node: ir.Node) -> Step | None:
+    x, pads, value, axes = operands(node, 4)
+    if (mode := attributes(node)["mode"]) != "constant":
+        raise NoKernel(f"padding by {mode!r} has no kernel")
+    if dtype_of(x) not in MOVABLE:
         return None
-    mover = view.node_of(outer[0])
-    if mover is not None and not (moves(mover) or mover.op_type == "MaxPool"):
+    return Step(moves.PAD, [x, pads, value or np.zeros((), dtype_of(x)), axes], node.outputs)
+
+
+@lowering("QuantizeLinear", order=Order.FUSION)
+def _requantized(analysis: Lowering, node: ir.Node) -> Step | None:
+    """Dequantize, move, and quantize with the same parameters: the bytes can be moved instead."""
+    if (outer := quantized(analysis, node.outputs[0])) is None:
+        return None
+    mover = analysis.node_of(outer[0])
+    if mover is not None and not (only_moves(mover) or mover.op_type == "MaxPool"):
         mover = None
-    inner = dequantized(view, outer[0] if mover is None else mover.inputs[0])
+    inner = dequantized(analysis, outer[0] if mover is None else mover.inputs[0])
     if inner is None or inner[1] != outer[1]:
         return None
     if mover is None:
-        return Step("identity", [inner[0]], node.outputs)
-    step = lower(view, mover) or reductions.lower(view, mover)
-    return step and replace(step, inputs=[inner[0], *step.inputs[1:]], outputs=node.outputs)
+        return Step(moves.IDENTITY, [inner[0]], node.outputs)
+    [step] = analysis.steps_for(mover)
+    return step.kernel and replace(step, inputs=[inner[0], *step.inputs[1:]], outputs=node.outputs)

@@ -1,55 +1,52 @@
-"""Softmax, reductions and pools."""
+"""Reductions, and the global pools."""
+
+from typing import Any
 
 import onnx_ir as ir
 
-from sonnx_q.compiler.rules.types import BYTES, FLOATS
-from sonnx_q.compiler.step import Settings, Step
-from sonnx_q.compiler.view import View
+from sonnx_q.compiler.registry import Lowering, NoKernel, lowering
+from sonnx_q.compiler.rules.types import FLOATS, INT32, INT64
+from sonnx_q.compiler.step import Step
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.shapes import rank_of
+from sonnx_q.kernels import rows
 from sonnx_q.ops.registry import attributes
 
-_REDUCTIONS = {"ReduceMean": "mean", "ReduceSum": "sum", "ReduceMax": "max", "ReduceMin": "min"}
-_GLOBAL_POOLS = {"GlobalAveragePool": "mean", "GlobalMaxPool": "max"}
-_SAME = {"NOTSET": None, "VALID": None, "SAME_UPPER": "upper", "SAME_LOWER": "lower"}
+_OF_FLOATS: dict[str, Any] = {
+    "ReduceMean": "mean",
+    "ReduceSum": "sum",
+    "ReduceMax": "max",
+    "ReduceMin": "min",
+}
+_OF_INTEGERS: dict[str, Any] = {
+    "ReduceSum": "add",
+    "ReduceProd": "mul",
+    "ReduceMax": "max",
+    "ReduceMin": "min",
+}
 
 
-def window_of(node: ir.Node, kernel: tuple[int, ...]) -> Settings | None:
-    attrs = attributes(node)
-    mode, pads = attrs.get("auto_pad", "NOTSET"), attrs.get("pads") or None
-    if mode not in _SAME or (mode != "NOTSET" and any(pads or ())):
+@lowering(*_OF_FLOATS | _OF_INTEGERS)
+def _reduction(analysis: Lowering, node: ir.Node) -> Step | None:
+    (x, given), attrs = operands(node, 2), attributes(node)
+    if (axes := [] if given is None else analysis.integers(given)) is None:
+        raise NoKernel("its axes are not constant")
+    if not axes and attrs["noop_with_empty_axes"]:
         return None
-    if tuple(attrs.get("kernel_shape") or kernel) != kernel:
-        return None
-    return {
-        "kernel": kernel,
-        "strides": attrs.get("strides") or None,
-        "dilations": attrs.get("dilations") or None,
-        "before": pads and pads[: len(kernel)],
-        "after": pads and pads[len(kernel) :],
-        "same": _SAME[mode],
-        "ceil": attrs.get("ceil_mode"),
-    }
-
-
-def lower(view: View, node: ir.Node) -> Step | None:
-    x, axes = operands(node, 2)
-    op_type, dtype, outputs = node.op_type, dtype_of(x), node.outputs[:1]
-    if dtype not in FLOATS and not (op_type == "MaxPool" and dtype in BYTES):
-        return None
-    attrs = attributes(node)
-    if op_type == "Softmax":
-        return Step("softmax", [x], outputs, attrs)
-    if op_type in _GLOBAL_POOLS and (rank_of(x) or 0) > 2:
-        return Step("reduce", [x], outputs, {"kind": _GLOBAL_POOLS[op_type], "first_axis": 2})
-    if op_type in _REDUCTIONS:
-        listed = [] if axes is None else view.integers(axes)
-        if listed is None or (not listed and attrs["noop_with_empty_axes"]):
-            return None
-        settings = {"kind": _REDUCTIONS[op_type], "axes": listed or None, "keepdims": attrs["keepdims"]}
-        return Step("reduce", [x], outputs, settings)
-    if op_type in ("MaxPool", "AveragePool") and not any(map(view.is_read, node.outputs[1:])):
-        window = window_of(node, tuple(attrs["kernel_shape"]))
-        kind = {"average": op_type == "AveragePool", "count_padding": attrs.get("count_include_pad")}
-        return Step("pool", [x], outputs, window | kind) if window else None
+    if dtype_of(x) in FLOATS and node.op_type in _OF_FLOATS:
+        return Step(rows.reduce(_OF_FLOATS[node.op_type], axes, attrs["keepdims"]), [x], node.outputs)
+    if dtype_of(x) in {INT32, INT64} and node.op_type in _OF_INTEGERS:
+        return Step(
+            rows.reduce_integers(_OF_INTEGERS[node.op_type], axes, attrs["keepdims"]), [x], node.outputs
+        )
     return None
+
+
+@lowering("GlobalAveragePool", "GlobalMaxPool")
+def _global_pool(analysis: Lowering, node: ir.Node) -> Step | None:
+    [x] = operands(node, 1)
+    if dtype_of(x) not in FLOATS or (rank_of(x) or 0) <= 2:
+        return None
+    return Step(
+        rows.reduce("max" if node.op_type == "GlobalMaxPool" else "mean", first_axis=2), [x], node.outputs
+    )

@@ -1,32 +1,33 @@
 """ONNX Runtime's attention for language models: GroupQueryAttention and RotaryEmbedding."""
 
+from typing import Any
+
 import numpy as np
+import onnx_ir as ir
 
 from sonnx_q.errors import InvalidModelError
+from sonnx_q.formats.dtypes import DType
 from sonnx_q.graph.builder import Builder, Value
+from sonnx_q.graph.shapes import new_symbol, sizes_of
 from sonnx_q.ops.arguments import choice
-from sonnx_q.ops.attention_steps import (
-    capped,
-    exclusion,
-    join_heads,
-    scores_of,
-    shared_by,
-    split_heads,
-    weighted,
-)
 from sonnx_q.ops.composing import (
     cast_like,
     ints,
     known_size,
     number_like,
-    plus,
     positions,
     size_of,
     with_rank,
 )
 from sonnx_q.ops.contrib.fused import DOMAIN
 from sonnx_q.ops.contrib.multi_head import refuse
-from sonnx_q.ops.registry import expansion
+from sonnx_q.ops.registry import INTERNAL, expansion
+from sonnx_q.ops.sdpa import (
+    attend,
+    attention_stages,
+    join_heads,
+    split_heads,
+)
 
 
 def _rotated(
@@ -64,24 +65,25 @@ def rotary_embedding(
     return join_heads(g, y) if rank == 3 else y
 
 
-def _cached(g: Builder, past: Value | None, new: Value, starts: Value, total: Value) -> Value:
+@expansion("KVAppend", domain=INTERNAL)
+def kv_append(g: Builder, past: Value, new: Value, starts: Value, total: Value) -> Value:
     """Each sequence's past, then its new tokens, then zeros, in a buffer as long as `past` or `total`."""
-    if past is None:
-        return new
     missing = g("Max", g("Sub", total, size_of(g, past, 2)), ints(0))
     grown = g("Pad", past, g("Concat", ints(0), missing, axis=0), None, ints(2))
     slots = g("Unsqueeze", positions(g, size_of(g, grown, 2)), ints(1))
-    kept = g(
-        "Where", g("Less", slots, g("Reshape", starts, ints(-1, 1, 1, 1))), grown, number_like(g, 0, new)
-    )
-    return g("TensorScatter", kept, new, starts)
+    is_past = g("Less", slots, g("Reshape", starts, ints(-1, 1, 1, 1)))
+    return g("TensorScatter", g("Where", is_past, grown, number_like(g, 0, new)), new, starts)
 
 
-def _softmax_with_sink(g: Builder, scores: Value, sink: Value) -> Value:
-    """Each head has one more logit, which takes its share of the weight and gives no value."""
-    shape = g("Concat", g("Shape", scores, end=3), ints(1), axis=0)
-    column = g("Expand", g("Reshape", cast_like(g, sink, scores), ints(-1, 1, 1)), shape)
-    return g("Slice", g("Softmax", g("Concat", scores, column, axis=3)), ints(0), ints(-1), ints(3))
+@kv_append.types
+def _(past: DType | None, *others: DType | None) -> list[DType | None]:
+    return [past]
+
+
+@kv_append.shapes
+def _(node: ir.Node) -> None:
+    if sizes := sizes_of(node.inputs[1]):
+        node.outputs[0].shape = ir.Shape([*sizes[:2], new_symbol(), *sizes[3:]])
 
 
 @expansion("GroupQueryAttention", domain=DOMAIN)
@@ -147,23 +149,25 @@ def group_query_attention(
         query, key = (
             _rotated(g, x, places or own_places, cos, sin, rotary_interleaved) for x in (query, key)
         )
-    key, value = _cached(g, past_key, key, starts, total), _cached(g, past_value, value, starts, total)
-    keys, values = (shared_by(g, g("Slice", x, ints(0), total, ints(2)), query) for x in (key, value))
 
-    slots = positions(g, total)
-    allowed = g("Less", slots, g("Reshape", lengths, ints(-1, 1, 1, 1)))
+    key, value = (
+        new if past is None else g("KVAppend", past, new, starts, total, domain=INTERNAL)
+        for past, new in ((past_key, key), (past_value, value))
+    )
+    keys, values = (g("Slice", x, ints(0), total, ints(2)) for x in (key, value))
+
+    first, end = None, g("Reshape", lengths, ints(-1, 1, 1, 1))
     if causal:
-        last = g(
-            "Unsqueeze", g("Min", own_places, g("Unsqueeze", g("Sub", lengths, ints(1)), ints(1))), ints(1, 3)
-        )
-        allowed = g("LessOrEqual", slots, last)
-        if local_window_size >= 0:
-            allowed = g("And", allowed, g("Greater", slots, g("Sub", last, ints(local_window_size))))
-    scores = capped(g, scores_of(g, query, keys, scale), softcap)
-    masked = plus(g, scores, plus(g, exclusion(g, allowed), bias))
-    if sink is None and smooth_softmax != 1:
-        weights = g("Softmax", masked)
-    else:
-        weights = _softmax_with_sink(g, masked, sink or g.constant(np.float32(0)))
-    shown = choice("qk_output", qk_output, {0: None, 1: masked, 2: weights})
-    return join_heads(g, weighted(g, weights, values)), key, value, shown and cast_like(g, shown, query)
+        end = g("Min", g("Add", g("Unsqueeze", own_places, ints(1, 3)), ints(1)), end)
+        first = g("Sub", end, ints(local_window_size)) if local_window_size >= 0 else None
+    if sink is not None:
+        sink = g("Reshape", sink, ints(-1, 1, 1))
+    elif smooth_softmax == 1:
+        sink = g.constant(np.float32(0))
+    inputs: list[Any] = [query, keys, values, first, end, sink, *([bias] if bias else [])]
+    options: dict[str, Any] = {"scale": scale or None, "softcap": softcap, "grouped": 1}
+    if not qk_output:
+        return join_heads(g, attend(g, *inputs, **options)), key, value, None
+    stages = attention_stages(g, *inputs, **options)
+    shown = choice("qk_output", qk_output, {1: stages.logits, 2: stages.weights})
+    return join_heads(g, stages.output), key, value, cast_like(g, shown, query)

@@ -7,11 +7,11 @@ import numpy as np
 
 from sonnx_q.errors import UnsupportedError
 from sonnx_q.graph.builder import Builder, Operand, Value
-from sonnx_q.ops.attention_steps import exclusion, join_heads, scores_of, split_heads, weighted
 from sonnx_q.ops.composing import ints, plus, positions, size_of, with_rank
 from sonnx_q.ops.contrib.fused import DOMAIN
 from sonnx_q.ops.contrib.narrow_weights import matmul_integer_to_float
 from sonnx_q.ops.registry import expansion
+from sonnx_q.ops.sdpa import attend, attention_stages, exclusion, join_heads, split_heads
 
 
 def refuse(**features: Any) -> None:
@@ -35,10 +35,12 @@ def _unmasked(g: Builder, mask: Value, key: Value, has_starts: bool) -> Value:
     return g("And", allowed, g("GreaterOrEqual", keys, g("Slice", padded, batch, g("Add", batch, batch))))
 
 
-def _causal(g: Builder, query: Value, key: Value) -> Value:
+def _causal_end(g: Builder, query: Value, key: Value) -> Value:
+    """Where each query's keys end. The last query sees them all."""
     queries, keys = size_of(g, query, 2), size_of(g, key, 2)
-    last = g("Add", g("Unsqueeze", positions(g, queries), ints(1)), g("Sub", keys, queries))
-    return exclusion(g, g("LessOrEqual", positions(g, keys), last))
+    return g(
+        "Add", g("Unsqueeze", positions(g, queries), ints(1)), g("Add", g("Sub", keys, queries), ints(1))
+    )
 
 
 def _attend(
@@ -48,15 +50,19 @@ def _attend(
     bias: Value | None,
     *,
     has_starts: bool,
+    with_logits: bool = False,
     mask_filter_value: float = -10000.0,
     scale: float | None = None,
     unidirectional: int = 0,
-) -> tuple[Value, Value]:
-    query, key, value = heads
+) -> tuple[Value, Value | None]:
+    query, key, _ = heads
     padding = mask and exclusion(g, _unmasked(g, mask, key, has_starts), mask_filter_value)
-    terms = [x for x in (padding, _causal(g, query, key) if unidirectional else None, bias) if x is not None]
-    scores = plus(g, scores_of(g, query, key, scale), plus(g, *terms) if terms else None)
-    return join_heads(g, weighted(g, g("Softmax", scores), value)), scores
+    end = _causal_end(g, query, key) if unidirectional else None
+    inputs: list[Any] = [*heads, None, end, None, *(x for x in (padding, bias) if x is not None)]
+    if not with_logits:
+        return join_heads(g, attend(g, *inputs, scale=scale or None)), None
+    stages = attention_stages(g, *inputs, scale=scale or None)
+    return join_heads(g, stages.output), stages.logits
 
 
 def _from_projection(
@@ -149,8 +155,9 @@ def multi_head_attention(
     cache_indirection: Value | None = None,
     *,
     num_heads: int,
+    output_count: int,
     **attributes: Any,
-) -> tuple[Value, ...]:
+) -> tuple[Value | None, ...]:
     refuse(past_sequence_length=past_length, cache_indirection=cache_indirection)
     if key is None:
         query, key, value = _unpacked(g, query, 3)
@@ -164,5 +171,7 @@ def multi_head_attention(
         heads[i] = split_heads(g, plus(g, heads[i], bias and g("Slice", bias, *starts[i : i + 2])), num_heads)
     for i, past in enumerate((past_key, past_value), 1):
         heads[i] = heads[i] if past is None else g("Concat", past, heads[i], axis=2)
-    y, scores = _attend(g, heads, mask, attention_bias, has_starts=False, **attributes)
+    y, scores = _attend(
+        g, heads, mask, attention_bias, has_starts=False, with_logits=output_count > 3, **attributes
+    )
     return y, heads[1], heads[2], scores

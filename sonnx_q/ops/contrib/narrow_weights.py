@@ -8,8 +8,9 @@ import onnx_ir as ir
 from sonnx_q.errors import InvalidModelError, UnsupportedError
 from sonnx_q.formats.dtypes import Array, is_float
 from sonnx_q.graph.builder import Builder, Value
-from sonnx_q.graph.nodes import dtype_of
+from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.shapes import sizes_of
+from sonnx_q.graph.weights import VIEW_OF
 from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.composing import cast_like, ints, plus
 from sonnx_q.ops.contrib.fused import DOMAIN
@@ -49,6 +50,13 @@ def _static_shape(x: Value, what: str) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
+def _before_reshapes(x: Value) -> Value:
+    """A table that is tied to the output layer is that layer's bytes in another shape."""
+    while (node := x.producer()) is not None and (node.domain, node.op_type) == ("", "Reshape"):
+        [x] = operands(node, 1)
+    return x
+
+
 def _unpacked(g: Builder, octets: Value, bits: int, shape: tuple[int, ...]) -> Value:
     """Rows of bytes as codes of `shape`, less any padding at their ends. A constant stays in its file."""
     dtype, rows = choice("bits", bits, _CODE_TYPES), math.prod(shape[:-1])
@@ -58,7 +66,8 @@ def _unpacked(g: Builder, octets: Value, bits: int, shape: tuple[int, ...]) -> V
         raise InvalidModelError(
             f"{octets.name!r} has {held} bytes, which are not {bits}-bit codes of shape {shape}"
         )
-    if (tensor := octets.const_value) is None:
+    stored = _before_reshapes(octets)
+    if (tensor := stored.const_value) is None:
         codes = g("Unpack", g("Reshape", octets, ints(*shape[:-1], -1)), np.int64(padded[-1]), bits=bits)
         return g("Cast", g("Slice", codes, ints(0), ints(shape[-1]), ints(-1)), to=int(dtype))
 
@@ -67,12 +76,14 @@ def _unpacked(g: Builder, octets: Value, bits: int, shape: tuple[int, ...]) -> V
         whole = ir.Tensor(flat.reshape(padded)) if bits == 8 else ir.PackedTensor(flat, dtype, shape=padded)
         return whole if padded == shape else ir.Tensor(whole.numpy()[..., : shape[-1]].copy(), dtype)
 
-    return g.constant(ir.LazyTensor(read, dtype, ir.Shape(shape)))
+    codes = g.constant(ir.LazyTensor(read, dtype, ir.Shape(shape)))
+    codes.meta[VIEW_OF] = stored
+    return codes
 
 
 def _zero_points(g: Builder, given: Value | None, bits: int, shape: tuple[int, ...]) -> Value:
     if given is None:
-        return g.constant(np.full(shape, 2 ** (bits - 1), _CODE_TYPES[bits].numpy()))
+        return g.constant(np.broadcast_to(np.array(2 ** (bits - 1), _CODE_TYPES[bits].numpy()), shape))
     return _unpacked(g, given, bits, shape)
 
 

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import sonnx_q
 from tests.ops.cases import Case, check_against_onnxruntime, codes, ints, normal, positive, table
+from tests.runtime.plans import python_steps
 from tests.support import run_onnxruntime
 
 X, WEIGHT, BIAS = normal(2, 3, 16), normal(16, 48) / 4, normal(48)
@@ -104,3 +106,12 @@ def test_half_scores_do_not_overflow_inside_the_operator():
 def test_what_is_not_implemented_is_refused(case):
     with pytest.raises(sonnx_q.UnsupportedError, match="not implemented"):
         case.run()
+
+
+@table(*CASES)
+def test_no_step_runs_in_python(case):
+    model, feed = case.model()
+    if case.op_type == "QAttention":  # the int8 kernel needs constant weights
+        for name in feed.keys() & {"x1", "x7"}:
+            model.graph.initializer.append(numpy_helper.from_array(feed.pop(name), name))
+    assert python_steps(model, feed) == []

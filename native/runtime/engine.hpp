@@ -1,0 +1,26 @@
+// What all the plans of one model share: the instruction set, the number of threads, and memory.
+#pragma once
+
+#include "runtime/context.hpp"
+
+namespace sonnx {
+
+class Engine {
+ public:
+  Engine(const Kernels& kernels, int threads)
+      : kernels_(kernels), threads_(std::min(threads, ThreadPool::kMostThreads)) {
+    require(threads > 0, "a positive number of threads");
+  }
+
+  Context context() const { return {kernels_, *arena_, threads_}; }
+  void end_run() const { arena_->end_run(); }
+
+  WeightStore packed_weights;
+
+ private:
+  const Kernels& kernels_;
+  int threads_;
+  std::shared_ptr<Arena> arena_ = std::make_shared<Arena>();
+};
+
+}  // namespace sonnx

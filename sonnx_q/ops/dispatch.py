@@ -1,0 +1,82 @@
+"""The kernels that definitions dispatch to, each with the signature of its NumPy function."""
+
+import math
+
+import numpy as np
+
+from sonnx_q.formats.dtypes import Array
+from sonnx_q.kernels import gemm
+from sonnx_q.kernels.machine import Unsupported
+from sonnx_q.kernels.windows import Window, pool
+from sonnx_q.kernels.windows import max_pool_gradient as pool_gradient
+from sonnx_q.ops.windows import Windows
+
+_MANY_ROWS = 96  # from here on, it pays to pack all of the right operand first
+_FEW_CHANNELS = 32  # fewer make too short a segment, and are worth the copy that joins taps
+
+
+def product(a: Array, b: Array) -> Array:
+    """With products dispatched too, a pass wakes no BLAS threads to compete with the kernels'."""
+    if min(a.ndim, b.ndim) < 2 or 1 in (a.shape[-2], b.shape[-1]):
+        raise Unsupported("a vector is quicker in BLAS, which packs nothing for it")
+    if b.ndim == 2 and len(a) >= _MANY_ROWS:
+        return gemm.linear(gemm.float_weights(b[None, None]))(a)
+    return gemm.MATMUL(a, b)
+
+
+def summed_over_rows(a: Array, b: Array) -> Array:
+    """As the gradient of a convolution's filters of one tap, with a pixel for each row."""
+    return gemm.filter_gradient(Window([1]))(b.T[None], a.T[None])[..., 0]
+
+
+def _window(windows: Windows) -> Window:
+    """The padding at the end is what the last window needs."""
+    return Window(
+        kernel=[s.kernel for s in windows],
+        strides=[s.stride for s in windows],
+        dilations=[s.dilation for s in windows],
+        before=[s.before for s in windows],
+        after=[max(s.overhang, 0) for s in windows],
+    )
+
+
+def _covered(x: Array, windows: Windows) -> Array:
+    """Without the ends that lie beyond the last window, where the step would place more of them."""
+    return x[..., *(slice(s.size + s.overhang if -s.overhang >= s.stride else None) for s in windows)]
+
+
+def correlate(x: Array, w: Array, windows: Windows, group: int, bias: Array | None = None) -> Array:
+    window = _window(windows)
+    if gemm.is_depthwise(w.shape, group):
+        weights = gemm.depthwise_weights(gemm.depthwise_segments(w))
+    else:
+        weights = gemm.float_weights(gemm.segments(w, group, window, join_taps=w.shape[1] < _FEW_CHANNELS))
+    return gemm.convolution(weights, window, gemm.Epilogue(bias=bias))(_covered(x, windows))
+
+
+def filter_gradient(x: Array, dy: Array, windows: Windows, group: int) -> Array:
+    return gemm.filter_gradient(_window(windows), group)(_covered(x, windows), dy)
+
+
+def spread_back(dy: Array, w: Array, windows: Windows, group: int) -> Array:
+    depthwise = gemm.is_depthwise(w.shape, group)
+    if any(s.before >= s.span or (s.stride > 1 and not depthwise) for s in windows):
+        weights = gemm.float_weights(gemm.transposed_segments(w, group))
+        extra = [max(-s.overhang, 0) for s in windows]
+        return gemm.transposed_convolution(weights, _window(windows), extra)(dy)
+    each, channels, taps = len(w) // group, w.shape[1], math.prod(w.shape[2:])
+    by_tap = w.reshape(group, each, channels, taps)
+    reverse = Windows(s.mirrored() for s in windows)
+    if any(s.stride > 1 for s in windows):
+        dy, given = np.zeros_like(dy, shape=(*dy.shape[:2], *reverse.sizes)), dy
+        dy[:, :, *(slice(None, None, s.stride) for s in windows)] = given
+    mirrored = by_tap[..., ::-1].swapaxes(1, 2).reshape(group * channels, each, *w.shape[2:])
+    return correlate(dy, mirrored, reverse, group)
+
+
+def max_pool(x: Array, windows: Windows) -> Array:
+    return pool(_window(windows))(_covered(x, windows))
+
+
+def max_pool_gradient(dy: Array, y: Array, x: Array, windows: Windows) -> Array:
+    return pool_gradient(_window(windows))(x, dy)

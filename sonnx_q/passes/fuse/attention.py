@@ -1,0 +1,246 @@
+"""Attention. Its stages are peeled off the last MatMul, the last first:
+
+    MatMul(q, k') -> scale -> softcap -> masks -> sink -> Softmax -> NaN guard -> MatMul(weights, v)
+
+All but the products and the Softmax are optional, and Casts may stand between any two.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from sonnx_q.formats.dtypes import FLOAT32, HALVES, DType, onnx_type
+from sonnx_q.graph.nodes import both_ways, dtype_of, operands
+from sonnx_q.graph.shapes import entries_of, is_last_axis, rank_of, sizes_of
+from sonnx_q.kernels.attention import MOST_MASKS
+from sonnx_q.ops.registry import INTERNAL, attributes
+from sonnx_q.passes.analysis import Analysis
+from sonnx_q.passes.fuse.fusion import Fusion
+
+_FLOATS = {FLOAT32, *HALVES}
+
+
+class _Mask(NamedTuple):
+    value: ir.Value
+    kind: str
+    fill: float = 0.0
+
+
+@dataclass
+class _Logits:
+    product: ir.Node
+    scale: float
+    softcap: float
+    narrowed: dict[str, set[DType | None]]
+    """For each stage, the types other than float32 that its result passes through."""
+    masks: list[_Mask] = field(default_factory=list)
+
+
+def _uncast(analysis: Analysis, value: ir.Value) -> tuple[ir.Value, set[DType | None]]:
+    """What a value was before any Casts, and the types other than float32 that it has been in."""
+    types = {dtype_of(value)}
+    while cast := analysis.producer(value, "Cast", readers=1):
+        [value] = operands(cast, 1)
+        types.add(dtype_of(value))
+    return value, types - {FLOAT32}
+
+
+def _unscaled(analysis: Analysis, value: ir.Value) -> tuple[ir.Value, float]:
+    """x and c, where the value is x * c."""
+    for x, factor in both_ways(analysis.producer(value, "Mul", readers=1)):
+        if (number := analysis.scalar(factor, x)) and math.isfinite(number):
+            return x, number
+    if division := analysis.producer(value, "Div", readers=1):
+        x, divisor = operands(division, 2)
+        if (number := analysis.scalar(divisor, x)) and math.isfinite(number):
+            return x, 1 / number
+    return value, 1.0
+
+
+def _unscaled_fully(analysis: Analysis, value: ir.Value) -> tuple[ir.Value, float]:
+    """In half precision each factor rounds, so only float32 has more than one taken off."""
+    x, scale = _unscaled(analysis, value)
+    if x is value or dtype_of(value) != FLOAT32:
+        return x, scale
+    x, earlier = _unscaled_fully(analysis, x)
+    return x, earlier * scale
+
+
+def _unmasked_logits(analysis: Analysis, value: ir.Value) -> _Logits | None:
+    scaled, after_scale = _uncast(analysis, value)
+    x, scale = _unscaled_fully(analysis, scaled)
+    softcap = 0.0
+    if (tanh := analysis.producer(x, "Tanh", readers=1)) and not after_scale:
+        softcap = scale
+        x, inner = _unscaled_fully(analysis, operands(tanh, 1)[0])
+        scale = inner * softcap
+    raw, after_product = _uncast(analysis, x)
+    product = analysis.producer(raw, "MatMul", readers=1)
+    return product and _Logits(product, scale, softcap, {"product": after_product, "scale": after_scale})
+
+
+def _masked(analysis: Analysis, value: ir.Value) -> Iterator[tuple[ir.Value, _Mask]]:
+    """Each way to see the value as scores under a mask."""
+    for op_type, kind in ("Add", "add"), ("Max", "at_least"):
+        node = analysis.producer(value, op_type)
+        for x, mask in both_ways(node if node and len(node.inputs) == 2 else None):
+            yield x, _Mask(mask, kind)
+    if where := analysis.producer(value, "Where"):
+        condition, a, b = operands(where, 3)
+        for x, other, kind in (a, b, "keep_where"), (b, a, "fill_where"):
+            if (fill := analysis.scalar(other, x)) is not None:
+                yield x, _Mask(condition, kind, fill)
+
+
+def _logits(analysis: Analysis, value: ir.Value, masks_left: int = MOST_MASKS) -> _Logits | None:
+    if found := _unmasked_logits(analysis, value):
+        return found
+    masked, narrowed = _uncast(analysis, value)
+    for x, mask in _masked(analysis, masked) if masks_left else ():
+        if analysis.reader_count(x) > 1 or (rank_of(mask.value) or 0) > (rank_of(x) or 0):
+            continue
+        found = _logits(analysis, x, masks_left - 1)
+        if found and found.narrowed.setdefault("masks", narrowed) == narrowed:
+            found.masks.append(mask)
+            return found
+    return None
+
+
+def _without_nan_guard(analysis: Analysis, value: ir.Value) -> ir.Value:
+    """x, where the value is Where(IsNaN(x), 0, x)."""
+    if where := analysis.producer(value, "Where", readers=1):
+        condition, zero, x = operands(where, 3)
+        test = analysis.producer(condition, "IsNaN", readers=1)
+        if test and test.inputs[0] is x and analysis.scalar(zero, x) == 0:
+            return x
+    return value
+
+
+def _without_last_column(analysis: Analysis, value: ir.Value) -> ir.Value:
+    """x, where the value is x[..., :-1]."""
+    if node := analysis.producer(value, "Slice", readers=1):
+        x, *settings = operands(node, 5)
+        starts, ends, axes, steps = map(analysis.integers, settings)
+        is_last = axes is not None and len(axes) == 1 and is_last_axis(axes[0], x)
+        if is_last and (starts, ends) == ([0], [-1]) and (settings[3] is None or steps == [1]):
+            return x
+    return value
+
+
+def _without_shift(analysis: Analysis, value: ir.Value) -> ir.Value:
+    """x, where the value is x - max(x) along the last axis, which a softmax ignores."""
+    if dtype_of(value) == FLOAT32 and (node := analysis.producer(value, "Sub", readers=1)):
+        x, shift = operands(node, 2)
+        largest = analysis.producer(shift, "ReduceMax", readers=1)
+        if largest and largest.inputs[0] is x and attributes(largest)["keepdims"]:
+            axes = analysis.integers(operands(largest, 2)[1]) or []
+            return (
+                x if len(axes) == 1 and is_last_axis(axes[0], x) and analysis.reader_count(x) == 2 else value
+            )
+    return value
+
+
+def _split_sink(analysis: Analysis, value: ir.Value) -> tuple[ir.Value, ir.Value] | None:
+    node = analysis.producer(value, "Concat")
+    if node is None or len(node.inputs) != 2 or not is_last_axis(attributes(node)["axis"], value):
+        return None
+    logits, sink = operands(node, 2)
+    return (
+        (logits, sink) if (sizes_of(sink) or (0,))[-1] == 1 and analysis.reader_count(logits) == 1 else None
+    )
+
+
+def _untransposed(analysis: Analysis, value: ir.Value) -> ir.Value | None:
+    """x, where the value is x with its last two axes swapped. PyTorch does that between two Reshapes."""
+    rank = rank_of(value) or 0
+    if (node := analysis.producer(value, "Transpose")) is not None:
+        return node.inputs[0] if attributes(node)["perm"] == (*range(rank - 2), rank - 1, rank - 2) else None
+    outer = analysis.producer(value, "Reshape")
+    if outer is None or analysis.producer(outer.inputs[0], "Transpose") is None:
+        return None
+    inner = analysis.producer(_untransposed(analysis, operands(outer, 1)[0]), "Reshape")
+    if inner is None or (sizes := sizes_of(inner.inputs[0])) is None or len(sizes) != rank:
+        return None
+    flat, target = entries_of(inner.inputs[1]), entries_of(outer.inputs[1])
+    if flat is None or target is None or 0 in sizes:
+        return None
+    swaps = flat.tolist()[-2:] == [*sizes[-2:]] and target.tolist() == [*sizes[:-2], sizes[-1], sizes[-2]]
+    return inner.inputs[0] if swaps else None
+
+
+def _repeating(analysis: Analysis, value: ir.Value | None) -> ir.Node | None:
+    """The Reshape with which heads are repeated: of [batch, KV heads, repeats, tokens, size]."""
+    reshape = analysis.producer(value, "Reshape")
+    source = reshape and analysis.producer(reshape.inputs[0], "Expand", "Tile")
+    return reshape if source and rank_of(value) == 4 and rank_of(source.outputs[0]) in (5, None) else None
+
+
+def _heads(
+    fusion: Fusion, query: ir.Value, turned_key: ir.Value, value: ir.Value
+) -> tuple[list[ir.Value], bool]:
+    """The keys and the values as SDPA takes them, and whether they are grouped."""
+    analysis = fusion.analysis
+    key = _untransposed(analysis, turned_key)
+    reshapes = [node for x in (key, value) if (node := _repeating(analysis, x))]
+    heads = [(sizes_of(x) or (0, 0))[1] for x in (query, turned_key, value)]
+    if len(reshapes) == 2 and len({n for n in heads if isinstance(n, int)}) <= 1:
+        return [
+            fusion.node(
+                "GroupedHeads", *node.inputs, query, domain=INTERNAL, like=node.outputs[0], **attributes(node)
+            )
+            for node in reshapes
+        ], True
+    if key is None:
+        *leading, size, keys = sizes_of(turned_key) or ()
+        order = (*range(len(leading)), len(leading) + 1, len(leading))
+        like = ir.Value(name=turned_key.name, type=turned_key.type, shape=ir.Shape([*leading, keys, size]))
+        key = fusion.node("Transpose", turned_key, like=like, perm=order)
+    return [key, value], False
+
+
+def recognise(fusion: Fusion, node: ir.Node) -> ir.Value | None:
+    analysis, (weights, value) = fusion.analysis, operands(node, 2)
+    guarded, after_softmax = _uncast(analysis, weights)
+    unguarded = _without_nan_guard(analysis, guarded)
+    result = _without_last_column(analysis, unguarded)
+    softmax = analysis.producer(result, "Softmax", readers=1 if guarded is unguarded else 2)
+    if softmax is None or not is_last_axis(attributes(softmax)["axis"], result):
+        return None
+    [shifted] = operands(softmax, 1)
+    scores, sink = _without_shift(analysis, shifted), None
+    if analysis.reader_count(shifted) > 1:
+        return None
+    if result is not unguarded:
+        if (parts := _split_sink(analysis, scores)) is None:
+            return None
+        scores, sink = parts
+    if (logits := _logits(analysis, scores)) is None:
+        return None
+
+    narrowed = logits.narrowed | {"softmax": after_softmax}
+    types = set().union(*narrowed.values())
+    query, turned_key = operands(logits.product, 2)
+    ranks = {rank_of(x) for x in (query, turned_key, value)}
+    if len(types) > 1 or not {*types, dtype_of(value)} <= _FLOATS or ranks not in ({2}, {3}, {4}):
+        return None
+    if analysis.is_constant(turned_key) or analysis.is_constant(value):  # weights have kernels of their own
+        return None
+    if dtype_of(query) == FLOAT32 and not narrowed["product"]:
+        (query, first), (turned_key, second) = (_unscaled_fully(analysis, x) for x in (query, turned_key))
+        logits.scale *= first * second
+    heads, grouped = _heads(fusion, query, turned_key, value)
+    options: dict[str, Any] = {
+        "scale": float(logits.scale),
+        "softcap": float(logits.softcap),
+        "grouped": int(grouped),
+        "mask_kinds": [mask.kind for mask in logits.masks],
+        "fills": [mask.fill for mask in logits.masks],
+        "empty_rows": "nan" if guarded is unguarded else "zero_if_nan",
+        "rounded": int(onnx_type(types.pop() if types else FLOAT32)),
+        "rounds": [stage for stage, own in narrowed.items() if own],
+    }
+    masks = [mask.value for mask in logits.masks]
+    return fusion.node("SDPA", query, *heads, None, None, sink, *masks, domain=INTERNAL, **options)

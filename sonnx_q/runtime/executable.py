@@ -1,0 +1,72 @@
+"""A model on arrays: its plans, and the weights that they share."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from sonnx_q.compiler.pipeline import optimized
+from sonnx_q.compiler.registry import Lowering
+from sonnx_q.errors import InputError
+from sonnx_q.graph.source import Source
+from sonnx_q.runtime.feeds import Port
+from sonnx_q.runtime.profile import Profile
+from sonnx_q.runtime.program import Program
+from sonnx_q.runtime.weights import SharedWeights
+
+_MOST_PROGRAMS = 8
+
+
+class Executable:
+    """One plan serves all declared outputs. Inner values and overridden initializers get their own."""
+
+    def __init__(self, source: Source, threads: int | None, precision: str) -> None:
+        if precision not in ("exact", "fast"):
+            raise InputError(f"precision is {precision!r}; expected 'exact' or 'fast'")
+        if threads is not None and not (isinstance(threads, int | np.integer) and threads > 0):
+            raise InputError(f"threads is {threads!r}; expected a positive integer or None")
+        self._source, self._fast = source, precision == "fast"
+        model = source.model(inner_types=False)
+        self.ports = {str(value.name): Port(value) for value in model.graph.inputs}
+        self.input_names = tuple(name for name, port in self.ports.items() if not port.has_default)
+        self.output_names = tuple(str(value.name) for value in model.graph.outputs)
+        self._positions = {name: position for position, name in enumerate(self.output_names)}
+        self.weights = SharedWeights(threads)
+        self._main = Program(Lowering(optimized(model), self._fast), self.weights)
+        self._others: dict[tuple[tuple[str, ...], tuple[str, ...]], Program] = {}
+
+    def run(self, feed: Mapping[str, Any], wanted: tuple[str, ...]) -> list[Any]:
+        """`feed` has every required input, and no unknown one."""
+        fed, inputs = self._accepted(feed)
+        if wanted == self.output_names:
+            return self._program(fed, wanted).run(inputs)
+        if all(name in self._positions for name in wanted):
+            return self._program(fed, self.output_names).run(
+                inputs, [self._positions[name] for name in wanted]
+            )
+        return self._program(fed, wanted).run(inputs)
+
+    def profile(self, feed: Mapping[str, Any]) -> Profile:
+        fed, inputs = self._accepted(feed)
+        return self._program(fed, self.output_names).profile(inputs)
+
+    def _accepted(self, feed: Mapping[str, Any]) -> tuple[tuple[str, ...], list[Any]]:
+        overrides = len(feed) > len(self.input_names)
+        fed = tuple(name for name in self.ports if name in feed) if overrides else self.input_names
+        return fed, [self.ports[name].accept(feed[name]) for name in fed]
+
+    def _program(self, fed: tuple[str, ...], wanted: tuple[str, ...]) -> Program:
+        if fed is self.input_names and wanted == self.output_names:
+            return self._main
+        # No lock, which a fork could leave held: two threads may at worst both compile.
+        if (program := self._others.get((fed, wanted))) is None:
+            try:
+                graph = optimized(self._source.model(inner_types=False), fed, wanted)
+            except KeyError as name:
+                raise InputError(
+                    f"{os.path.basename(self._source.label)} has no value named {name}"
+                ) from None
+            program = Program(Lowering(graph, self._fast), self.weights)
+            self._others = dict([*self._others.items(), ((fed, wanted), program)][-_MOST_PROGRAMS:])
+        return program
