@@ -16,14 +16,15 @@ IMAGE, WINDOW = (
     normal(1, 4, 5, 5),
     {"kernel": (2, 2), "strides": (1, 2), "before": (1, 0), "after": (0, 1), "dilations": (1, 1)},
 )
-NARROW = {
-    "kind": "narrow",
+BLOCKS = {
+    "kind": "blocks",
     "weights": codes(np.int8, 1, 1, 32, 3).astype(ml_dtypes.int4),
     "block": 16,
     "scales": normal(2, 3),
 }
+PAIRS = {"packed_type": "int4", "scales": normal(2, 1)}
 INTEGERS = {
-    "kind": "integers",
+    "kind": "int8",
     "weights": codes(np.int8, 1, 2, 8, 3),
     "offset": np.int32(0),
     "weight_zero": np.int32(1),
@@ -76,13 +77,15 @@ SEEDS = [
     ("concat", {"axis": 1}, [IMAGE, IMAGE]),
     (
         "convolution",
-        WINDOW | {"kind": "floats", "weights": normal(2, 4, 2, 3), "bias": normal(6)},
+        WINDOW
+        | {"kind": "float32", "weights": normal(2, 4, 2, 3)}
+        | {"epilogue": "add b; add operand", "b": normal(6)},
         [IMAGE, normal(1)],
     ),
     ("convolution", WINDOW | {"kind": "depthwise", "weights": normal(1, 4, 1, 4)}, [IMAGE]),
     (
         "convolution",
-        WINDOW | INTEGERS | {"output_type": "uint8"},
+        WINDOW | INTEGERS | {"output_type": "uint8", "epilogue": "mul scale; quantize s z", "s": 2.0, "z": 3},
         [codes(np.int8, 1, 4, 5, 5), None, np.array(3, np.int8), normal(3)],
     ),
     ("expand", {}, [normal(3, 1), ints(2, 1, 4)]),
@@ -92,8 +95,18 @@ SEEDS = [
     ("gather", {"axis": 2}, [IMAGE, ints(0, -1)]),
     ("identity", {}, [IMAGE]),
     ("integers", {"op": "div", "type": "int32"}, [ints(4, 5), ints(2)]),
-    ("linear", NARROW | {"round_rows": 1, "zero_points": codes(np.int8, 2, 3)}, [normal(3, 32), normal(3)]),
-    ("linear", NARROW | {"matrix": 1, "transposed": 1, "activation": "gelu"}, [normal(32, 4)]),
+    (
+        "linear",
+        BLOCKS | {"w4a8": 1, "zero_points": codes(np.int8, 2, 3), "epilogue": "sub operand"},
+        [normal(3, 32), normal(3)],
+    ),
+    ("linear", BLOCKS | {"only_matrix": 1, "transpose_a": 1, "epilogue": "gelu"}, [normal(32, 4)]),
+    (
+        "linear",
+        BLOCKS | PAIRS | {"weights": codes(np.uint8, 1, 1, 3, 16).swapaxes(2, 3), "packed_axis": 2},
+        [normal(32)],
+    ),
+    ("linear", BLOCKS | PAIRS | {"weights": codes(np.uint8, 1, 1, 32, 3), "packed_axis": 3}, [normal(3, 32)]),
     ("map", {"inputs": 2, "program": "add 0 1; select 2 1 0", "type": "uint8"}, [IMAGE, normal(5)]),
     ("matmul", {}, [IMAGE, normal(5, 2)]),
     ("moments", {}, [IMAGE, IMAGE]),
@@ -119,7 +132,12 @@ SEEDS = [
     (
         "transposed_convolution",
         WINDOW
-        | {"kind": "floats", "weights": normal(2, 1, 2, 12), "extra": (0, 1), "output_bias": normal(6)},
+        | {
+            "kind": "float32",
+            "weights": normal(2, 1, 2, 12),
+            "output_padding": (0, 1),
+            "output_bias": normal(6),
+        },
         [IMAGE],
     ),
     ("unpack_codes", {"bits": 4}, [codes(np.uint8, 7)]),
@@ -134,7 +152,7 @@ WORDS = sorted(
 )
 
 
-PACKING = {"kind", "weights", "block", "scales", "zero_points", "weight_zero"}
+PACKING = {"kind", "weights", "block", "scales", "zero_points", "weight_zero", "packed_type", "packed_axis"}
 
 
 def body(engine, count):
@@ -265,7 +283,9 @@ def test_misaligned_and_byte_swapped_arrays():
         ("softmax", {"axes": None}, "does not read the setting axes"),
         ("softmax", {"axis": "last"}, "axis is missing, or of another type"),
         ("integers", {"op": "plus", "type": "int64"}, "no operation named plus"),
-        ("linear", NARROW | {"bais": normal(3)}, "does not read the setting bais"),
+        ("linear", BLOCKS | {"epilogue": "clip low", "low": 0}, "wrong arguments in the epilogue"),
+        ("linear", BLOCKS | {"epilogue": "add bias"}, "bias is missing"),
+        ("linear", BLOCKS | {"bais": normal(3)}, "does not read the setting bais"),
     ],
 )
 def test_a_mistake_in_a_setting_is_no_reason_to_fall_back(kind, settings, message):

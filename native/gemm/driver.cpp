@@ -21,9 +21,9 @@ constexpr int64_t kSmallestTask = 512;
 
 const GemmKernel& choose_kernel(const Kernels& kernels, const Weights& weights, const Rows& rows, bool w4a8) {
   switch (weights.kind) {
-    case Kind::integers: return kernels.gemm_u8s8;
+    case Kind::int8: return kernels.gemm_u8s8;
     case Kind::depthwise: return rows.type == Type::u8 ? kernels.depthwise_u8 : kernels.depthwise_f32;
-    case Kind::narrow:
+    case Kind::blocks:
       if (w4a8) return kernels.gemm_w4a8;
       return rows.shape.product() <= kGemvRows ? kernels.gemv : kernels.gemm_f32;
     default: return kernels.gemm_f32;
@@ -32,19 +32,18 @@ const GemmKernel& choose_kernel(const Kernels& kernels, const Weights& weights, 
 
 class GemmDriver {
  public:
-  GemmDriver(Context& context, const Weights& weights, const Rows& rows, int32_t zero, bool w4a8,
-             const Epilogue& epilogue)
+  GemmDriver(Context& context, const Weights& weights, const Rows& rows, bool w4a8, const Epilogue& epilogue)
       : context_(context),
         kernel_(choose_kernel(context.kernels, weights, rows, w4a8)),
         w_(weights),
         rows_(rows),
         epilogue_(epilogue),
-        zero_(zero),
+        zero_(epilogue.input_zero),
         row_count_(rows.shape.product()),
         panel_count_(weights.groups * weights.panels),
         k_words_(weights.segments * weights.words),
         reads_blocks_(kernel_.pack_b == nullptr),
-        dequantizes_(weights.kind == Kind::narrow && !reads_blocks_) {}
+        dequantizes_(weights.kind == Kind::blocks && !reads_blocks_) {}
 
   void run() {
     cut_chunks();
@@ -148,7 +147,7 @@ class GemmDriver {
   }
 
   const char* weights_at(int64_t panel, int64_t word) const {
-    if (w_.kind != Kind::narrow) return w_.panel(panel) + word * 4 * w_.width;
+    if (w_.kind != Kind::blocks) return w_.panel(panel) + word * 4 * w_.width;
     return w_.panel(panel) + word / w_.format.block * w_.format.block_bytes;
   }
 
@@ -160,7 +159,7 @@ class GemmDriver {
     tile.acc_stride = context_.kernels.panel;
     tile.prepared_stride = prepared_stride_;
     tile.format = &w_.format;
-    tile.factors = w_.factors ? w_.factors + column : nullptr;
+    tile.global_scales = w_.global_scales ? w_.global_scales + column : nullptr;
     tile.first_channel = column;
     tile.a_zero = zero_;
     for (const Chunk& chunk : chunks_) {
@@ -209,9 +208,8 @@ class GemmDriver {
 
 }  // namespace
 
-void run_gemm(Context& context, const Weights& weights, const Rows& rows, int32_t zero, bool w4a8,
-              const Epilogue& epilogue) {
-  GemmDriver(context, weights, rows, zero, w4a8, epilogue).run();
+void run_gemm(Context& context, const Weights& weights, const Rows& rows, bool w4a8, const Epilogue& epilogue) {
+  GemmDriver(context, weights, rows, w4a8, epilogue).run();
 }
 
 }  // namespace sonnx

@@ -5,7 +5,12 @@ namespace {
 
 constexpr int kOperand = 1, kZeroPoint = 2, kScale = 3;
 
-bool is_activation_type(Type type) { return is_float(type) || is_byte(type); }
+using Source = EpilogueOp::Source;
+
+bool reads(const Epilogue& epilogue, Source source) {
+  return std::any_of(epilogue.ops, epilogue.ops + epilogue.op_count,
+                     [source](const EpilogueOp& op) { return op.source == source; });
+}
 
 }  // namespace
 
@@ -18,41 +23,13 @@ void Rows::locate(int64_t first, int count, int64_t group, const char** starts) 
 }
 
 Gemm::Gemm(const Settings& settings)
-    : weights_(settings.object<Weights>("weights")), w4a8_(settings.integer("round_rows") != 0) {
+    : weights_(settings.object<Weights>("weights")),
+      epilogue_(make_epilogue(settings, *weights_)),
+      w4a8_(settings.flag("w4a8")) {
   if (weights_->target != &settings.context.kernels) throw BadSetting("the weights are packed for another target");
-  const int64_t columns = weights_->all_columns();
-  const bool integers = weights_->kind == Weights::Kind::integers;
   const BlockFormat& format = weights_->format;
   const bool nibbles = format.codes == Type::e2m1 || format.codes == Type::u4;
   require(!w4a8_ || (nibbles && (format.block == 16 || format.block == 32)), "4-bit weights in blocks of 16 or 32");
-  require(weights_->kind == Weights::Kind::depthwise || integers == settings.has("offset"),
-          "an offset for integer sums only");
-  Epilogue& f = epilogue_;
-  auto* offset = reinterpret_cast<uint32_t*>(by_column(settings, "offset", Type::i32, columns));
-  for (int64_t c = 0; c < columns && weights_->column_excess; ++c) offset[c] -= weights_->column_excess[c];
-  f.offset = reinterpret_cast<const int32_t*>(offset);
-  f.column_total = weights_->column_total;
-  f.weight_zero = weights_->weight_zero;
-  f.scale = reinterpret_cast<const float*>(by_column(settings, "scale", Type::f32, columns));
-  f.bias = reinterpret_cast<const float*>(by_column(settings, "bias", Type::f32, columns));
-  f.rounded = settings.type("rounded");
-  f.round_before_bias = settings.integer("round_before_bias") != 0;
-  f.inner_low = settings.number("inner_low");
-  f.inner_high = settings.number("inner_high");
-  f.inner_scale = settings.number("inner_scale");
-  f.operand_zero = settings.number("operand_zero");
-  f.operand_scale = settings.number("operand_scale");
-  f.operand_multiplies = settings.integer("operand_multiplies") != 0;
-  f.activation = op_named(settings.text("activation", "copy"));
-  f.low = settings.number("low");
-  f.high = settings.number("high");
-  f.divisor = settings.number("divisor");
-  f.output_zero = settings.number("output_zero");
-  f.output_type = settings.type("output_type");
-  f.stride = columns;
-  require(is_float(f.rounded), "a float type to round to");
-  require(is_activation_type(f.output_type) || (f.offset && f.output_type == Type::i32),
-          "an output of floats, bytes or sums");
 }
 
 int32_t Gemm::zero_of(const Values& v) {
@@ -61,7 +38,7 @@ int32_t Gemm::zero_of(const Values& v) {
   return static_cast<int32_t>(v.has(kZeroPoint) ? v[kZeroPoint].integer(0) : 0) + (v[0].type == Type::i8 ? 128 : 0);
 }
 
-Tensor Gemm::as_operand(Context& context, const Tensor& x) const {
+Tensor Gemm::as_a(Context& context, const Tensor& x) const {
   require(epilogue_.offset ? is_byte(x.type) : is_float(x.type), "an input of the weights' kind");
   if (x.type != Type::i8) return x.type == Type::u8 ? x : context.floats(x);
   const Dims order = x.memory_order();
@@ -76,7 +53,7 @@ Tensor Gemm::as_operand(Context& context, const Tensor& x) const {
 
 Tensor Gemm::for_kernel(Context& context, Tensor x) const {
   const GemmKernel& kernel = context.kernels.gemm_u8s8;
-  if (weights_->kind != Weights::Kind::integers || !kernel.convert_a) return x;
+  if (weights_->kind != Weights::Kind::int8 || !kernel.convert_a) return x;
   x = context.dense(x);
   // The last word of a row may reach past the end, and what it finds there must be a converted byte too.
   const int64_t slack = kernel.kr - 1;
@@ -92,25 +69,29 @@ Tensor Gemm::for_kernel(Context& context, Tensor x) const {
 
 Tensor Gemm::operator()(Context& context, const Values& v, const Rows& rows, const Dims& shape,
                         const Dims& order) const {
-  Epilogue f = epilogue_;
-  Tensor y = context.allocate(f.output_type, shape, order), operand, scale;
-  f.output = y.data;
-  const int32_t zero = zero_of(v);
-  f.input_zero = zero;
+  Epilogue epilogue = epilogue_;
+  Tensor y = context.allocate(epilogue.output_type, shape, order), operand, scale;
+  epilogue.output = y.data;
+  epilogue.input_zero = zero_of(v);
+  require(v.has(kOperand) == reads(epilogue, Source::operand) && v.has(kScale) == reads(epilogue, Source::scale),
+          "the inputs that the epilogue reads");
   if (v.has(kOperand)) {
-    require(is_activation_type(v[kOperand].type), "an operand of floats or bytes");
+    const bool is_plain = epilogue.operand_zero == 0 && epilogue.operand_scale == 1;
+    require(is_byte(v[kOperand].type) || (is_float(v[kOperand].type) && is_plain), "an operand of floats or bytes");
     operand = context.dense(v[kOperand].broadcast(shape).permuted(order));
-    f.operand = operand.data;
-    f.operand_type = operand.type;
+    epilogue.operand = operand.data;
+    epilogue.operand_type = operand.type;
   }
   if (v.has(kScale)) {
     const int64_t columns = weights_->all_columns();
     scale = context.allocate(Type::f32, {columns + context.kernels.panel});
     std::fill_n(scale.as<float>() + columns, context.kernels.panel, 0);
     context.copy(v[kScale].broadcast({columns}), scale.sliced(0, 0, columns));
-    f.scale = scale.as<float>();
+    for (EpilogueOp& op : epilogue.ops) {
+      if (op.source == Source::scale) op.column = scale.as<float>();
+    }
   }
-  if (y.count() > 0) run_gemm(context, *weights_, rows, zero, w4a8_, f);
+  if (y.count() > 0) run_gemm(context, *weights_, rows, w4a8_, epilogue);
   return y;
 }
 

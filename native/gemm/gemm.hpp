@@ -18,17 +18,17 @@ struct Rows {
   void locate(int64_t first, int count, int64_t group, const char** starts) const;
 };
 
-// A step that holds one has these inputs: x, and optionally the operand of `Epilogue`, the zero point of x,
-// and a scale for all columns or for each. Its settings are the packed "weights", and those of `Epilogue` by name.
+// A step that holds one has these inputs: x, and optionally the epilogue's operand, the zero point of x, and the
+// epilogue's scale, for all columns or for each. Its settings are the packed "weights", "w4a8", and the epilogue's.
 class Gemm {
  public:
   explicit Gemm(const Settings& settings);
 
   const Weights& weights() const { return *weights_; }
-  // What a zero of x is, once `as_operand` has made signed bytes unsigned.
+  // What a zero of x is, once `as_a` has made signed bytes unsigned.
   static int32_t zero_of(const Values& v);
   // x as the kernels read it: float32, or uint8.
-  Tensor as_operand(Context& context, const Tensor& x) const;
+  Tensor as_a(Context& context, const Tensor& x) const;
   // The same once it is laid out, and in the type that the microkernel reads.
   Tensor for_kernel(Context& context, Tensor x) const;
   // The result has `shape`, laid out in `order` as a matrix of rows and columns.
@@ -36,11 +36,10 @@ class Gemm {
 
  private:
   std::shared_ptr<const Weights> weights_;
-  Epilogue epilogue_{};
+  Epilogue epilogue_;
   bool w4a8_;
 };
 
-void run_gemm(Context& context, const Weights& weights, const Rows& rows, int32_t zero, bool w4a8,
-              const Epilogue& epilogue);
+void run_gemm(Context& context, const Weights& weights, const Rows& rows, bool w4a8, const Epilogue& epilogue);
 
 }  // namespace sonnx

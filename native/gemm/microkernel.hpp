@@ -19,7 +19,7 @@ struct KSegment {
 // byte j holds row j in its low half, and row j + 4 in its high half.
 struct BlockFormat {
   Type codes;        // u4, e2m1, i8, e4m3, f16 or bf16
-  Type scales;       // f32, f16, bf16, or e4m3 under a factor for each column; opaque for none
+  Type scales;       // f32, f16, bf16, or e4m3 under a global scale; opaque for none
   Type rounded;      // what a dequantized weight is rounded to
   bool zero_points;  // whether blocks hold them
   int zero;          // if not, the zero point of all u4 codes
@@ -46,7 +46,7 @@ struct Tile {
   int64_t prepared_stride = 0;  // bytes
   // For weights in blocks. The one segment covers whole blocks, and `acc_stride` is `nr`.
   const BlockFormat* format = nullptr;
-  const float* factors = nullptr;
+  const float* global_scales = nullptr;
   // For a depthwise convolution: column c reads only element `first_channel + c` of each segment, less `a_zero`.
   int64_t first_channel = 0;
   int32_t a_zero = 0;

@@ -116,7 +116,7 @@ void Weights::pack_blocks(const Settings& settings, const Tensor& given) {
 
   format = {type == Type::i4 ? Type::u4 : type,
             Type::opaque,
-            settings.type("weight_type"),
+            settings.type("dequantized_type"),
             false,
             0,
             static_cast<int>(block),
@@ -125,13 +125,13 @@ void Weights::pack_blocks(const Settings& settings, const Tensor& given) {
   Tensor scales, zeros;
   if (settings.has("scales")) {
     const Tensor& all = settings.tensor("scales");
-    require(is_float(all.type) || (all.type == Type::e4m3 && settings.has("factors")), "float or e4m3 scales");
+    require(is_float(all.type) || (all.type == Type::e4m3 && settings.has("global_scale")), "float or e4m3 scales");
     scales = shortest_scales(context, all).broadcast(by_block);
     format.scales = scales.type;
   }
-  if (auto* found = reinterpret_cast<float*>(by_column(settings, "factors", Type::f32, columns))) {
+  if (auto* found = reinterpret_cast<float*>(by_column(settings, "global_scale", Type::f32, columns))) {
     for (int64_t c = 0; c < columns; ++c) found[c] *= 256;  // as `load_e4m3` wants it
-    factors = found;
+    global_scales = found;
   }
   // int4 is stored as uint4, with codes and zero points raised by 8.
   const int raised = type == Type::i4 ? 8 : 0;

@@ -4,10 +4,10 @@ namespace sonnx {
 namespace {
 
 Weights::Kind kind_named(const std::string& name) {
-  if (name == "floats") return Weights::Kind::floats;
-  if (name == "integers") return Weights::Kind::integers;
-  require(name == "depthwise" || name == "narrow", "floats, integers, depthwise or narrow");
-  return name == "narrow" ? Weights::Kind::narrow : Weights::Kind::depthwise;
+  if (name == "float32") return Weights::Kind::float32;
+  if (name == "int8") return Weights::Kind::int8;
+  require(name == "depthwise" || name == "blocks", "float32, int8, depthwise or blocks");
+  return name == "blocks" ? Weights::Kind::blocks : Weights::Kind::depthwise;
 }
 
 void add_column_sums(const UnpackedB& b, uint32_t* sums) {
@@ -37,12 +37,12 @@ Weights::Weights(const Settings& settings)
   length = given.shape[2];
   columns = given.shape[3];
   require(segments < INT32_MAX, "fewer segments");
-  kind == Kind::narrow ? pack_blocks(settings, given) : pack_dense(settings, given);
+  kind == Kind::blocks ? pack_blocks(settings, given) : pack_dense(settings, given);
 }
 
 void Weights::pack_dense(const Settings& settings, const Tensor& given) {
   const Kernels& kernels = settings.context.kernels;
-  const bool integers = kind == Kind::integers;
+  const bool integers = kind == Kind::int8;
   require(given.type == (integers ? Type::i8 : Type::f32), integers ? "int8 weights" : "float32 weights");
   require(kind != Kind::depthwise || (length == 1 && groups == 1), "depthwise weights of one group and length 1");
   const GemmKernel& floats = kind == Kind::depthwise ? kernels.depthwise_f32 : kernels.gemm_f32;

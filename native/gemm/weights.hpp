@@ -6,17 +6,19 @@
 namespace sonnx {
 
 // Settings:
-//   weights        [groups, segments, length, columns]. A segment meets one contiguous stretch of a row.
-//   kind           floats, integers (int8), depthwise (floats, of length 1) or narrow (one group and segment)
-//   weight_zero    for integers: int32 zero points by column
-//   block, scales, factors, zero_points, weight_type
-//                  for narrow: rows to a block; [blocks, columns] as float32, or e4m3 with a float32 factor
-//                  for each column; [blocks, columns] int8; and what a decoded weight is rounded to
-//   packed_type, packed_axis
-//                  for narrow: `weights` is uint8, with two codes of this 4-bit type in a byte (the first in the
-//                  low half) along this axis, 2 or 3
+//   weights            [groups, segments, length, columns]. A segment meets one `KSegment` of a row.
+//   kind               float32, int8, depthwise (float32, of length 1) or blocks (one group and segment)
+// for int8:
+//   weight_zero        int32 zero points by column
+// for blocks, which stay as they are until they are multiplied:
+//   block              rows to a block
+//   scales             [blocks, columns] floats, or e4m3 under a float32 "global_scale"
+//   zero_points        [blocks, columns] int8
+//   dequantized_type   what a dequantized weight is rounded to
+//   packed_type        if `weights` is uint8 with two codes of this type in a byte, the first in its low half,
+//   packed_axis        along this axis: 2 or 3
 struct Weights {
-  enum class Kind : uint8_t { floats, integers, depthwise, narrow };
+  enum class Kind : uint8_t { float32, int8, depthwise, blocks };
 
   explicit Weights(const Settings& settings);
 
@@ -35,7 +37,7 @@ struct Weights {
   const int32_t *column_total = nullptr, *weight_zero = nullptr;
   const uint32_t* column_excess = nullptr;  // see `GemmKernel::pack_b`
   BlockFormat format{};
-  const float* factors = nullptr;
+  const float* global_scales = nullptr;
 
  private:
   void pack_dense(const Settings& settings, const Tensor& given);

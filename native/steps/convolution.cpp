@@ -12,7 +12,7 @@ Step convolution(const Settings& settings) {
   const Weights& packed = gemm.weights();
   const int64_t taps = window.kernel.product(), joined = packed.segments == taps ? 1 : window.kernel[-1];
   const bool depthwise = packed.kind == Weights::Kind::depthwise;
-  require(packed.kind != Weights::Kind::narrow && !window.ceil, "a convolution of floats or integers");
+  require(packed.kind != Weights::Kind::blocks && !window.ceil, "a convolution of floats or integers");
   require(packed.segments * joined == taps && packed.length % joined == 0, "weights of the window's size");
   require(joined == 1 || (packed.groups == 1 && window.dilations[-1] == 1), "taps that lie side by side");
   const int64_t channels = depthwise ? packed.columns : packed.groups * packed.length / joined;
@@ -24,7 +24,7 @@ Step convolution(const Settings& settings) {
     const Dims order = window.channels_last();
     const bool reads_past = w.length % w.kr != 0;
     const int fill = is_byte(v[0].type) ? Gemm::zero_of(v) : 0;
-    const Tensor given = gemm.as_operand(context, v[0]).permuted(order);
+    const Tensor given = gemm.as_a(context, v[0]).permuted(order);
     const Tensor x = gemm.for_kernel(context, padded(context, given, fit, fill, reads_past));
 
     const Rows rows = im2col(x, window, fit, joined, w.groups);
@@ -33,23 +33,23 @@ Step convolution(const Settings& settings) {
 }
 
 // Every input pixel is multiplied into one contribution for each tap, and each output pixel sums those that
-// land on it. Weights are [groups, 1, channels, taps * outputs]; "extra" is added to the output's size.
+// land on it. Weights are [groups, 1, channels, taps * outputs]; "output_padding" is added to the output's size.
 Step transposed_convolution(const Settings& settings) {
   const Gemm gemm(settings);
   const Window window(settings);
   const Weights& packed = gemm.weights();
   const int64_t taps = window.kernel.product(), outputs = packed.columns / taps;
-  const Dims extra = settings.integers("extra");
-  require(packed.kind == Weights::Kind::floats && packed.segments == 1 && outputs * taps == packed.columns,
+  const Dims extra = settings.integers("output_padding");
+  require(packed.kind == Weights::Kind::float32 && packed.segments == 1 && outputs * taps == packed.columns,
           "weights of the window's size");
-  require(extra.size() == window.rank && settings.type("output_type") == Type::f32, "an extra size for each axis");
+  require(extra.size() == window.rank && settings.type("output_type") == Type::f32, "output padding for each axis");
   const char* bias = by_column(settings, "output_bias", Type::f32, packed.groups * outputs);
 
   return [=](Context& context, Values& v) {
     const Weights& w = gemm.weights();
     require(v.size() == 1 && v[0].rank() == window.rank + 2 && v[0].shape[1] == w.groups * w.length && v[0].count() > 0,
             "an input with the weights' channels and the window's axes");
-    const Tensor x = context.dense(gemm.as_operand(context, v[0]).permuted(window.channels_last()));
+    const Tensor x = context.dense(gemm.as_a(context, v[0]).permuted(window.channels_last()));
     const Dims input = x.shape.part(1, window.rank + 1);
     Dims output;
     for (int i = 0; i < window.rank; ++i) {

@@ -19,8 +19,8 @@ using Tensors = std::map<std::string, Tensor>;
 
 // Settings that describe weights are packed first.
 Step step_of(Engine& engine, const std::string& kind, const Texts& texts, const Tensors& tensors) {
-  const std::set<std::string> packing{"kind",    "weights",     "block",       "scales",
-                                      "factors", "zero_points", "weight_zero", "weight_type"};
+  const std::set<std::string> packing{"kind",         "weights",     "block",       "scales",
+                                      "global_scale", "zero_points", "weight_zero", "dequantized_type"};
   const bool has_weights = tensors.count("weights") > 0;
   Context context = engine.context();
   Settings own(context, engine.packed_weights), of_weights(context, engine.packed_weights);
@@ -75,7 +75,7 @@ class Checks {
     const auto engine = std::make_shared<Engine>(available_targets().back(), 3);
     Plan plan(engine, 1);
     const Step linear =
-        step_of(*engine, "linear", {{"kind", "floats"}}, {{"weights", random(Type::f32, {1, 1, 64, 64})}});
+        step_of(*engine, "linear", {{"kind", "float32"}}, {{"weights", random(Type::f32, {1, 1, 64, 64})}});
     int value = 0;
     for (const char* kind : {"softmax", "normalize"}) {
       value = plan.add_step(linear, {}, {value}, 1);
@@ -136,26 +136,33 @@ void check_gemm(Checks& check) {
   const Tensor one = check.list({1}), offset = check.random(Type::i32, {70}, 0x01);
   for (const int64_t rows : {1, 29}) {
     const Tensor x = check.random(Type::f32, {rows, 96});
-    check("linear", {{"kind", "floats"}, {"activation", "gelu"}},
-          {{"weights", check.random(Type::f32, {1, 1, 96, 70})}}, {x}, kRounding);
+    check("linear", {{"kind", "float32"}, {"epilogue", "gelu; tanh; mul operand"}},
+          {{"weights", check.random(Type::f32, {1, 1, 96, 70})}}, {x, check.random(Type::f16, {rows, 70})}, 1e-4F);
     for (const Type type : {Type::e2m1, Type::i4, Type::u4, Type::i8, Type::e4m3, Type::f16, Type::bf16}) {
       Tensors narrow{{"weights", check.random(type, {1, 1, 96, 70}, type == Type::e4m3 ? 0xBF : 0xFF)},
                      {"block", check.list({16})},
                      {"scales", check.random(Type::e4m3, {6, 70}, 0x3F)},
-                     {"factors", check.random(Type::f32, {1})}};
+                     {"global_scale", check.random(Type::f32, {1})}};
       if (type == Type::u4) narrow["zero_points"] = check.random(Type::i8, {6, 70}, 0x0F);
       for (const char* rounded : {"float32", "float16", "bfloat16"}) {
-        check("linear", {{"kind", "narrow"}, {"weight_type", rounded}}, narrow, {x}, kRounding);
+        check("linear", {{"kind", "blocks"}, {"dequantized_type", rounded}}, narrow, {x}, kRounding);
       }
-      narrow["round_rows"] = one;
+      narrow["w4a8"] = one;
       if (type == Type::e2m1 || type == Type::i4 || type == Type::u4)
-        check("linear", {{"kind", "narrow"}}, narrow, {x}, kRounding);
+        check("linear", {{"kind", "blocks"}}, narrow, {x}, kRounding);
+    }
+    // The largest codes and equal activations, which sums of 16 bits must hold.
+    for (const Type type : {Type::u4, Type::e2m1}) {
+      const Tensor codes = check.random(type, {1, 1, 96, 70}), flat = check.random(Type::f32, {rows, 1});
+      std::fill_n(codes.data, codes.count(), type == Type::u4 ? 15 : 7);
+      const Tensors largest{{"weights", codes}, {"block", check.list({32})}, {"w4a8", one}};
+      check("linear", {{"kind", "blocks"}}, largest, {flat.broadcast({rows, 96})}, kRounding);
     }
     for (const Type type : {Type::u8, Type::i8}) {
       const Tensors integers{{"weights", check.random(Type::i8, {1, 1, 95, 70})},
                              {"offset", offset},
                              {"weight_zero", check.random(Type::i32, {70}, 0x01)}};
-      check("linear", {{"kind", "integers"}, {"output_type", "int32"}}, integers, {check.random(type, {rows, 95})});
+      check("linear", {{"kind", "int8"}, {"output_type", "int32"}}, integers, {check.random(type, {rows, 95})});
     }
   }
   const Tensor square = check.random(Type::f32, {1, 2, 37, 37});

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.compiler.rules.matrices import dequantization_of, narrow_matrix
 from sonnx_q.compiler.rules.types import BYTES, FLOATS, NIBBLES
+from sonnx_q.compiler.rules.weights import blocked_matrix, dequantization_of
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES
 from sonnx_q.graph.builder import Builder
@@ -176,7 +176,7 @@ def _keep_narrow(analysis: Analysis, node: ir.Node) -> None:
         found = dequantization_of(weight) if analysis.is_constant(weight) else None
         if found and dtype_of(found.codes) in NIBBLES and not analysis.is_constant(node.outputs[0]):
             transposed = bool(attributes(node).get("transB"))
-            if position == 0 or isinstance(narrow_matrix(analysis, weight, transposed), str):
+            if position == 0 or isinstance(blocked_matrix(analysis, weight, transposed), str):
                 found.node.meta[NOT_FOLDED] = True
 
 

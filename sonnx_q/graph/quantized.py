@@ -140,6 +140,25 @@ class QuantizedTensor:
             array = constants.array(self.codes)
         return Spread(array, (1,) * array.ndim).moved(self.moves).entries
 
+    def read_nibble_pairs(self) -> tuple[Array, int] | None:
+        """Stored 4-bit codes after the moves, if they can stay two to a byte, and the axis of those two."""
+        stored, shape = self.codes.const_value, fixed_shape(self.codes)
+        if stored is None or not shape or shape[-1] % 2:
+            return None
+        stored = stored.raw() if isinstance(stored, ir.LazyTensor) else stored
+        data = stored.numpy_packed() if isinstance(stored, ir.PackedTensor) else stored.tobytes()
+        pairs, axis = np.frombuffer(data, np.uint8).reshape(*shape[:-1], -1), len(shape) - 1
+        for node in self.moves:
+            before, after = fixed_shape(node.inputs[0]), fixed_shape(node.outputs[0])
+            if node.op_type == "Transpose":
+                order = node.attributes.get_ints("perm") or range(pairs.ndim)[::-1]
+                pairs, axis = pairs.transpose(order), [i % pairs.ndim for i in order].index(axis)
+            elif before != after:
+                if not after or after[-1] % 2 or axis != pairs.ndim - 1:
+                    return None
+                pairs, axis = pairs.reshape(*after[:-1], -1), len(after) - 1
+        return pairs, axis
+
     def scale_indices(self) -> Spread | None:
         """Each element's scale after the moves, counted in row-major order. None if shapes hide it."""
         shape, of_scale = fixed_shape(self.codes), fixed_shape(self.scale)

@@ -2,13 +2,14 @@
 
 A step with weights has these operands: x, and optionally the epilogue's operand, the zero point of x, and a
 scale that is known only in the run. Weights are [groups, segments, length, columns]: a segment meets one
-contiguous stretch of a row of x.
+contiguous part of a row of x.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from enum import Enum
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,7 +23,7 @@ MATMUL = Kernel("matmul")
 
 
 def float_weights(w: Array) -> Weights:
-    return Weights({"kind": "floats", "weights": w})
+    return Weights({"kind": "float32", "weights": w})
 
 
 def depthwise_weights(w: Array) -> Weights:
@@ -31,24 +32,36 @@ def depthwise_weights(w: Array) -> Weights:
 
 def int8_weights(w: Array, zero_points: Array | None) -> Weights:
     """With an int32 zero point for each column."""
-    return Weights({"kind": "integers", "weights": w, "weight_zero": zero_points})
+    return Weights({"kind": "int8", "weights": w, "weight_zero": zero_points})
+
+
+class NibblePairs(NamedTuple):
+    """A matrix of 4-bit codes as files hold it: two to a uint8 along `axis`, the first in the low half."""
+
+    pairs: Array
+    dtype: DType
+    axis: int
 
 
 def blocked_weights(
-    codes: Array,
+    codes: Array | NibblePairs,
     block: int,
     scales: Array | None = None,
-    factors: np.float32 | None = None,
+    global_scale: np.float32 | None = None,
     zero_points: Array | None = None,
-    rounded: DType | None = None,
+    dequantized_type: DType | None = None,
 ) -> Weights:
-    """A [K, N] matrix that stays narrow. Each `block` rows have a row of scales and of int8 zero points.
+    """A [K, N] matrix that stays in its type. Each `block` rows have a row of scales and of int8 zero points.
 
-    Scales are float32, or E4M3 under `factors`. A decoded weight is `rounded` to that type.
+    Scales are floats, or E4M3 under `global_scale`. Both they and the zero points may broadcast.
     """
-    parameters = {"scales": scales, "factors": factors, "zero_points": zero_points}
-    layout = {"kind": "narrow", "weights": codes[None, None], "block": block}
-    return Weights(layout | parameters | {"weight_type": None if rounded is None else rounded.name})
+    settings: dict[str, Any] = {"kind": "blocks", "block": block}
+    settings |= {"scales": scales, "global_scale": global_scale, "zero_points": zero_points}
+    settings["dequantized_type"] = None if dequantized_type is None else dequantized_type.name
+    if isinstance(codes, NibblePairs):
+        settings |= {"packed_type": codes.dtype.name, "packed_axis": 2 + codes.axis}
+        codes = codes.pairs
+    return Weights(settings | {"weights": codes[None, None]})
 
 
 def is_depthwise(w_shape: tuple[int, ...], groups: int) -> bool:
@@ -78,43 +91,68 @@ def transposed_segments(w: Array, groups: int) -> Array:
     return by_tap.reshape(groups, 1, len(w) // groups, -1)
 
 
+class Input(Enum):
+    """An argument of the epilogue that is one of the step's operands."""
+
+    OPERAND = "operand"
+    """Of the output's shape."""
+    SCALE = "scale"
+    """One number, or one for each column."""
+
+
+class Operation(NamedTuple):
+    """x = op(x, b, c), with an `op` of the `map` step. An array has a float32 for each column."""
+
+    op: str
+    b: Array | np.float32 | float | Input | None = None
+    c: float | None = None
+
+
 @dataclass(frozen=True)
 class Epilogue:
-    """What turns accumulators into results, in this order. None is a stage left out."""
+    """What turns accumulators into results."""
 
+    operations: Sequence[Operation] = ()
+    output_type: DType | None = None
     offset: Array | None = None
-    scale: Array | None = None
-    bias: Array | None = None
-    rounded: str | None = None
-    round_before_bias: bool = False
-    inner_low: float | None = None
-    inner_high: float | None = None
-    inner_scale: np.float32 | None = None
-    operand_zero: float | None = None
-    operand_scale: np.float32 | None = None
-    operand_multiplies: bool = False
-    activation: str | None = None
-    low: float | None = None
-    high: float | None = None
-    divisor: np.float32 | None = None
-    output_zero: float | None = None
-    output_type: str | None = None
+    """Integer accumulators need one: int32 that is added before they become floats."""
+    operand_zero: float = 0
+    operand_scale: np.float32 | float = 1
+    """These two dequantize an operand of bytes."""
+
+    def settings(self) -> dict[str, Any]:
+        constants: dict[str, Any] = {}
+
+        def name(argument: Any) -> str:
+            if isinstance(argument, Input):
+                return str(argument.value)
+            constants[key := f"constant_{len(constants)}"] = argument
+            return key
+
+        lines = [" ".join([op, *(name(x) for x in (b, c) if x is not None)]) for op, b, c in self.operations]
+        return constants | {
+            "epilogue": ";".join(lines),
+            "output_type": None if self.output_type is None else self.output_type.name,
+            "offset": self.offset,
+            "operand_zero": self.operand_zero,
+            "operand_scale": self.operand_scale,
+        }
 
 
 def _settings(weights: AnyWeights, epilogue: Epilogue | None) -> dict[str, Any]:
-    return {"weights": weights} | ({} if epilogue is None else vars(epilogue))
+    return {"weights": weights} | ({} if epilogue is None else epilogue.settings())
 
 
 def linear(
     weights: AnyWeights,
     epilogue: Epilogue | None = None,
     *,
-    matrix: bool = False,
-    transposed: bool = False,
-    quantize_rows: bool = False,
+    only_matrix: bool = False,
+    transpose_a: bool = False,
+    w4a8: bool = False,
 ) -> Kernel:
-    """`matrix` refuses an x of another rank than 2. `quantize_rows` rounds x to int8 for 4-bit weights."""
-    options = {"matrix": matrix, "transposed": transposed, "round_rows": quantize_rows}
+    """`only_matrix` refuses an x of another rank than 2. `w4a8` quantizes x to int8 for 4-bit weights."""
+    options = {"only_matrix": only_matrix, "transpose_a": transpose_a, "w4a8": w4a8}
     return Kernel("linear", _settings(weights, epilogue) | options)
 
 
@@ -123,10 +161,9 @@ def convolution(weights: AnyWeights, window: Window, epilogue: Epilogue | None =
 
 
 def transposed_convolution(
-    weights: AnyWeights, window: Window, extra: Sequence[int], bias: Array | None = None
+    weights: AnyWeights, window: Window, output_padding: Sequence[int], bias: Array | None = None
 ) -> Kernel:
-    """`extra` is added to the size of the output."""
-    settings = {"weights": weights, "extra": extra, "output_bias": bias}
+    settings = {"weights": weights, "output_padding": output_padding, "output_bias": bias}
     return Kernel("transposed_convolution", settings | window._asdict())
 
 

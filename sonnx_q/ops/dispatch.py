@@ -51,7 +51,8 @@ def correlate(x: Array, w: Array, windows: Windows, group: int, bias: Array | No
         weights = gemm.depthwise_weights(gemm.depthwise_segments(w))
     else:
         weights = gemm.float_weights(gemm.segments(w, group, window, join_taps=w.shape[1] < _FEW_CHANNELS))
-    return gemm.convolution(weights, window, gemm.Epilogue(bias=bias))(_covered(x, windows))
+    epilogue = None if bias is None else gemm.Epilogue([gemm.Operation("add", bias)])
+    return gemm.convolution(weights, window, epilogue)(_covered(x, windows))
 
 
 def filter_gradient(x: Array, dy: Array, windows: Windows, group: int) -> Array:

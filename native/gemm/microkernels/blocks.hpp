@@ -13,10 +13,10 @@ struct Block {
   F32 scale[kVectors];
   const char *zero_points, *codes;
 
-  SONNX_INLINE Block(const BlockFormat& format, const float* factors, const char* at) {
+  SONNX_INLINE Block(const BlockFormat& format, const float* global_scales, const char* at) {
     if (format.scales == Type::e4m3) {
       fetch_ahead<kPanel>(at);
-      unroll<kVectors>(SONNX_EACH(v) { scale[v] = load_e4m3(at + v * kLanes) * load(factors + v * kLanes); });
+      unroll<kVectors>(SONNX_EACH(v) { scale[v] = load_e4m3(at + v * kLanes) * load(global_scales + v * kLanes); });
       at += kPanel;
     } else if (format.scales == Type::f32) {
       at = read_scales<Type::f32>(at);

@@ -1,5 +1,5 @@
-// From a tile of accumulators to stored results: scale, bias, residual, activation and quantization in one pass.
-// Each operation rounds on its own, so that integer results are the same on every target.
+// From a tile of accumulators to stored results, in one pass.
+// Each operation rounds on its own, so that results are the same on every path and every target.
 #include "gemm/epilogue.hpp"
 
 #include "simd/convert.hpp"
@@ -9,152 +9,185 @@ namespace sonnx::SONNX_TARGET {
 namespace {
 
 using Row = F32[kVectors];
+using Source = EpilogueOp::Source;
 
+// row[v] = stage(row[v], v). Going stage by stage over a row keeps the long chains of its vectors side by side.
 template <class Stage> SONNX_INLINE void change(Row& row, Stage stage) {
-  unroll<kVectors>(SONNX_EACH(v) { row[v] = stage(row[v], v * kLanes); });
+  unroll<kVectors>(SONNX_EACH(v) { row[v] = stage(row[v], v); });
 }
-#define SONNX_STAGE(x, c) [&]([[maybe_unused]] F32 x, [[maybe_unused]] int c) __attribute__((always_inline))
-
-SONNX_INLINE void activate(const Epilogue& f, Row& row) {
-  switch (f.activation) {
-    case Op::clip: return change(row, SONNX_STAGE(x, c) { return clamp(x, splat(f.low), splat(f.high)); });
-    case Op::gelu: return change(row, SONNX_STAGE(x, c) { return gelu(x); });
-    case Op::gelu_tanh: return change(row, SONNX_STAGE(x, c) { return gelu_tanh(x); });
-    case Op::silu: return change(row, SONNX_STAGE(x, c) { return silu(x); });
-    case Op::hard_swish: return change(row, SONNX_STAGE(x, c) { return hard_swish(x); });
-    default: return;
-  }
-}
-
-SONNX_INLINE U32 offset_at(const Epilogue& f, int64_t column) {
-  const U32 totals = f.column_total ? load<U32>(f.column_total + column) : U32{};
-  return load<U32>(f.offset + column) - static_cast<uint32_t>(f.input_zero) * totals;
-}
-
-// Arrays by column are padded to a whole panel; the operand and the output are not.
-template <bool Whole, bool Rounds> void general_epilogue(const Epilogue& given, const Accumulators& acc) {
-  const Epilogue f = given;  // a copy, which stores to the output cannot alias
-  const int64_t column = acc.first_column;
-  const int columns = Whole ? kPanel : acc.columns;
-  U32 offset[kVectors] = {};
-  if (f.offset) unroll<kVectors>(SONNX_EACH(v) { offset[v] = offset_at(f, column + v * kLanes); });
-  for (int r = 0; r < acc.rows; ++r) {
-    const int64_t at = (acc.first_row + r) * f.stride + column;
-    Row row, operand = {};
-    const auto round = [&]() __attribute__((always_inline)) {
-      if constexpr (Rounds) change(row, SONNX_STAGE(x, c) { return round_to(f.rounded, x); });
-    };
-    unroll<kVectors>(SONNX_EACH(v) {
-      const bool used = v * kLanes < columns;
-      row[v] = used ? load(static_cast<const float*>(acc.values) + int64_t{r} * kPanel + v * kLanes) : F32{};
-    });
-    if (f.offset) {
-      change(row, SONNX_STAGE(x, c) { return as<F32>(as<U32>(x) + offset[c / kLanes]); });
-      if (f.weight_zero) {
-        const auto total = static_cast<uint32_t>(acc.row_total[r]);
-        change(row, SONNX_STAGE(x, c) { return as<F32>(as<U32>(x) - total * load<U32>(f.weight_zero + column + c)); });
-      }
-      if (f.output_type == Type::i32) {
-        unroll<kVectors>(SONNX_EACH(v) {
-          if (v * kLanes < columns)
-            store_some(reinterpret_cast<float*>(f.output) + at + v * kLanes, row[v], columns - v * kLanes);
-        });
-        continue;
-      }
-      change(row, SONNX_STAGE(x, c) { return to_float(as<I32>(x)); });
-    }
-    if (f.scale) change(row, SONNX_STAGE(x, c) { return x * load(f.scale + column + c); });
-    if (f.round_before_bias) round();
-    if (f.bias) change(row, SONNX_STAGE(x, c) { return x + load(f.bias + column + c); });
-    round();
-    if (f.inner_scale != 0) {
-      change(
-          row,
-          SONNX_STAGE(x, c) { return round_even(clamp(x, splat(f.inner_low), splat(f.inner_high))) * f.inner_scale; });
-    }
-    if (f.operand) {
-      with_activation_type(
-          f.operand_type, SONNX_EACH(type) {
-            constexpr Type kType = decltype(type)::value;
-            change(
-                operand, SONNX_STAGE(x, c) {
-                  return c < columns ? load_some_as<kType>(f.operand + (at + c) * size_of(kType), columns - c) : x;
-                });
-          });
-      if (f.operand_scale != 0) change(operand, SONNX_STAGE(x, c) { return (x - f.operand_zero) * f.operand_scale; });
-      if (!f.operand_multiplies) {
-        change(row, SONNX_STAGE(x, c) { return x + operand[c / kLanes]; });
-        round();
-      }
-    }
-    activate(f, row);
-    if (f.operand_multiplies) {
-      round();
-      change(row, SONNX_STAGE(x, c) { return x * operand[c / kLanes]; });
-    }
-    if (f.divisor != 0) change(row, SONNX_STAGE(x, c) { return x / f.divisor; });
-    if (f.output_zero != 0) change(row, SONNX_STAGE(x, c) { return round_even(x) + f.output_zero; });
-    with_activation_type(
-        f.output_type, SONNX_EACH(type) {
-          constexpr Type kType = decltype(type)::value;
-          unroll<kVectors>(SONNX_EACH(v) {
-            const int c = v * kLanes;
-            if (c < columns) store_some_as<kType>(f.output + (at + c) * size_of(kType), row[v], columns - c);
-          });
-        });
-  }
-}
-
-// The case of every layer of an int8 network, with the same results and no branch in the loop. `Operand` is
-// opaque for none. Going stage by stage over a row keeps the long chains of its vectors side by side.
-template <Type Operand, bool Clips> void requantize_rows(const Epilogue& given, const Accumulators& acc) {
-  constexpr bool kResidual = Operand != Type::opaque;
-  const Epilogue f = given;
-  const int64_t column = acc.first_column;
-  U32 offset[kVectors];
-  Row scale, bias;
-  unroll<kVectors>(SONNX_EACH(v) {
-    offset[v] = offset_at(f, column + v * kLanes);
-    scale[v] = load(f.scale + column + v * kLanes);
-    bias[v] = f.bias ? load(f.bias + column + v * kLanes) : F32{};
-  });
-  const F32 divisor = splat(kResidual ? f.divisor : 1), inverse = 1 / divisor, beyond = splat(1024.0F);
-  const F32 low = at_most(f.low / divisor, beyond), high = Clips ? at_most(f.high / divisor, beyond) : beyond;
-  const uint8_t flip = f.output_type == Type::i8 ? 128 : 0;
-  const auto zero = static_cast<int16_t>(saturated(splat(f.output_zero), -128, 255)[0] + flip);
-  const float* values = static_cast<const float*>(acc.values);
-  for (int64_t r = 0, at = acc.first_row * f.stride + column; r < acc.rows; ++r, at += f.stride, values += kPanel) {
-    Row row = {}, operand = {};
-    change(row, SONNX_STAGE(x, c) { return to_float(as<I32>(load<U32>(values + c) + offset[c / kLanes])); });
-    change(row, SONNX_STAGE(x, c) { return x * scale[c / kLanes] + bias[c / kLanes]; });
-    if constexpr (kResidual) {
-      change(operand, SONNX_STAGE(x, c) { return load_as<Operand>(f.operand + at + c) - f.operand_zero; });
-      change(row, SONNX_STAGE(x, c) { return clamp(x, splat(f.inner_low), splat(f.inner_high)); });
-      change(row, SONNX_STAGE(x, c) { return round_even(x) * f.inner_scale; });
-      change(row, SONNX_STAGE(x, c) { return x + operand[c / kLanes] * f.operand_scale; });
-      change(row, SONNX_STAGE(x, c) { return divided(x, divisor, inverse); });
-    }
-    change(row, SONNX_STAGE(x, c) { return at_most(Clips ? at_least(x, low) : x, high); });
-    store_codes(f.output + at, row, zero, flip);
-  }
-}
-
-template <Type Operand> void requantize(const Epilogue& f, const Accumulators& acc) {
-  (f.activation == Op::clip ? requantize_rows<Operand, true> : requantize_rows<Operand, false>)(f, acc);
-}
+#define SONNX_STAGE(x, v) [&]([[maybe_unused]] F32 x, [[maybe_unused]] int v) __attribute__((always_inline))
 
 bool is_byte(Type type) { return type == Type::u8 || type == Type::i8; }
 
-void epilogue(const Epilogue& f, const Accumulators& acc) {
-  const bool plain = f.offset && f.scale && !f.weight_zero && (f.activation == Op::copy || f.activation == Op::clip);
-  if (plain && acc.columns == kPanel && is_byte(f.output_type) && !f.operand_multiplies) {
-    if (!f.operand && f.divisor == 0) return requantize<Type::opaque>(f, acc);
-    if (f.operand && is_byte(f.operand_type) && f.inner_scale != 0) {
-      return f.operand_type == Type::u8 ? requantize<Type::u8>(f, acc) : requantize<Type::i8>(f, acc);
-    }
+SONNX_INLINE U32 offset_at(const Epilogue& e, int64_t column) {
+  const U32 totals = e.column_total ? load<U32>(e.column_total + column) : U32{};
+  return load<U32>(e.offset + column) - static_cast<uint32_t>(e.input_zero) * totals;
+}
+
+// Arrays by column are padded to a whole panel; the operand and the output are not.
+SONNX_INLINE void load_operand(const Epilogue& e, int64_t at, int columns, Row& row) {
+  with_activation_type(e.operand_type, [&](auto type) __attribute__((always_inline)) {
+    constexpr Type kType = decltype(type)::value;
+    unroll<kVectors>(SONNX_EACH(v) {
+      const int c = v * kLanes;
+      if (c < columns) row[v] = load_some_as<kType>(e.operand + (at + c) * size_of(kType), columns - c);
+      if constexpr (size_of(kType) == 1) row[v] = (row[v] - e.operand_zero) * e.operand_scale;
+    });
+  });
+}
+
+template <Type T> SONNX_INLINE void store_row(char* output, int64_t at, int columns, const Row& row) {
+  unroll<kVectors>(SONNX_EACH(v) {
+    const int c = v * kLanes;
+    if (c < columns) store_some_as<T>(output + (at + c) * size_of(T), row[v], columns - c);
+  });
+}
+
+SONNX_INLINE void apply(const Epilogue& e, const EpilogueOp& op, Row& row, const Row& b) {
+  switch (op.op) {
+    case Op::add: return change(row, SONNX_STAGE(x, v) { return x + b[v]; });
+    case Op::mul: return change(row, SONNX_STAGE(x, v) { return x * b[v]; });
+    case Op::clip: return change(row, SONNX_STAGE(x, v) { return clamp(x, b[v], splat(op.c)); });
+    case Op::round: return change(row, SONNX_STAGE(x, v) { return round_even(x); });
+    case Op::round_f16: return change(row, SONNX_STAGE(x, v) { return round_to_f16(x); });
+    case Op::round_bf16: return change(row, SONNX_STAGE(x, v) { return round_to_bf16(x); });
+    case Op::gelu: return change(row, SONNX_STAGE(x, v) { return gelu(x); });
+    case Op::gelu_tanh: return change(row, SONNX_STAGE(x, v) { return gelu_tanh(x); });
+    case Op::silu: return change(row, SONNX_STAGE(x, v) { return silu(x); });
+    case Op::hard_swish: return change(row, SONNX_STAGE(x, v) { return hard_swish(x); });
+    case Op::quantize:
+      if (op.b != 1) change(row, SONNX_STAGE(x, v) { return x / b[v]; });
+      return change(row, SONNX_STAGE(x, v) { return round_even(x) + op.c; });
+    default: break;
   }
-  if (acc.columns != kPanel) return general_epilogue<false, true>(f, acc);
-  return f.rounded == Type::f32 ? general_epilogue<true, false>(f, acc) : general_epilogue<true, true>(f, acc);
+  float arguments[3][kPanel];
+  unroll<kVectors>(SONNX_EACH(v) {
+    store(arguments[0] + v * kLanes, row[v]);
+    store(arguments[1] + v * kLanes, b[v]);
+    store(arguments[2] + v * kLanes, splat(op.c));
+  });
+  e.map(op.op, arguments[0], arguments[1], arguments[2], kPanel, arguments[0]);
+  change(row, SONNX_STAGE(x, v) { return load(arguments[0] + v * kLanes); });
+}
+
+// Any list, a row at a time.
+template <bool Whole> void interpret(const Epilogue& e, const Accumulators& given) {
+  const Accumulators acc = given;  // a copy, which stores to the output cannot alias
+  const int64_t column = acc.first_column;
+  const int columns = Whole ? kPanel : acc.columns;
+  U32 offset[kVectors] = {};
+  if (e.offset) unroll<kVectors>(SONNX_EACH(v) { offset[v] = offset_at(e, column + v * kLanes); });
+  const auto* values = static_cast<const float*>(acc.values);
+  for (int64_t r = 0, at = acc.first_row * e.stride + column; r < acc.rows; ++r, at += e.stride, values += kPanel) {
+    Row row = {};
+    change(row, SONNX_STAGE(x, v) { return v * kLanes < columns ? load(values + v * kLanes) : x; });
+    if (e.offset) {
+      change(row, SONNX_STAGE(x, v) { return as<F32>(as<U32>(x) + offset[v]); });
+      if (e.weight_zero) {
+        const auto total = static_cast<uint32_t>(acc.row_total[r]);
+        const int32_t* zeros = e.weight_zero + column;
+        change(row, SONNX_STAGE(x, v) { return as<F32>(as<U32>(x) - total * load<U32>(zeros + v * kLanes)); });
+      }
+      if (e.output_type == Type::i32) {
+        store_row<Type::f32>(e.output, at, columns, row);  // the bits as they are
+        continue;
+      }
+      change(row, SONNX_STAGE(x, v) { return to_float(as<I32>(x)); });
+    }
+    for (const EpilogueOp *op = e.ops, *end = op + e.op_count; op != end; ++op) {
+      Row b = {};
+      if (op->column) {
+        change(b, SONNX_STAGE(x, v) { return load(op->column + column + v * kLanes); });
+      } else if (op->source == Source::operand) {
+        load_operand(e, at, columns, b);
+      } else {
+        change(b, SONNX_STAGE(x, v) { return splat(op->b); });
+      }
+      apply(e, *op, row, b);
+    }
+    with_activation_type(e.output_type, [&](auto type) __attribute__((always_inline)) {
+      store_row<decltype(type)::value>(e.output, at, columns, row);
+    });
+  }
+}
+
+// The layers of a float32 network: a scale, a bias, a residual and a clip.
+template <bool Residual, bool Clips> void float_rows(const Epilogue& e, const Accumulators& given) {
+  const Accumulators acc = given;
+  const CommonEpilogue common = e.common;
+  const int64_t column = acc.first_column, stride = e.stride;
+  Row scale = {}, bias = {};
+  change(scale, SONNX_STAGE(x, v) { return common.scale ? load(common.scale + column + v * kLanes) : splat(1.0F); });
+  change(bias, SONNX_STAGE(x, v) { return common.bias ? load(common.bias + column + v * kLanes) : splat(-0.0F); });
+  const auto *values = static_cast<const float*>(acc.values), *operand = reinterpret_cast<const float*>(e.operand);
+  char* output = e.output;
+  for (int64_t r = 0, at = acc.first_row * stride + column; r < acc.rows; ++r, at += stride, values += kPanel) {
+    Row row = {};
+    change(row, SONNX_STAGE(x, v) { return load(values + v * kLanes) * scale[v] + bias[v]; });
+    if constexpr (Residual) change(row, SONNX_STAGE(x, v) { return x + load(operand + at + v * kLanes); });
+    if constexpr (Clips) change(row, SONNX_STAGE(x, v) { return clamp(x, splat(common.low), splat(common.high)); });
+    store_row<Type::f32>(output, at, kPanel, row);
+  }
+}
+
+// The layers of an int8 network. `Operand` is opaque for those with no residual, and then the divisor is 1.
+template <Type Operand, bool Clips> void requantize_rows(const Epilogue& e, const Accumulators& given) {
+  constexpr bool kResidual = Operand != Type::opaque;
+  const Accumulators acc = given;
+  const CommonEpilogue common = e.common;
+  const int64_t column = acc.first_column, stride = e.stride;
+  U32 offset[kVectors];
+  Row scale, bias;
+  unroll<kVectors>(SONNX_EACH(v) {
+    offset[v] = offset_at(e, column + v * kLanes);
+    scale[v] = load(common.scale + column + v * kLanes);
+    bias[v] = common.bias ? load(common.bias + column + v * kLanes) : F32{};
+  });
+  // The clip comes after the division here, and keeps values in the range that `store_codes` takes.
+  const F32 divisor = splat(kResidual ? common.divisor : 1), inverse = 1 / divisor, beyond = splat(1024.0F);
+  const F32 low = at_most(common.low / divisor, beyond), high = Clips ? at_most(common.high / divisor, beyond) : beyond;
+  const uint8_t flip = e.output_type == Type::i8 ? 128 : 0;
+  const auto zero = static_cast<int16_t>(saturated(splat(common.zero), -128, 255)[0] + flip);
+  const float operand_zero = e.operand_zero, operand_scale = e.operand_scale;
+  const auto* values = static_cast<const float*>(acc.values);
+  const char* operands = e.operand;
+  char* output = e.output;
+  for (int64_t r = 0, at = acc.first_row * stride + column; r < acc.rows; ++r, at += stride, values += kPanel) {
+    Row row = {}, operand = {};
+    change(row, SONNX_STAGE(x, v) { return to_float(as<I32>(load<U32>(values + v * kLanes) + offset[v])); });
+    change(row, SONNX_STAGE(x, v) { return x * scale[v] + bias[v]; });
+    if constexpr (kResidual) {
+      change(operand, SONNX_STAGE(x, v) { return load_as<Operand>(operands + at + v * kLanes) - operand_zero; });
+      change(row, SONNX_STAGE(x, v) { return clamp(x, splat(common.inner_low), splat(common.inner_high)); });
+      change(row, SONNX_STAGE(x, v) { return round_even(x) * common.inner_scale; });
+      change(row, SONNX_STAGE(x, v) { return x + operand[v] * operand_scale; });
+      change(row, SONNX_STAGE(x, v) { return divided(x, divisor, inverse); });
+    }
+    change(row, SONNX_STAGE(x, v) { return at_most(Clips ? at_least(x, low) : x, high); });
+    store_codes(output + at, row, zero, flip);
+  }
+}
+
+using Path = void (*)(const Epilogue&, const Accumulators&);
+
+template <bool Clips> Path path_of_common(const Epilogue& e) {
+  const CommonEpilogue& common = e.common;
+  if (!e.offset && e.output_type == Type::f32 && !common.requantizes && !common.quantizes) {
+    if (!common.adds_operand) return float_rows<false, Clips>;
+    if (e.operand_type == Type::f32) return float_rows<true, Clips>;
+  }
+  if (e.offset && !e.weight_zero && common.scale && common.quantizes && is_byte(e.output_type)) {
+    if (!common.adds_operand && !common.requantizes && common.divisor == 1) return requantize_rows<Type::opaque, Clips>;
+    if (common.adds_operand && common.requantizes && is_byte(e.operand_type))
+      return e.operand_type == Type::u8 ? requantize_rows<Type::u8, Clips> : requantize_rows<Type::i8, Clips>;
+  }
+  return interpret<true>;
+}
+
+void epilogue(const Epilogue& e, const Accumulators& acc) {
+  if (acc.columns != kPanel) return interpret<false>(e, acc);
+  if (!e.common.matches) return interpret<true>(e, acc);
+  (e.common.clips ? path_of_common<true>(e) : path_of_common<false>(e))(e, acc);
 }
 
 }  // namespace

@@ -167,7 +167,7 @@ template <Codes Kind, int BlockK> void gemv(const Tile& tile) {
   const char *a = tile.prepared, *weights = tile.weights;
   float acc[kPanel] = {};
   for (int64_t left = block_count(tile); left > 0; --left, a += kHeadBytes + BlockK, weights += format.block_bytes) {
-    const Block block(format, tile.factors, weights);
+    const Block block(format, tile.global_scales, weights);
     add_block<1, BlockK, kLargest<Kind>>(a, 0, BlockBytes<Kind>(block), block.scale, acc);
   }
   std::memcpy(tile.acc, acc, sizeof acc);
@@ -205,7 +205,7 @@ template <Codes Kind, int BlockK> void gemm(const Tile& tile) {
     chunk.blocks = (blocks - first + left - 1) / left;
     chunk.is_first = first == 0;
     for (int64_t b = 0; b < chunk.blocks; ++b, weights += format.block_bytes) {
-      const Block block(format, tile.factors, weights);
+      const Block block(format, tile.global_scales, weights);
       const BlockBytes<Kind> bytes(block);
       unroll<kVectors>(SONNX_EACH(v) { chunk.scales[b][v] = block.scale[v]; });
       unroll<BlockK / 4 * kVectors>(SONNX_EACH(i) {
@@ -213,15 +213,18 @@ template <Codes Kind, int BlockK> void gemm(const Tile& tile) {
       });
     }
     const char* upcoming = weights;
-    for (int64_t r = 0; r < tile.row_count; r += kW4a8Rows, upcoming += 128 * chunk.blocks) {
-      const char* a = tile.prepared + r * stride + first * (kHeadBytes + BlockK);
-      float* out = static_cast<float*>(tile.acc) + r * kPanel;
-      with_constant<kW4a8Rows>(static_cast<int>(tile.row_count - r), [&](auto rows) {
-        // In a block of 16, bytes of any kind fit the same sums.
-        constexpr int kTop = BlockK == 16 ? 31 : kLargest<Kind>;
-        microkernel<decltype(rows)::value, BlockK, kTop>(chunk, a, stride, upcoming, out);
-      });
-    }
+    int64_t r = 0;
+    const auto take_tiles = [&](auto height) {
+      constexpr int kRows = decltype(height)::value;
+      constexpr int kTop = BlockK == 16 ? 31 : kLargest<Kind>;  // in a short block, all kinds fit the same sums
+      for (; r + kRows <= tile.row_count; r += kRows, upcoming += 128 * chunk.blocks) {
+        const char* a = tile.prepared + r * stride + first * (kHeadBytes + BlockK);
+        microkernel<kRows, BlockK, kTop>(chunk, a, stride, upcoming, static_cast<float*>(tile.acc) + r * kPanel);
+      }
+    };
+    take_tiles(std::integral_constant<int, kW4a8Rows>{});
+    take_tiles(std::integral_constant<int, 2>{});
+    take_tiles(std::integral_constant<int, 1>{});
   }
 }
 

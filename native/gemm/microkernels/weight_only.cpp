@@ -46,7 +46,7 @@ template <Type Codes, Type Rounded, class Use> SONNX_INLINE void each_weight(con
   const NibbleValues table(format);
   const Nibbles nibbles(table.values);
   for (int64_t b = 0, count = block_count(tile); b < count; ++b) {
-    Block block(format, tile.factors, tile.weights + b * format.block_bytes);
+    Block block(format, tile.global_scales, tile.weights + b * format.block_bytes);
     F32 zero[kVectors];
     unroll<kVectors>(SONNX_EACH(v) { zero[v] = format.zero_points ? to_float(block.zero_point(v)) : F32{}; });
     for (int64_t first = b * format.block; first < (b + 1) * format.block; first += 8) {
@@ -82,7 +82,7 @@ template <Type Codes, bool ZeroPoints> void multiply_then_scale(const Tile& tile
   const Nibbles nibbles(table.values);
   F32 total[kVectors] = {};
   for (int64_t b = 0, count = block_count(tile); b < count; ++b) {
-    Block block(format, tile.factors, tile.weights + b * format.block_bytes);
+    Block block(format, tile.global_scales, tile.weights + b * format.block_bytes);
     F32 zero[kVectors];
     unroll<kVectors>(SONNX_EACH(v) { zero[v] = ZeroPoints ? to_float(block.zero_point(v)) : F32{}; });
     F32 acc[kVectors] = {};

@@ -21,9 +21,9 @@ _BLOCKS = (128, 64, 32, 16, 8)
 _TWO_BITS = {ir.DataType.INT2.numpy(): INT4, ir.DataType.UINT2.numpy(): UINT4}
 
 
-def block_for(depth: int) -> int:
+def block_for(k_size: int) -> int:
     """The longest block that needs no padding."""
-    return next((block for block in _BLOCKS if depth % block == 0), 32)
+    return next((block for block in _BLOCKS if k_size % block == 0), 32)
 
 
 def dequantization_of(value: ir.Value | None) -> QuantizedTensor | None:
@@ -31,27 +31,29 @@ def dequantization_of(value: ir.Value | None) -> QuantizedTensor | None:
 
 
 @dataclass
-class Quantized:
+class QuantizedConstant:
     """A constant that is codes, scales and zero points, in the shape in which a node reads it."""
 
     analysis: Analysis
     tensor: QuantizedTensor
-    numbers: Spread
+    scale_indices: Spread
     dtype: DType
     rounded: DType
 
     def codes(self) -> Array:
         return self.tensor.read_codes(self.analysis)
 
-    def parameter(self, value: ir.Value | None, numbers: Array) -> Array:
-        return (
-            np.zeros(numbers.shape, INT8)
-            if value is None
-            else self.analysis.array(value).reshape(-1)[numbers]
-        )
+    def parameter(self, value: ir.Value | None, scale_indices: Array) -> Array:
+        """A scale or zero point, at each of some row-major positions."""
+        if value is None:
+            return np.zeros(scale_indices.shape, INT8)
+        array = self.analysis.array(value)
+        if not any(array.strides):  # one number, broadcast
+            return np.broadcast_to(array.flat[0], scale_indices.shape)
+        return array.reshape(-1)[scale_indices]
 
 
-def quantized_constant(analysis: Analysis, value: ir.Value) -> Quantized | str:
+def quantized_constant(analysis: Analysis, value: ir.Value) -> QuantizedConstant | str:
     """Or the reason why it must be folded, which is empty for a constant that is not quantized at all."""
     if (tensor := dequantization_of(value)) is None:
         return ""
@@ -60,10 +62,10 @@ def quantized_constant(analysis: Analysis, value: ir.Value) -> Quantized | str:
         return f"there is no kernel for weights of {dtype}"
     if not types <= FLOATS or len(types - {FLOAT32}) > 1:
         return "the weights are rounded more than once"
-    if (numbers := tensor.scale_indices()) is None:
+    if (scale_indices := tensor.scale_indices()) is None:
         return "the shapes of the weights and scales are not plain"
     rounded = next((half for half in HALVES if half in types), FLOAT32)
-    return Quantized(analysis, tensor, numbers, dtype, rounded)
+    return QuantizedConstant(analysis, tensor, scale_indices, dtype, rounded)
 
 
 def as_signed(codes: Array, zero_points: Array) -> tuple[Array, Array]:
@@ -73,14 +75,14 @@ def as_signed(codes: Array, zero_points: Array) -> tuple[Array, Array]:
     return (codes ^ np.uint8(0x80)).view(INT8), zero_points.astype(np.int32) - 128
 
 
-class NarrowMatrix(NamedTuple):
+class BlockedMatrix(NamedTuple):
     dtype: DType
     block: int
     weights: Callable[[bool], Weights]
-    """Its argument asks for blocks short enough to round activations in."""
+    """Its argument asks for blocks short enough to quantize activations in."""
 
 
-def narrow_matrix(analysis: Analysis, value: ir.Value, transposed: bool) -> NarrowMatrix | str:
+def blocked_matrix(analysis: Analysis, value: ir.Value, transposed: bool) -> BlockedMatrix | str:
     """[K, N] weights whose scales change only every eight or more rows, or why these are not."""
     weights, shape = quantized_constant(analysis, value), fixed_shape(value)
     if isinstance(weights, str):
@@ -88,13 +90,13 @@ def narrow_matrix(analysis: Analysis, value: ir.Value, transposed: bool) -> Narr
     if shape is None or len(shape) != 2:
         return "the weights are not one matrix"
     turn = -1 if transposed else 1
-    (depth, width), (down, across) = shape[::turn], weights.numbers.spans[::turn]
-    numbers = weights.numbers.entries.T if transposed else weights.numbers.entries
+    (k_size, width), (down, across) = shape[::turn], weights.scale_indices.spans[::turn]
+    scale_indices = weights.scale_indices.entries.T if transposed else weights.scale_indices.entries
     if down == 1:  # a Reshape may have hidden the blocks
-        changes = np.flatnonzero((numbers[1:] != numbers[:-1]).any(1)) + 1
-        down = int(np.gcd.reduce(changes)) or depth
-        numbers = numbers[::down].copy()
-    block = block_for(depth) if down >= depth else next((b for b in _BLOCKS if down % b == 0), 0)
+        changes = np.flatnonzero((scale_indices[1:] != scale_indices[:-1]).any(1)) + 1
+        down = int(np.gcd.reduce(changes)) or k_size
+        scale_indices = scale_indices[::down].copy()
+    block = block_for(k_size) if down >= k_size else next((b for b in _BLOCKS if down % b == 0), 0)
     if not block:
         return "the scales are not shared by blocks of eight or more along the reduced axis"
     scale, zero_point = weights.tensor.scale, weights.tensor.zero_point
@@ -109,26 +111,35 @@ def narrow_matrix(analysis: Analysis, value: ir.Value, transposed: bool) -> Narr
 
     def laid_out(short_blocks: bool) -> Weights:
         rows = min(block, 32) if short_blocks else block
-        which = numbers if rows == down else numbers[np.arange(0, depth, rows) // down]
+        which = scale_indices if rows == down else scale_indices[np.arange(0, k_size, rows) // down]
         which = which if across == 1 else which[:, np.arange(width) // across]
-        codes = weights.codes().T if transposed else weights.codes()
-        codes, zeros = as_signed(codes, weights.parameter(zero_point, which))
-        if codes.dtype in _TWO_BITS:
-            codes = codes.astype(INT8).astype(_TWO_BITS[codes.dtype])
-        zero_points = zeros.astype(INT8) if zeros.any() else None
+        is_one_zero = zero_point is None or not any(analysis.array(zero_point).strides)
+        zeros = weights.parameter(zero_point, which[:1, :1] if is_one_zero else which)
+        codes: Array | gemm.NibblePairs
+        if weights.dtype in NIBBLES and (found := weights.tensor.read_nibble_pairs()):
+            pairs, axis = (found[0].T, 1 - found[1]) if transposed else found
+            codes = gemm.NibblePairs(pairs, weights.dtype, axis)
+        else:
+            codes, zeros = as_signed(weights.codes().T if transposed else weights.codes(), zeros)
+            if codes.dtype in _TWO_BITS:
+                codes = codes.astype(INT8).astype(_TWO_BITS[codes.dtype])
+        zeros = zeros.astype(INT8)
+        scales, global_scale = _scales(weights, scale, which)
         return gemm.blocked_weights(
-            codes, rows, *_scales(weights, scale, which), zero_points, weights.rounded
+            codes, rows, scales, global_scale, zeros if zeros.any() else None, weights.rounded
         )
 
-    return NarrowMatrix(_TWO_BITS.get(weights.dtype, weights.dtype), block, laid_out)
+    return BlockedMatrix(_TWO_BITS.get(weights.dtype, weights.dtype), block, laid_out)
 
 
 def _has_nan(e4m3: Array) -> bool:
     return bool(((e4m3.view(np.uint8) & 0x7F) == 0x7F).any())
 
 
-def _scales(weights: Quantized, scale: ir.Value, numbers: Array) -> tuple[Array, np.float32 | None]:
-    """The block scales of NVFP4 stay in one byte each, under their float32 factor."""
+def _scales(
+    weights: QuantizedConstant, scale: ir.Value, scale_indices: Array
+) -> tuple[Array, np.float32 | None]:
+    """The block scales of NVFP4 stay in one byte each, under their float32 global scale."""
     analysis = weights.analysis
     if (outer := QuantizedTensor.from_graph(scale)) and dtype_of(scale) == FLOAT32:
         factor = analysis.scalar(outer.scale)
@@ -138,7 +149,7 @@ def _scales(weights: Quantized, scale: ir.Value, numbers: Array) -> tuple[Array,
             and factor is not None
             and abs(factor) < 1e30
         ):
-            scales = weights.parameter(outer.codes, numbers)
+            scales = weights.parameter(outer.codes, scale_indices)
             if not _has_nan(scales):
                 return scales, np.float32(factor)
-    return weights.parameter(scale, numbers).astype(FLOAT32), None
+    return weights.parameter(scale, scale_indices).astype(FLOAT32, copy=False), None

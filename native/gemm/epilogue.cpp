@@ -1,0 +1,99 @@
+#include "gemm/epilogue.hpp"
+
+#include <sstream>
+
+#include "gemm/weights.hpp"
+
+namespace sonnx {
+namespace {
+
+using Source = EpilogueOp::Source;
+
+EpilogueOp parse_op(const std::string& line, const Settings& settings, int64_t columns) {
+  std::istringstream words(line);
+  std::string name, b, c, surplus;
+  words >> name >> b >> c >> surplus;
+  EpilogueOp parsed{op_named(name), Source::number, 0, 0, nullptr};
+  if (!surplus.empty() || 1 + !b.empty() + !c.empty() != arity_of(parsed.op))
+    throw BadSetting("wrong arguments in the epilogue's " + line);
+  const auto number = [&](const std::string& key) {
+    require(settings.tensor(key).count() == 1, "one number");
+    return settings.number(key);
+  };
+  if (!c.empty()) parsed.c = number(c);
+  if (b.empty()) return parsed;
+  if (b == "operand" || b == "scale") {
+    parsed.source = b == "scale" ? Source::scale : Source::operand;
+  } else if (settings.tensor(b).rank() == 0) {
+    parsed.b = number(b);
+  } else {
+    parsed.source = Source::column;
+    parsed.column = reinterpret_cast<const float*>(by_column(settings, b, Type::f32, columns));
+  }
+  return parsed;
+}
+
+CommonEpilogue match_common(const Epilogue& e) {
+  const EpilogueOp *next = e.ops, *end = e.ops + e.op_count;
+  const auto is = [&](int ahead, Op op, Source source = Source::number) {
+    return ahead < end - next && next[ahead].op == op && next[ahead].source == source;
+  };
+  CommonEpilogue common{};
+  if (is(0, Op::mul, Source::column)) common.scale = next++->column;
+  if (is(0, Op::add, Source::column)) common.bias = next++->column;
+  if (is(0, Op::clip) && is(1, Op::round) && is(2, Op::mul)) {
+    common.requantizes = true;
+    common.inner_low = next[0].b;
+    common.inner_high = next[0].c;
+    common.inner_scale = next[2].b;
+    next += 3;
+  }
+  if (is(0, Op::add, Source::operand)) {
+    common.adds_operand = true;
+    ++next;
+  }
+  if (is(0, Op::clip)) {
+    common.clips = true;
+    common.low = next->b;
+    common.high = next++->c;
+  }
+  if (is(0, Op::quantize)) {
+    common.quantizes = true;
+    common.divisor = next->b;
+    common.zero = next++->c;
+  }
+  common.matches = next == end;
+  return common;
+}
+
+}  // namespace
+
+Epilogue make_epilogue(const Settings& settings, const Weights& weights) {
+  const int64_t columns = weights.all_columns();
+  Epilogue e{};
+  auto* offset = reinterpret_cast<uint32_t*>(by_column(settings, "offset", Type::i32, columns));
+  require(weights.kind == Weights::Kind::depthwise || (weights.kind == Weights::Kind::int8) == (offset != nullptr),
+          "an offset for integer sums only");
+  for (int64_t c = 0; offset && weights.column_excess && c < columns; ++c) offset[c] -= weights.column_excess[c];
+  e.offset = reinterpret_cast<const int32_t*>(offset);
+  e.column_total = weights.column_total;
+  e.weight_zero = weights.weight_zero;
+
+  std::istringstream program(settings.text("epilogue"));
+  for (std::string line; std::getline(program, line, ';');) {
+    require(e.op_count < Epilogue::kMostOps, "a shorter epilogue");
+    e.ops[e.op_count++] = parse_op(line, settings, columns);
+  }
+  e.common = match_common(e);
+  e.map = settings.context.kernels.map;
+
+  e.operand_zero = settings.number("operand_zero");
+  e.operand_scale = settings.number("operand_scale", 1);
+  e.output_type = settings.type("output_type");
+  e.stride = columns;
+  const bool stores_sums = offset && e.output_type == Type::i32 && e.op_count == 0;
+  require(is_float(e.output_type) || is_byte(e.output_type) || stores_sums, "an output of floats, bytes or plain sums");
+  return e;
+}
+
+}  // namespace sonnx

@@ -1,0 +1,260 @@
+"""Matrix products and convolutions, and the microkernel that their weights get. See also `epilogue`."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from sonnx_q.compiler.fingerprint import fingerprint
+from sonnx_q.compiler.registry import Lowering, lowering
+from sonnx_q.compiler.rules.pools import window_of
+from sonnx_q.compiler.rules.quantized import dequantized, params_of
+from sonnx_q.compiler.rules.types import BYTES, FLOATS, NIBBLES
+from sonnx_q.compiler.rules.weights import (
+    as_signed,
+    block_for,
+    blocked_matrix,
+    quantized_constant,
+)
+from sonnx_q.compiler.step import Operand, Resources, Step
+from sonnx_q.formats.dtypes import FLOAT32, Array
+from sonnx_q.graph.nodes import dtype_of, error_context, operands
+from sonnx_q.graph.shapes import fixed_shape
+from sonnx_q.kernels import gemm
+from sonnx_q.kernels.kernel import Kernel, Weights
+from sonnx_q.ops.registry import attributes, weight_axes
+from sonnx_q.ops.windows import windows_behind
+from sonnx_q.passes.analysis import Analysis
+
+FLOAT_GEMMS = ("MatMul", "Gemm", "Conv")
+INTEGER_GEMMS = ("MatMulInteger", "ConvInteger")
+QLINEAR_GEMMS = ("QLinearMatMul", "QLinearConv")
+# int32 holds any sum of this many products of bytes, and float32 (for depthwise kernels) of this few.
+_LONGEST_INTEGER_K, _MOST_DEPTHWISE_TAPS = 32768, 256
+
+
+@dataclass
+class GemmCall:
+    """Gives accumulators * scale + bias, with an entry of each for every column."""
+
+    kind: str
+    x: ir.Value
+    columns: int
+    trailing_axes: int
+    """How many axes of the result follow the one of the columns."""
+    w: ir.Value
+    kernel: Callable[..., Kernel]
+    """Of the packed weights, and `epilogue`."""
+    layout: tuple[Hashable, ...]
+    """All that the packed weights depend on, besides `w`."""
+    weights: Callable[[], Weights] = field(init=False)
+    is_depthwise: bool = False
+    offset: Array | None = None
+    detail: str = "float32"
+    note: str = ""
+    zero_point: Operand = None
+    scale: Array | None = None
+    bias: Array | None = None
+    arrange: Callable[[Array], Array] = field(default=np.asarray, repr=False)
+    """From the node's weights to [groups, segments, length, columns]."""
+
+
+def _geometry(node: ir.Node, x: ir.Value, weights: ir.Value) -> GemmCall | None:
+    """The geometry, which the kinds of weights share."""
+    shape, attrs = fixed_shape(weights) or (), attributes(node)
+    if "Conv" not in node.op_type:
+        if len(shape) != 2:
+            return None
+        transpose_b = bool(attrs.get("transB"))
+        linear = partial(
+            gemm.linear, only_matrix=node.op_type == "Gemm", transpose_a=bool(attrs.get("transA"))
+        )
+        call = GemmCall("linear", x, shape[not transpose_b], 0, weights, linear, (transpose_b,))
+        call.arrange = lambda w: (w.T if transpose_b else w)[None, None]
+        return call
+    groups, window = attrs.get("group", 1), window_of(node, shape[2:])
+    if len(shape) < 3 or window is None or groups < 1 or shape[0] % groups:
+        return None
+    convolution = partial(gemm.convolution, window=window)
+    call = GemmCall(
+        "convolution", x, shape[0], len(shape) - 2, weights, convolution, (groups, window.dilations)
+    )
+    call.is_depthwise = gemm.is_depthwise(shape, groups) and math.prod(shape[2:]) <= _MOST_DEPTHWISE_TAPS
+    if call.is_depthwise:
+        call.arrange = lambda w: gemm.depthwise_segments(w).astype(FLOAT32)
+    else:
+        call.arrange = lambda w: gemm.segments(w, groups, window)
+    return call
+
+
+def by_column(
+    analysis: Analysis, value: ir.Value | None, columns: int, trailing_axes: int = 0
+) -> Array | None:
+    """A constant that, when broadcast, varies only along the axis of the columns."""
+    shape = fixed_shape(value)
+    if value is None or shape is None or not analysis.is_constant(value):
+        return None
+    if math.prod(shape) > 1 and (math.prod(shape) != columns or shape[-trailing_axes - 1 :][0] != columns):
+        return None
+    if math.prod(shape) > 1 and len(shape) <= trailing_axes:
+        return None
+    return np.broadcast_to(analysis.array(value).reshape(-1), columns)
+
+
+def _use_integers(
+    call: GemmCall, codes: Callable[[], Array], zeros: Array, offset: Array | None = None
+) -> GemmCall:
+    def weights() -> Weights:
+        signed, zero_points = as_signed(codes(), zeros)
+        if call.is_depthwise:
+            return gemm.depthwise_weights(call.arrange(signed) - zero_points.astype(FLOAT32))
+        return gemm.int8_weights(call.arrange(signed), zero_points if zero_points.any() else None)
+
+    call.weights, call.detail = weights, "int8"
+    call.offset = np.zeros((), np.int32) if offset is None else offset
+    call.layout += (zeros.tobytes(),)
+    return call
+
+
+def _integer_gemm(analysis: Analysis, node: ir.Node) -> GemmCall | None:
+    if qlinear := node.op_type in QLINEAR_GEMMS:
+        x, x_scale, x_zero, w, w_scale, w_zero, _, _, offset = operands(node, 9)
+    else:
+        x, w, x_zero, w_zero, offset = operands(node, 5)
+    call = _geometry(node, x, w)
+    if call is None or not analysis.is_constant(w) or not {dtype_of(x), dtype_of(w)} <= BYTES:
+        return None
+    by_filter = (w_zero, w_scale) if qlinear else (w_zero,)
+    if call.kind == "convolution" and any(len(fixed_shape(p) or ()) > 1 for p in by_filter):
+        return None
+    zeros = np.zeros(call.columns, np.int8) if w_zero is None else by_column(analysis, w_zero, call.columns)
+    if zeros is None or (x_zero is not None and fixed_shape(x_zero) not in ((), (1,))):
+        return None
+    call.zero_point, offsets = x_zero, by_column(analysis, offset, call.columns)
+    if qlinear:
+        params, scales = params_of(analysis, x, x_scale, x_zero), by_column(analysis, w_scale, call.columns)
+        if params is None or scales is None or (offset is not None and offsets is None):
+            return None
+        if offset is not None and fixed_shape(offset) != (call.columns,):
+            return None
+        call.scale = params.scale * scales
+    return _use_integers(call, lambda: analysis.array(w), zeros, offsets)
+
+
+def _try_integers(analysis: Analysis, node: ir.Node, call: GemmCall, w: ir.Value) -> str:
+    """Makes a product of two dequantized operands an integer one, or says why it is not."""
+    activations, weights = dequantized(analysis, call.x), quantized_constant(analysis, w)
+    if isinstance(weights, str) or weights.dtype not in BYTES or weights.rounded != FLOAT32:
+        return "the weights are not 8-bit integers with float32 scales"
+    if activations is None:
+        return "the input is not 8-bit integers with one constant float32 scale"
+    shape, (scale_indices, spans) = fixed_shape(w) or (), weights.scale_indices
+    axes = weight_axes(node)
+    assert axes is not None
+    axis = axes.outputs_in_w
+    rows = np.moveaxis(scale_indices, axis, 0).reshape(scale_indices.shape[axis], -1)
+    if (rows != rows[:, :1]).any():
+        return "the weights' scales vary within an output channel"
+    if math.prod(shape) // call.columns > _LONGEST_INTEGER_K:
+        return "the sums could overflow int32"
+    which = rows[np.arange(call.columns) // spans[axis], 0]
+    scale, zero_point = weights.tensor.scale, weights.tensor.zero_point
+    scales = weights.parameter(scale, which).astype(FLOAT32)
+    if not np.isfinite(scales).all():
+        return "the weights' scales are not finite"
+    call.x, params = activations
+    call.zero_point = np.array(params.zero, params.dtype)
+    call.scale = params.scale * scales
+    _use_integers(call, weights.codes, weights.parameter(zero_point, which))
+    return ""
+
+
+def _try_blocks(analysis: Analysis, node: ir.Node, call: GemmCall, w: ir.Value, fast: bool) -> str:
+    """Keeps a matrix in its own type, or says why it is widened."""
+    matrix = blocked_matrix(analysis, w, bool(attributes(node).get("transB")))
+    if not isinstance(matrix, str):
+        w4a8 = fast and matrix.dtype in NIBBLES and matrix.block >= 16
+        call.weights = lambda: matrix.weights(w4a8)
+        call.kernel = partial(call.kernel, w4a8=w4a8)
+        call.detail = f"{matrix.dtype} x int8" if w4a8 else str(matrix.dtype)
+        return ""
+    if dtype_of(w) != FLOAT32:
+        block = block_for(math.prod(fixed_shape(w) or ()) // call.columns)
+        call.weights = lambda: gemm.blocked_weights(call.arrange(analysis.array(w))[0, 0], block)
+        call.detail = str(dtype_of(w))
+    return matrix
+
+
+def _float_gemm(analysis: Analysis, node: ir.Node, fast: bool) -> GemmCall | None:
+    x, w, bias = operands(node, 3)
+    call, attrs = _geometry(node, x, w), attributes(node)
+    if call is None or not analysis.is_constant(w) or dtype_of(w) not in FLOATS:
+        return None
+    if bias is not None and attrs.get("beta", 1) != 0:
+        found = by_column(analysis, bias, call.columns)
+        if found is None or (node.op_type == "Conv" and fixed_shape(bias) != (call.columns,)):
+            return None
+        call.bias = found.astype(FLOAT32) * np.float32(attrs.get("beta", 1))
+    of_floats = gemm.depthwise_weights if call.is_depthwise else gemm.float_weights
+    call.weights = lambda: of_floats(call.arrange(analysis.array(w).astype(FLOAT32, copy=False)))
+    quantized_input = analysis.producer(x, "DequantizeLinear") is not None
+    if missed := _try_integers(analysis, node, call, w) if quantized_input else "the input is not quantized":
+        if call.kind == "linear":
+            call.note = _try_blocks(analysis, node, call, w, fast) or (missed if quantized_input else "")
+        elif quantized_input or quantized_constant(analysis, w) != "":
+            call.note = missed
+    if attrs.get("alpha", 1) != 1:
+        call.scale = np.float32(attrs["alpha"]) * (
+            np.ones(call.columns, FLOAT32) if call.scale is None else call.scale
+        )
+    return call
+
+
+def gemm_of(analysis: Analysis, node: ir.Node, fast: bool) -> GemmCall | None:
+    return _float_gemm(analysis, node, fast) if node.op_type in FLOAT_GEMMS else _integer_gemm(analysis, node)
+
+
+@lowering("ConvTranspose")
+def _transposed_convolution(analysis: Lowering, node: ir.Node) -> Step | None:
+    (x, w, bias), attrs = operands(node, 3), attributes(node)
+    shape, groups = fixed_shape(w) or (), attrs["group"]
+    window = window_of(node, shape[2:])
+    if (
+        len(shape) < 3
+        or not analysis.is_constant(w)
+        or dtype_of(w) not in FLOATS
+        or groups < 1
+        or shape[0] % groups
+    ):
+        return None
+    if window is None or window.same or attrs["output_shape"]:
+        return None
+    if bias is not None and (not analysis.is_constant(bias) or fixed_shape(bias) != (groups * shape[1],)):
+        return None
+    checked = {name: attrs[name] for name in ("dilations", "output_padding", "strides")}
+    with error_context(node):
+        windows_behind((1,) * len(shape[2:]), shape[2:], **checked)  # raises for bad attributes
+
+    def weights() -> Weights:
+        return gemm.float_weights(gemm.transposed_segments(analysis.array(w).astype(FLOAT32), groups))
+
+    def kernel(resources: Resources) -> Kernel:
+        packed = resources.packed((fingerprint(analysis, w), "transposed", groups), weights)
+        padding = attrs["output_padding"] or (0,) * len(shape[2:])
+        return gemm.transposed_convolution(
+            packed, window, padding, bias and analysis.array(bias).astype(FLOAT32)
+        )
+
+    return Step(kernel, [x], node.outputs, detail="float32")
+
+
+@lowering("MatMul")
+def _matmul(analysis: Lowering, node: ir.Node) -> Step | None:
+    if dtype_of(node.outputs[0]) not in FLOATS:
+        return None
+    is_quantized = any(analysis.producer(x, "DequantizeLinear") for x in node.inputs)
+    note = "the right operand is not one constant matrix with blocks along its rows" if is_quantized else ""
+    return Step(gemm.MATMUL, node.inputs, node.outputs, note=note)
