@@ -64,7 +64,7 @@ class Model(Layer):
     def load_states(self, fpath: str | os.PathLike[str]) -> dict[str, Tensor]:
         """Read states into a compiled model, and return the aux states."""
         states, aux_states = checkpoint.read(Path(fpath))
-        self.set_states(states)
+        self.set_states(states := self._under_own_names(states))
         own = self.get_states().keys()
         implied = {name for layer in self._descendants() for name in layer._complete(states)}
         for names, fault in (

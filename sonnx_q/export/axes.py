@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from sonnx_q.eager.tape import ArrayType, Origin, Output, TapeNode
 from sonnx_q.errors import InputError, InvalidModelError
+from sonnx_q.export.fused import is_marker
 from sonnx_q.formats.dtypes import onnx_type
 from sonnx_q.graph.nodes import constant_of
 from sonnx_q.graph.shapes import sizes_of
@@ -30,6 +31,9 @@ def infer_all(
             infer(node, find(node.op_type, node.domain))
         except InvalidModelError as error:
             fault = error
+        if is_marker(node):
+            for y, result in zip(node.outputs, node.inputs, strict=False):
+                y.shape = None if result is None else result.shape
         for y, traced in zip(
             node.outputs, tape_nodes[node].types if node in tape_nodes else (), strict=False
         ):

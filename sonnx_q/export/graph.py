@@ -9,11 +9,13 @@ from sonnx_q.eager.tape import ArrayType, Label, Origin, Output, TapeNode
 from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.export.axes import check_axes_are_free, infer_all, output_shape, traced_type
+from sonnx_q.export.fused import restore
 from sonnx_q.export.opset import opsets_for
 from sonnx_q.export.trace import Trace, reads_of
 from sonnx_q.export.writer import Claim, Writer
 from sonnx_q.formats.dtypes import onnx_type
 from sonnx_q.graph.nodes import tensor_of
+from sonnx_q.graph.schemas import schema_of
 
 DynamicAxes: TypeAlias = Mapping[Any, Mapping[int, str] | Sequence[int]]
 
@@ -142,6 +144,7 @@ def model_from_tape(
     name: str,
     dynamic_axes: DynamicAxes,
     opset: int | None,
+    decompose: bool,
 ) -> ir.Model:
     export = _Export(inputs, outputs, dynamic_axes)
     starts = [export.add_input(x, f"input_{i}" if len(inputs) > 1 else "input") for i, x in enumerate(inputs)]
@@ -153,9 +156,11 @@ def model_from_tape(
     writer.settle_names()
     graph = ir.Graph(starts, ends, nodes=writer.nodes, initializers=writer.constants, name=name)
     export.declare(graph, outputs)
+    restore(graph, opset if isinstance(opset, int) else None, decompose)
     graph.opset_imports.update(opsets_for(graph, opset))
     for node in graph:
+        is_inferred = not node.domain and schema_of(node.op_type, graph.opset_imports[""]) is not None
         for value in node.outputs:
             if not value.is_graph_output():  # inference has its own symbols, which mean nothing to others
-                value.type, value.shape = value.type if node.domain else None, None
+                value.type, value.shape = None if is_inferred else value.type, None
     return ir.Model(graph, ir_version=0, producer_name="sonnx_q")

@@ -184,6 +184,7 @@ class Layer:
         self._assign(self.get_states(), states)
 
     def _assign(self, own: Mapping[str, Tensor], given: Mapping[str, Any]) -> None:
+        given = self._under_own_names(given)
         if given and not own and not self._initialized:
             raise InputError(
                 f"{type(self).__name__} has no parameters yet; compile it, or run it once, first"
@@ -200,6 +201,14 @@ class Layer:
             checked[name] = Tensor(own[name].shape, dtype=own[name].dtype).copy_from(values).data
         for name, values in checked.items():
             own[name].data = values
+
+    def _under_own_names(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        names = {old: new for layer in self._descendants() for old, new in layer._own_names(given).items()}
+        return {names.get(name, name): x for name, x in given.items()}
+
+    def _own_names(self, given: Mapping[str, Any]) -> Mapping[str, str]:
+        """This layer's name for each of the given states that it knows by another."""
+        return {}
 
     def _complete(self, loaded: Collection[str]) -> Collection[str]:
         """Work out those own states that follow from the `loaded` ones, and name them."""

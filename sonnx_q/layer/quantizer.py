@@ -75,8 +75,12 @@ class Quantizer(Layer):
         return g("DequantizeLinear", codes, scales, axis=axis, block_size=size)
 
     @property
+    def has_range(self) -> bool:
+        return self.row is not None and bool(self.range.data.any())
+
+    @property
     def is_observing(self) -> bool:
-        return self.row is not None and (Mode.training or not (Mode.tracing or self.range.data.any()))
+        return self.row is not None and (Mode.training or not (Mode.tracing or self.has_range))
 
     def observe(self, x: Array) -> None:
         assert self.row is not None

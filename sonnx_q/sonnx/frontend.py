@@ -10,6 +10,7 @@ from sonnx_q.eager.custom import custom
 from sonnx_q.eager.tape import Output, TapeNode
 from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError, InvalidModelError
+from sonnx_q.export.fused import fused_node, is_marker
 from sonnx_q.export.graph import DynamicAxes, model_from_tape
 from sonnx_q.export.trace import Trace, reads_of, sources_of
 from sonnx_q.export.writer import Claim, Writer, role_of
@@ -24,11 +25,13 @@ def to_onnx(
     model_name: str = "sonnx",
     dynamic_axes: DynamicAxes | None = None,
     opset: int | None = None,
+    decompose: bool = False,
 ) -> onnx.ModelProto:
     """The model that computes the Tensors `y` from the Tensors `inputs`, as a pass that has already run did.
 
     Parameters have their present values. `dynamic_axes` maps an input or output, or its name, to
     `{axis: symbol}` or a list of axes. `opset` defaults to the lowest from 21 up that holds the graph.
+    The fused operators of an imported file come back as they were, unless `decompose` asks for their parts.
     """
     # SINGA programs list Clip's bounds and Reshape's shape among the inputs. They are constants.
     starts, ends = [x for x in _listed(inputs) if not isinstance(x, int | float | tuple)], _listed(y)
@@ -43,7 +46,7 @@ def to_onnx(
     for x in starts + ends:
         if not isinstance(x, Tensor):
             raise InputError(f"to_onnx expects the Tensors of a forward pass, not {type(x).__name__}")
-    model = model_from_tape(starts, ends, model_name, axes, opset)
+    model = model_from_tape(starts, ends, model_name, axes, opset, decompose)
     while True:
         try:
             return to_proto(model)
@@ -75,7 +78,9 @@ class SingaFrontend:
     @classmethod
     def singa_op_to_onnx_node(cls, op: TapeNode, op_t: Tensor | None = None) -> list[onnx.NodeProto]:
         """The nodes for one operator. Its constants have the names that `handle_special_ops` gives."""
-        return [ir.serde.serialize_node(node) for node in _written_alone(op).nodes]
+        return [
+            ir.serde.serialize_node(fused_node(x) if is_marker(x) else x) for x in _written_alone(op).nodes
+        ]
 
     @classmethod
     def handle_special_ops(

@@ -1,12 +1,14 @@
 """An ONNX file as a Model."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
 from typing import Any, Self
 
-import onnx_ir as ir
+import numpy as np
 
-from sonnx_q.eager.tensor import Tensor
+from sonnx_q.eager.tensor import Tensor, array_from
+from sonnx_q.finetune.made_up import is_made_up, paired
+from sonnx_q.finetune.structure import Site
 from sonnx_q.formats.dtypes import is_float
 from sonnx_q.graph.source import ModelOrPath
 from sonnx_q.layer.base import checked_patterns, matches
@@ -60,20 +62,31 @@ class SONNXModel(Model):
         imported.restore_masters(lacking.values())
         return lacking
 
+    def _own_names(self, given: Mapping[str, Any]) -> Mapping[str, str]:
+        """What the decompositions of fused operators make has other names each time that a file is loaded."""
+        structure, prefix = self.sg_ir._imported.structure, self._path("")
+
+        def shapes(states: Mapping[str, Any]) -> dict[str, Hashable]:
+            own = {name: x for name, x in states.items() if name.startswith(prefix)}
+            return {
+                name: np.shape(array_from(x))
+                for name, x in own.items()
+                if is_made_up(name.removeprefix(prefix), structure)
+            }
+
+        return paired(shapes(given), shapes(self.get_states()))
+
     def _quantization_sites(self) -> list[tuple[list[str | None], Callable[[str, str | None], None]]]:
-        imported = self.sg_ir._imported
-        nodes = filter(imported.roles.has_float_weight, imported.graph)
-        return [([node.name, *_weight_names(node)], partial(self._quantize, node)) for node in nodes]
+        return [
+            (list(site.names), partial(self._quantize, site)) for site in self.sg_ir._imported.structure.sites
+        ]
 
-    def _quantize(self, node: ir.Node, weights: str, activations: str | None) -> None:
-        quantizer = self.sg_ir._imported.quantizers[node] = Quantizer(weights, activations)
-        self.register_layers({f"{node.outputs[0].name}.quantizer": quantizer})
-
-
-def _weight_names(node: ir.Node) -> list[str | None]:
-    """Of a product's second operand, and of what that was transposed or reshaped from."""
-    names, value = [], node.inputs[1]
-    while value is not None:
-        names.append(value.name)
-        value = next(iter(producer.inputs), None) if (producer := value.producer()) else None
-    return names
+    def _quantize(self, site: Site, weights: str, activations: str | None) -> None:
+        quantizers = self.sg_ir._imported.quantizers
+        registered = vars(self).get("_registered", {})
+        # One from a pickle is registered under the name that its site had then.
+        key = next(
+            (key for key, x in registered.items() if x is quantizers.get(site)), f"{site.label}.quantizer"
+        )
+        quantizers[site] = Quantizer(weights, activations)
+        self.register_layers({key: quantizers[site]})

@@ -1,0 +1,154 @@
+"""What never changes in an imported model: its graph, made ready for the tape, and what its parts are."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import onnx
+import onnx_ir as ir
+
+from sonnx_q.export.fused import mark
+from sonnx_q.finetune.roles import ValueRoles
+from sonnx_q.graph.edit import Names, Namespace, graphs_of, values_of
+from sonnx_q.graph.nodes import ancestors, nodes_of, operands
+from sonnx_q.graph.source import Source
+from sonnx_q.graph.weights import VIEW_OF
+from sonnx_q.ops.registry import OPERATORS, weight_axes
+from sonnx_q.ops.traits import WeightAxes
+from sonnx_q.passes.normalize import normalize
+from sonnx_q.runtime.feeds import Port
+
+# TensorRT's operators mark what is still to be compressed, and the others are no part of inference.
+_DOMAINS_HANDED_BACK = ("", "com.microsoft")
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A GEMM or convolution with a float weight, in front of which a quantizer may be put."""
+
+    node: ir.Node
+    label: str
+    """Its output's name, made unique among the sites."""
+    names: tuple[str | None, ...]
+    """Of the node, of its weight, and of what that was transposed or reshaped from."""
+    axes: WeightAxes
+    has_float_bias: bool
+    position: int | None
+    """Among the nodes of the normalized main graph. None in a subgraph."""
+
+
+class _Fused(NamedTuple):
+    """A fused operator as the file has it."""
+
+    graph: ir.Graph
+    proto: onnx.NodeProto
+    scopes: list[ir.Graph]
+    """For each input, the graph that defines it."""
+
+
+class Structure:
+    """The constants of subgraphs are moved to the main graph, and each fused operator leaves a marker."""
+
+    def __init__(self, source: Source) -> None:
+        model = source.model()
+        self.ports = {str(x.name): Port(x) for x in model.graph.inputs}
+        self.declared = {y.name: None if y.shape is None else y.shape.copy() for y in model.graph.outputs}
+        self.own_names = {x.name for graph in graphs_of(model.graph) for x in values_of(graph)}
+        """Those that the file gives. Any other is made up, and differs each time that it is loaded."""
+        stored = [x for graph in graphs_of(model.graph) for x in graph.initializers.values()]
+        fused = list(_fused_nodes(model))
+        self.graph = normalize(model)
+        by_name = {graph: {x.name: x for x in values_of(graph)} for graph in graphs_of(self.graph)}
+        _hoist_constants(self.graph, self.own_names)
+        for value in (y for node in nodes_of(self.graph) for y in node.outputs):
+            value.meta.pop("entries", None)  # on the tape, a shape is read from its tensor in every run
+        self.stored_names = [str(x.name) for x in stored if x.graph is self.graph]
+        roles = ValueRoles(self.graph, set(self.stored_names))
+        self.quantized = roles.quantized_weights()
+        self.floats = [x for x in self.graph.initializers.values() if roles.is_float_weight(x)]
+        self.sites = list(_sites(self.graph, roles))
+        self.parts: dict[ir.Node, list[ir.Node]] = {}
+        """The decomposition behind each marker."""
+        self.positions = {node: i for i, node in enumerate(self.graph.all_nodes())}
+        for each in fused:
+            if each.graph in by_name:
+                self._mark(each, by_name, roles)
+        self.positions = {node: i for i, node in enumerate(self.graph.all_nodes())}
+        self.values = ir.convenience.create_value_mapping(self.graph, include_subgraphs=False)
+
+    def _mark(
+        self, fused: _Fused, by_name: Mapping[ir.Graph, dict[str | None, ir.Value]], roles: ValueRoles
+    ) -> None:
+        proto, named = fused.proto, by_name[fused.graph]
+        inputs = [
+            by_name[scope][name] if name else None
+            for name, scope in zip(proto.input, fused.scopes, strict=True)
+        ]
+        if any(name and name not in named for name in proto.output):  # an output that is not computed
+            return
+        results = [named[name] for name in proto.output if name]
+        parts = ancestors(results, lambda x: x in inputs)
+        if all(map(roles.constants.is_constant, results)) or any(x not in self.positions for x in parts):
+            return
+        made_up = dict.fromkeys(
+            x for node in parts for x in node.inputs if x and x not in inputs and not x.producer()
+        )
+        unpacked = {}
+        for x in made_up:
+            if x.meta.get(VIEW_OF) is not None and x.meta[VIEW_OF] in inputs:
+                unpacked[inputs.index(x.meta[VIEW_OF])] = x
+            elif VIEW_OF in x.meta:  # another node's bytes, as a tied table is: they train there alone
+                self.quantized.pop(x, None)
+            elif x in self.quantized or x in self.floats:  # no input could hold it once it is trained
+                return
+        parts.sort(key=self.positions.__getitem__)
+        marker = mark(proto, inputs, results, parts, unpacked)
+        self.parts[marker] = parts
+        named.update((y.name, y) for y in marker.outputs)
+
+
+def _fused_nodes(model: ir.Model) -> Iterator[_Fused]:
+    for graph in graphs_of(model.graph):
+        for node in graph:
+            op = OPERATORS.get((node.domain, node.op_type))
+            if op is None or not op.expands or node.domain not in _DOMAINS_HANDED_BACK or not node.inputs:
+                continue
+            if (
+                op.upgrade_for(model.opset_imports[node.domain]) is None
+                and node.op_identifier() not in model.functions
+            ):
+                scopes = [graph if x is None else x.graph for x in node.inputs]
+                yield _Fused(graph, ir.serde.serialize_node(node), scopes)  # type: ignore[arg-type]
+
+
+def _hoist_constants(graph: ir.Graph, own_names: set[str | None]) -> None:
+    """Subgraphs then read them from outside, as they may any weight. A name that is in use gets a number."""
+    graphs, names = list(graphs_of(graph)), Names(graph)
+    uses = Counter(x.name for each in graphs for x in values_of(each))
+    for body in graphs[1:]:
+        for name, x in list(body.initializers.items()):
+            if x.is_graph_input():
+                continue
+            del body.initializers[name]
+            if x.is_graph_output():
+                body.append(copy := ir.Node("", "Identity", [x], name=names.node(name)))
+                copy.outputs[0].name, copy.outputs[0].type = names.value(name), x.type
+                body.outputs[:] = [copy.outputs[0] if y is x else y for y in body.outputs]
+            if uses[name] > 1:
+                uses[name] -= 1
+                x.name = names.value(name)
+                own_names.add(x.name)
+            graph.register_initializer(x)
+
+
+def _sites(graph: ir.Graph, roles: ValueRoles) -> Iterator[Site]:
+    labels, positions = Namespace(), {node: i for i, node in enumerate(graph)}
+    for node in filter(roles.has_float_weight, nodes_of(graph)):
+        names, value = [node.name], node.inputs[1]
+        while value is not None:
+            names.append(value.name)
+            value = operands(producer, 1)[0] if (producer := value.producer()) else None
+        axes, has_bias = weight_axes(node), roles.is_float(operands(node, 3)[2])
+        assert axes is not None
+        yield Site(node, labels(str(node.outputs[0].name)), tuple(names), axes, has_bias, positions.get(node))
