@@ -8,7 +8,6 @@ import onnx
 import onnx_ir as ir
 
 from sonnx_q.autocast._casts import Caster
-from sonnx_q.autocast._feeds import feeds_of
 from sonnx_q.autocast._plan import Plan, has_a_precision, plan_for
 from sonnx_q.autocast._prepare import lineages, names_in, prepare
 from sonnx_q.autocast._ranges import Range, measure
@@ -17,6 +16,7 @@ from sonnx_q.autocast._types import LARGEST_FLOAT16, log, low_type
 from sonnx_q.errors import InputError
 from sonnx_q.graph.save import to_proto
 from sonnx_q.graph.source import ModelOrPath, Source
+from sonnx_q.runtime.feed_files import read_feeds
 
 _MIN_OPSET = {"fp16": 13, "bf16": 22}
 
@@ -59,10 +59,10 @@ def convert_to_mixed_precision(
     data_max, init_max = limit_of(data_max, "data_max"), limit_of(init_max, "init_max")
     max_depth = limit_of(max_depth_of_reduction, "max_depth_of_reduction")
     custom_ops = names_in(custom_ops, "custom_ops")
-    feeds = None if calibration_data is None else feeds_of(calibration_data)
 
     model = Source(source).model()
     prepare(model, opset or _MIN_OPSET[low_precision_type], custom_ops, bool(trt_plugins))
+    feeds = None if calibration_data is None else read_feeds(calibration_data, model, "calibration_data")
     needs_run = data_max < math.inf or (max_depth < math.inf and feeds is not None)
     ranges = measure(model, feeds) if needs_run else {}
     limits = Limits(low, ranges, data_max, init_max, max_depth)

@@ -44,15 +44,15 @@ def measure(model: ir.Model, feeds: Iterable[Any] | None) -> dict[str, Range]:
 def _ranges(observer: Observer, feeds: Iterable[Any]) -> dict[str, Range]:
     ranges: dict[str, Range] = {}
 
-    def note(name: str, value: Any) -> None:
+    def note(name: str, value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.dtype == FLOAT32:
             old = ranges.get(name, Range(0, value.shape))
             shape = tuple(map(max, old.shape, value.shape)) if len(old.shape) == value.ndim else value.shape
             ranges[name] = Range(max(old.absmax, absmax_of(value)), shape)
+        return value
 
     for feed in feeds:
-        for name, value in observer.values(feed, inner=note):
-            note(name, value)
+        observer.watch(feed, note)
     return ranges
 
 

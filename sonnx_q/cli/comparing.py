@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sonnx_q.cli.data import Data, error_context
 from sonnx_q.cli.inspection import weight_bytes
 from sonnx_q.cli.terminal import Result
 from sonnx_q.cli.timing import conditions, time_runs
@@ -16,6 +15,7 @@ from sonnx_q.graph.source import Source
 from sonnx_q.report.comparison import compare, in_float_type
 from sonnx_q.report.matching import match_ports
 from sonnx_q.report.page import Cost, page
+from sonnx_q.runtime.feed_files import FeedFiles, error_context
 from sonnx_q.sonnx.rep import Rep
 
 
@@ -25,7 +25,7 @@ def compare_files(
     if html:
         check_destination(html, ".html", [original, changed])
     model = Source(original).model(inner_types=False)
-    data = Data(paths, model, batch_size)
+    data = FeedFiles(paths, model, batch_size)
     found = compare(original, changed, data.inputs())
     if html:
         source, inputs = next(iter(data))

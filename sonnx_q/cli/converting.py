@@ -12,7 +12,6 @@ import onnx_ir as ir
 from rich.filesize import decimal
 
 from sonnx_q.autocast import convert_to_mixed_precision
-from sonnx_q.cli.data import Data
 from sonnx_q.cli.inspection import weight_bytes
 from sonnx_q.cli.terminal import Result
 from sonnx_q.errors import InputError
@@ -21,8 +20,10 @@ from sonnx_q.graph.nodes import nodes_of
 from sonnx_q.graph.source import Source
 from sonnx_q.passes.inline import inline_functions
 from sonnx_q.quantization.ptq.api import quantize
+from sonnx_q.report.matching import RECORD
 from sonnx_q.report.progress import Tracker
 from sonnx_q.report.text import printable, table
+from sonnx_q.runtime.feed_files import FeedFiles
 
 _REASONS_SHOWN = 15
 
@@ -32,9 +33,9 @@ def quantize_file(
 ) -> Result:
     check_destination(output, ".onnx", [path])
     model = Source(path).model(inner_types=False)
-    data = Data(paths, model, batch_size)
+    data = FeedFiles(paths, model, batch_size)
     converted = quantize(path, calibration=data.inputs() if paths else None, **options)
-    record = json.loads(next(x.value for x in converted.metadata_props if x.key == "sonnx_q.quantize"))
+    record = json.loads(next(x.value for x in converted.metadata_props if x.key == RECORD))
     saved = _saved(model, converted, output)
     return Result(
         record | saved.facts, f"Quantized to {record['scheme']} by {record['algorithm']}.\n{saved.text}"
@@ -53,7 +54,7 @@ def autocast_file(
 ) -> Result:
     check_destination(output, ".onnx", [path])
     model, reasons = Source(path).model(inner_types=False), dict[str, str]()
-    data = Data(paths, model, batch_size)
+    data = FeedFiles(paths, model, batch_size)
     with Tracker(None) as tracker:
         converted = convert_to_mixed_precision(
             path,

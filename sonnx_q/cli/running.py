@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.cli.data import Data, error_context
 from sonnx_q.cli.terminal import Result
 from sonnx_q.errors import UnsupportedError
 from sonnx_q.formats.dtypes import Array, is_float
@@ -17,6 +16,7 @@ from sonnx_q.graph.files import check_destination, replacing
 from sonnx_q.graph.source import Source
 from sonnx_q.report.progress import Tracker
 from sonnx_q.report.text import table
+from sonnx_q.runtime.feed_files import FeedFiles, error_context
 from sonnx_q.sonnx.rep import Rep
 
 _VALUES_SHOWN = 6
@@ -32,7 +32,7 @@ def run_feeds(
     with_values: bool,
 ) -> Result:
     source = Source(path)
-    data = Data(paths, source.model(inner_types=False), batch_size)
+    data = FeedFiles(paths, source.model(inner_types=False), batch_size)
     if output:
         check_destination(output, ".npz", data.files)
     feeds = iter(data)

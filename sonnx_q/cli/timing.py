@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.cli.data import Data, Feed, error_context
 from sonnx_q.cli.terminal import Result
 from sonnx_q.errors import InputError
 from sonnx_q.graph.source import Source
 from sonnx_q.kernels.machine import default_threads, instruction_set
 from sonnx_q.report.text import printable, table
+from sonnx_q.runtime.feed_files import Feed, FeedFiles, error_context
 from sonnx_q.runtime.random_feeds import random_feeds
 from sonnx_q.sonnx.rep import Rep
 
@@ -56,7 +56,7 @@ def bench_model(
     rep = Rep(source := Source(path), threads, precision)
     preparing = time.perf_counter() - start
     model = source.model(inner_types=False)
-    data = Data(paths, model, batch_size)
+    data = FeedFiles(paths, model, batch_size)
     feed = next(iter(data)) if paths else _random_feed(model, sizes)
     with error_context(feed.source):
         seconds, profile = time_runs(rep, feed.inputs, runs), rep.profile(feed.inputs)

@@ -1,7 +1,7 @@
 """ONNX element types as NumPy dtypes."""
 
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -62,3 +62,7 @@ def limits(dtype: DType) -> tuple[float, float]:
     if is_integer(dtype):
         return ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
     return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
+
+
+def is_float_tensor(x: Any) -> TypeGuard[Array]:
+    return isinstance(x, np.ndarray) and is_float(x.dtype)

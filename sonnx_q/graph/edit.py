@@ -1,12 +1,15 @@
 """Edits that the tools which turn one model into another have in common."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias
 
 import onnx_ir as ir
 
 from sonnx_q.graph.nodes import nodes_of, subgraphs_of
 
+Slot: TypeAlias = tuple[ir.Node, int]
+"""A node, and the position of one of its inputs."""
 DERIVED_FROM = "derived_from"
 """The key in `node.meta` for the name and type of each node that it stands in for, outermost first."""
 
@@ -77,3 +80,20 @@ def discard(value: ir.Value | None) -> None:
             if value.is_graph_input():
                 graph.inputs.remove(value)
             del graph.initializers[str(value.name)]
+
+
+def owners_of(graph: ir.Graph) -> dict[ir.Graph, ir.Node]:
+    """The node that holds each subgraph, at any depth."""
+    return {body: node for node in nodes_of(graph) for body in subgraphs_of(node)}
+
+
+def only_use(value: ir.Value) -> Slot | None:
+    uses = list(value.uses())
+    return uses[0] if len(uses) == 1 and not value.is_graph_output() else None
+
+
+def stored_behind(value: ir.Value | None, through: Callable[[ir.Node], bool]) -> ir.Value | None:
+    """The initializer or Constant output that a value comes from, by nodes that `through` accepts."""
+    while value is not None and (node := value.producer()) is not None and through(node):
+        value = node.inputs[0]
+    return None if value is None or ir.convenience.get_const_tensor(value) is None else value

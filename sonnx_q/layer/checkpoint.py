@@ -2,8 +2,6 @@
 
 import io
 import json
-import os
-import uuid
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -15,6 +13,7 @@ import numpy as np
 from sonnx_q.eager.tensor import Tensor, array_from, constant, element_type
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32
+from sonnx_q.graph.files import replacing
 
 _ARRAYS, _ATTRIBUTES = "tensor_dict.npz", "states_attr.json"
 _MODEL_STATE, _AUX_STATE = 0, 1
@@ -34,20 +33,15 @@ def write(path: Path, states: Mapping[str, Tensor], aux_states: Mapping[str, Any
             arrays[name] = x.data.astype(FLOAT32) if x.data.dtype.isbuiltin == 2 else x.data
             dtype = x.dtype if isinstance(x.dtype, int) else x.dtype.name
             attributes[name] = {"state_type": kind, "shape": x.shape, "dtype": dtype}
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with partial.open("xb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(_ATTRIBUTES, json.dumps(attributes))
-                with archive.open(_ARRAYS, "w", force_zip64=True) as member:
-                    _write_arrays(member, arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, ValueError) as error:
+        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(_ATTRIBUTES, json.dumps(attributes))
+            with archive.open(_ARRAYS, "w", force_zip64=True) as member:
+                _write_arrays(member, arrays)
+    except InputError:
+        raise
+    except ValueError as error:
         raise InputError(f"cannot write {path}: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _write_arrays(file: Any, arrays: Mapping[str, Any]) -> None:

@@ -121,7 +121,7 @@ def _splice(node: ir.Node, converted: onnx.GraphProto, names: Names, old: int) -
         if step.op_type == "Resize" and old < 11:  # the converter leaves the later defaults, which differ
             made.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
             made.attributes.setdefault("nearest_mode", ir.AttrString("nearest_mode", "floor"))
-        made.meta.update(node.meta)
+        made.meta["origin"] = describe(node)
         made.meta[DERIVED_FROM] = [*node.meta.get(DERIVED_FROM, ()), (node.name, node.op_type)]
         graph.insert_before(node, made)
         values.update((name, y) for name, y in zip(step.output, outputs, strict=True) if name)

@@ -9,10 +9,10 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, DType, is_integer, limits
+from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, DType, is_float_tensor, is_integer, limits
 from sonnx_q.formats.linear import spread
 from sonnx_q.graph.nodes import constant_of
-from sonnx_q.report.distance import is_float_tensor
+from sonnx_q.graph.quantized import QuantizedTensor
 from sonnx_q.report.findings import RangeFinding
 from sonnx_q.report.matching import Codes
 
@@ -51,22 +51,25 @@ class ClipCounter:
     def __init__(self, graph: ir.Graph, coded: Mapping[ir.Value, Codes]) -> None:
         self._coded = coded
         nodes = [node for node in graph if node.op_type == "QuantizeLinear" and node.outputs[0] not in coded]
-        self._quantizers = {node.outputs[0]: node for node in nodes}
+        self._quantizers = {node.outputs[0]: QuantizedTensor.written_by(node) for node in nodes}
         self._last_reader = {x: node for node in nodes for x in node.inputs if x is not None}
         self._held: dict[ir.Value, Array] = {}
         self._tallies: dict[ir.Value, _Tally] = {}
 
-    def see(self, value: ir.Value, data: Any, expected: Any) -> None:
+    def hold(self, value: ir.Value, data: Any) -> None:
         if value in self._last_reader:
             self._held[value] = data
+
+    def see(self, value: ir.Value, data: Any, expected: Any) -> None:
+        self.hold(value, data)
         if (codes := self._coded.get(value)) is not None:
             # Their saturation may be a fused Relu, so count what they would clip of the original's value.
             self._count(value, data.dtype, 0, 0, expected, codes.scale, codes.zero_point)
-        elif (node := self._quantizers.get(value)) is not None:
+        elif (tensor := self._quantizers.get(value)) is not None:
+            node = tensor.node
             operands = [self._held.get(x, constant_of(x)) for x in node.inputs if x is not None]
             self._held = {x: held for x, held in self._held.items() if self._last_reader[x] is not node}
-            layout = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
-            self._count(value, data.dtype, *layout, *operands)
+            self._count(value, data.dtype, tensor.axis, tensor.block_size, *operands)
         elif is_float_tensor(data) and is_float_tensor(expected) and expected.dtype != data.dtype in HALVES:
             wide = np.asarray(expected, FLOAT32)
             self._tallies.setdefault(value, _Tally(data.dtype)).add(wide[np.isfinite(wide)])

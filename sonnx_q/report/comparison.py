@@ -2,92 +2,181 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.formats.dtypes import Array, is_float
-from sonnx_q.graph.nodes import constant_of, describe, dtype_of
+from sonnx_q.formats.dtypes import Array, is_float, is_float_tensor
+from sonnx_q.graph.nodes import constant_of, describe, dtype_of, subgraphs_of
 from sonnx_q.graph.source import ModelOrPath, Source
+from sonnx_q.ops.interpreter import Scope
 from sonnx_q.report.clipping import ClipCounter
-from sonnx_q.report.distance import Distance, is_float_tensor
-from sonnx_q.report.findings import Comparison, LayerFinding, NonFinite, OutputFinding
-from sonnx_q.report.matching import corrected_products, layer_behind, match_ports, match_values, next_matched
+from sonnx_q.report.distance import Distance
+from sonnx_q.report.findings import Comparison, LayerFinding, NonFinite, OutputFinding, RangeFinding
+from sonnx_q.report.matching import (
+    before_biases,
+    has_corrected_biases,
+    layer_behind,
+    match_bodies,
+    match_ports,
+    match_values,
+    next_matched,
+)
 from sonnx_q.report.progress import Tracker
+from sonnx_q.runtime.feed_files import read_feeds
 from sonnx_q.runtime.observe import Observer
 
 
 def compare(
-    original: ModelOrPath, changed: ModelOrPath, inputs: Iterable[Any], *, progress: bool | None = None
+    original: ModelOrPath, changed: ModelOrPath, inputs: Any, *, progress: bool | None = None
 ) -> Comparison:
-    """The error of `changed` at its outputs and at each layer, on one feed or an iterable of them.
+    """The error of `changed` at its outputs and at each layer, on a feed, an iterable of feeds or a path.
 
-    Layers are matched by the names of their outputs. A layer's own error is measured with the original's
-    values fed into it, so it does not include what came from upstream.
+    Layers are matched by the names of their outputs, in subgraphs too. A layer's own error is measured with
+    the original's values fed into it, so it does not include what came from upstream.
     """
-    study = _Study(Source(original), Source(changed))
+    source = Source(original)
+    as_written, new = source.model(), Source(changed).model()
+    models = _Models(Observer(source.model()), Observer(new), has_corrected_biases(new))
+    before, after = models.original.graph, models.changed.graph
+    input_names = match_ports(_names(before.inputs), _names(after.inputs), "inputs")
+    output_names = match_ports(_names(before.outputs), _names(after.outputs), "outputs")
+    study = _Study(models, as_written.graph, before, after, input_names, output_names)
+    types = {x.name: dtype_of(x) for x in after.inputs}
     with Tracker(progress) as tracker:
-        for index, feed in enumerate(tracker.track(study.original.accept_all(inputs, "inputs"), "comparing")):
-            study.run(feed, index)
-    return study.findings()
+        for index, feed in enumerate(tracker.track(read_feeds(inputs, as_written, "inputs"), "comparing")):
+            models.feed = index
+            scope = models.changed.scope(
+                {name: in_float_type(feed[old], types[name]) for name, old in input_names.items()}
+            )
+            study.run(models.original.scope(feed), scope, scope)
+    outputs = {name: OutputFinding(y.relative, y.largest) for name, y in study.at_outputs.items()}
+    return Comparison(outputs, _merged(study.layers()), models.first_non_finite, list(study.ranges()))
 
 
 class _Truth:
     """The original's values, computed when they are first asked for and dropped after their last use."""
 
-    def __init__(self, values: Iterator[tuple[str, Any]], uses: Iterable[str]) -> None:
+    def __init__(
+        self, values: Iterator[tuple[ir.Value | ir.Graph, Any]], uses: Iterable[str | ir.Graph]
+    ) -> None:
         self._values, self._uses = values, Counter(uses)
-        self._held: dict[str, Any] = {}
+        self._held: dict[str | ir.Graph, Any] = {}
 
-    def take(self, name: str) -> Any:
-        while name not in self._held:
-            found, x = next(self._values)
-            if self._uses[found]:
-                self._held[found] = x
-        self._uses[name] -= 1
-        return self._held[name] if self._uses[name] else self._held.pop(name)
+    def take(self, key: str | ir.Graph) -> Any:
+        """A value by its name, or the runs of a subgraph."""
+        while key not in self._held:
+            part, data = next(self._values)
+            if self._uses[found := part if isinstance(part, ir.Graph) else str(part.name)]:
+                self._held[found] = data
+        self._uses[key] -= 1
+        return self._held[key] if self._uses[key] else self._held.pop(key)
+
+
+@dataclass
+class _Models:
+    """What the studies of all graphs share."""
+
+    original: Observer
+    changed: Observer
+    has_corrected_biases: bool
+    feed: int = 0
+    first_non_finite: NonFinite | None = None
+    infinite: set[ir.Value] = field(default_factory=set)
+
+    def watch(self, value: ir.Value, x: Any, expected: Any) -> None:
+        if self.first_non_finite is not None or not is_float_tensor(x) or np.isfinite(x).all():
+            return
+        new, node = ~np.isfinite(x), value.producer()
+        if is_float_tensor(expected) and expected.shape == x.shape:
+            new &= np.isfinite(expected) | (np.isnan(x) & ~np.isnan(expected))
+        elif node is not None and (not node.inputs or any(map(self._was_infinite, node.inputs))):  # a mask
+            new = np.isnan(x)
+        self.infinite.add(value)
+        if new.any():
+            kind = "nan" if np.isnan(x[new]).any() else "overflow"
+            self.first_non_finite = NonFinite(
+                kind, str(value.name), describe(node) if node else "the input", self.feed
+            )
+
+    def _was_infinite(self, value: ir.Value | None) -> bool:
+        stored = constant_of(value)
+        return value in self.infinite or (is_float_tensor(stored) and bool(np.isinf(stored).any()))
+
+
+class _Measured(NamedTuple):
+    layer: tuple[str, str, str]
+    """Its name, operator and output."""
+    own: Distance
+    accumulated: Distance
+    clipped: float
 
 
 class _Study:
-    def __init__(self, original: Source, changed: Source) -> None:
-        self.original, self.changed = Observer(original.model()), Observer(new := changed.model())
-        before, after = self.original.graph, self.changed.graph
-        self._inputs = match_ports(_names(before.inputs), _names(after.inputs), "inputs")
-        self._outputs = match_ports(_names(before.outputs), _names(after.outputs), "outputs")
-        self._values = ir.convenience.create_value_mapping(after, include_subgraphs=False)
-        varying = {y.name for node in before for y in node.outputs if not self.original.is_constant(y)}
-        as_written = original.model().graph
+    """Of one graph of the original, `before`, and the one that stands for it. Subgraphs have their own."""
+
+    def __init__(
+        self,
+        models: _Models,
+        as_written: ir.Graph,
+        before: ir.Graph,
+        after: ir.Graph,
+        inputs: Mapping[str, str],
+        outputs: Mapping[str, str],
+    ) -> None:
+        self._models, self._before, self._after, self._outputs = models, before, after, outputs
+        is_constant, constants = models.original.constants.is_constant, models.changed.constants
+        varying = {y.name for node in before for y in node.outputs if y.name and not is_constant(y)}
         self._producers = {
             str(y.name): node for node in as_written for y in node.outputs if y.name in varying
         }
-        self._matched, self._coded = match_values(self._producers, after)
-        for product in corrected_products(new, self.changed.is_constant):
-            self._matched.pop(product, None)
-        self._matched |= {self._values[name]: old for name, old in (self._inputs | self._outputs).items()}
+        self._matched, self._coded = match_values(self._producers, after, constants)
+        if models.has_corrected_biases:  # a bias makes up for these errors: judged apart, it would look wrong
+            for value in before_biases(after, constants):
+                self._matched.pop(value, None)
+        ports = {**inputs, **outputs}
+        self._matched |= {x: ports[x.name] for x in (*after.inputs, *after.outputs) if x.name in ports}
         self._clips = ClipCounter(after, self._coded)
         self._own: dict[str, Distance] = defaultdict(Distance)
         self._accumulated: dict[str, Distance] = defaultdict(Distance)
-        self._at_outputs: dict[str, Distance] = {name: Distance() for name in self._outputs.values()}
-        self._first_non_finite: NonFinite | None = None
-        self._infinite: set[ir.Value] = set()
+        self.at_outputs = {name: Distance() for name in outputs.values()}
+        self._bodies: dict[ir.Graph, _Study] = {}
+        self._inside: dict[ir.Node, list[_Study]] = defaultdict(list)
+        for node, written, old, new in match_bodies(as_written, before, after):
+            body_inputs = dict(zip(_names(new.inputs), _names(old.inputs), strict=True))
+            self._bodies[new] = _Study(models, written, old, new, body_inputs, {})
+            self._inside[node].append(self._bodies[new])
 
-    def run(self, feed: Mapping[str, Any], index: int) -> None:
-        truth = _Truth(self.original.values(feed), self._matched.values())
-        given = {
-            name: in_float_type(feed[old], dtype_of(self._values[name])) for name, old in self._inputs.items()
-        }
+    def run(self, original: Scope, free: Scope, alone: Scope) -> None:
+        """From the scopes of the original, of the changed model, and of the changed model on true values."""
+        models, old_bodies = self._models, [study._before for study in self._bodies.values()]
+        truth = _Truth(
+            models.original.walk(self._before, original, None, old_bodies),
+            [*self._matched.values(), *old_bodies],
+        )
+        for x, data in free.items():
+            self._clips.hold(x, data)
         forced: dict[str, Any] = {}
-        runs = self.changed.values(given), self.changed.values(given, forced.pop)
-        for (name, free), (_, alone) in zip(*runs, strict=True):
-            value = self._values[name]
+        runs = (
+            models.changed.walk(self._after, free, None, self._bodies),
+            models.changed.walk(self._after, alone, forced.pop, self._bodies),
+        )
+        for (value, found), (_, found_alone) in zip(*runs, strict=True):
+            if isinstance(value, ir.Graph):
+                study = self._bodies[value]
+                # Where the models take different branches or trip counts, only the runs they share compare.
+                for scopes in zip(truth.take(study._before), found, found_alone, strict=False):
+                    study.run(*scopes)
+                continue
             expected = truth.take(self._matched[value]) if value in self._matched else None
-            self._clips.see(value, free, expected)
-            self._watch(value, free, expected, index)
-            if name in self._outputs:
-                self._at_outputs[self._outputs[name]] += Distance.between(expected, free)
-            if is_float_tensor(expected) and np.shape(alone) == expected.shape:
-                forced[name] = self._measure(value, expected, free, alone)
+            self._clips.see(value, found, expected)
+            models.watch(value, found, expected)
+            if value.name in self._outputs:
+                self.at_outputs[self._outputs[str(value.name)]] += Distance.between(expected, found)
+            if is_float_tensor(expected) and np.shape(found_alone) == expected.shape:
+                forced[str(value.name)] = self._measure(value, expected, found, found_alone)
 
     def _measure(self, value: ir.Value, expected: Array, free: Array, alone: Array) -> Array:
         """Add up a layer's errors, and give what later layers are to read in place of `alone`."""
@@ -98,41 +187,49 @@ class _Study:
         self._own[name] += Distance.between(expected, codes.decode(alone) if codes else alone)
         return codes.encode(expected, alone.dtype) if codes else in_float_type(expected, alone.dtype)
 
-    def _watch(self, value: ir.Value, x: Any, expected: Any, index: int) -> None:
-        if self._first_non_finite is not None or not is_float_tensor(x) or np.isfinite(x).all():
-            return
-        new, node = ~np.isfinite(x), value.producer()
-        if is_float_tensor(expected) and expected.shape == x.shape:
-            new &= np.isfinite(expected) | (np.isnan(x) & ~np.isnan(expected))
-        elif node is not None and (not node.inputs or any(map(self._was_infinite, node.inputs))):  # a mask
-            new = np.isnan(x)
-        self._infinite.add(value)
-        if new.any():
-            kind = "nan" if np.isnan(x[new]).any() else "overflow"
-            self._first_non_finite = NonFinite(
-                kind, str(value.name), describe(node) if node else "the input", index
-            )
-
-    def _was_infinite(self, value: ir.Value | None) -> bool:
-        stored = constant_of(value)
-        return value in self._infinite or (is_float_tensor(stored) and bool(np.isinf(stored).any()))
-
-    def findings(self) -> Comparison:
+    def layers(self) -> Iterator[_Measured]:
+        """In running order. A node whose subgraphs have layers gives way to those."""
         clipped: dict[str, float] = defaultdict(float)
-        ranges = self._clips.ranges()
-        for codes, held in ranges.items():
+        for codes, held in self._clips.ranges().items():
             for name in next_matched(codes, self._matched):
                 clipped[name] = max(clipped[name], held.clipped)
-        layers, matched = [], {*self._matched.values()}
-        for name, producer in self._producers.items():
-            if name in self._own:
-                node, errors = layer_behind(producer, matched), (self._own[name], self._accumulated[name])
-                own, accumulated = (distance.relative for distance in errors)
-                layers.append(
-                    LayerFinding(str(node.name), node.op_type, name, own, accumulated, clipped[name])
+        matched = {*self._matched.values()}
+        for producer in dict.fromkeys(self._producers.values()):
+            if inner := [layer for study in self._inside.get(producer, ()) for layer in study.layers()]:
+                yield from inner
+                continue
+            for name in (name for name in _names(producer.outputs) if name in self._own):
+                node = layer_behind(producer, matched)
+                yield _Measured(
+                    (str(node.name), node.op_type, name),
+                    self._own[name],
+                    self._accumulated[name],
+                    clipped[name],
                 )
-        outputs = {name: OutputFinding(y.relative, y.largest) for name, y in self._at_outputs.items()}
-        return Comparison(outputs, layers, self._first_non_finite, list(ranges.values()))
+
+    def ranges(self) -> Iterator[RangeFinding]:
+        own = self._clips.ranges()
+        yield from (own[x] for x in self._after.inputs if x in own)
+        for node in self._after:
+            for body in subgraphs_of(node):
+                yield from self._bodies[body].ranges() if body in self._bodies else ()
+            yield from (own[y] for y in node.outputs if y in own)
+
+
+def _merged(layers: Iterable[_Measured]) -> list[LayerFinding]:
+    """A layer that both branches of an If have, as in a merged decoder, is one."""
+    parts: dict[tuple[str, str, str], list[_Measured]] = defaultdict(list)
+    for measured in layers:
+        parts[measured.layer].append(measured)
+    return [
+        LayerFinding(
+            *layer,
+            sum((x.own for x in same), Distance()).relative,
+            sum((x.accumulated for x in same), Distance()).relative,
+            max(x.clipped for x in same),
+        )
+        for layer, same in parts.items()
+    ]
 
 
 def _names(values: Iterable[ir.Value]) -> list[str]:

@@ -2,17 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
-from sonnx_q.formats.dtypes import Array, is_float
-
 _SMALLEST_MASK = 1e30
-
-
-def is_float_tensor(x: Any) -> TypeGuard[Array]:
-    return isinstance(x, np.ndarray) and is_float(x.dtype)
 
 
 @dataclass(frozen=True)

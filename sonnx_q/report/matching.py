@@ -1,6 +1,7 @@
 """Which value of a changed model stands for which of the original. Tools keep names, with a few habits."""
 
-from collections.abc import Callable, Collection, Mapping
+import json
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -8,11 +9,15 @@ import onnx_ir as ir
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array, DType
 from sonnx_q.formats.linear import dequantize, quantize
-from sonnx_q.graph.nodes import reads_of
+from sonnx_q.graph.nodes import reads_of, subgraphs_of
+from sonnx_q.graph.quantized import QuantizedTensor
+from sonnx_q.ops.registry import weight_axes
+from sonnx_q.passes.bias import bias_slot
+from sonnx_q.passes.constants import Constants
 
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+RECORD = "sonnx_q.quantize"
+"""The key in a model's metadata under which `quantize` says what it did, in JSON."""
 _SATURATING = ("Relu", "Clip")
-_OUTPUT_SCALES = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}
 
 
 def match_ports(original: list[str], changed: list[str], what: str) -> dict[str, str]:
@@ -25,6 +30,34 @@ def match_ports(original: list[str], changed: list[str], what: str) -> dict[str,
         )
     renamed = iter(name for name in original if name not in changed)
     return {name: name if name in original else next(renamed) for name in changed}
+
+
+def match_bodies(
+    as_written: ir.Graph, before: ir.Graph, after: ir.Graph
+) -> Iterator[tuple[ir.Node, ir.Graph, ir.Graph, ir.Graph]]:
+    """A node of the first graph, and one of its subgraphs as each graph has it.
+
+    Nodes correspond by the name of their first output, or else by their own.
+    """
+    for node in (node for node in as_written if any(subgraphs_of(node))):
+        old, new = _counterpart(node, before), _counterpart(node, after)
+        if old is None or new is None:
+            continue
+        for name, attribute in node.attributes.items():
+            if attribute.type == ir.AttributeType.GRAPH and name in old.attributes and name in new.attributes:
+                bodies = (
+                    attribute.as_graph(),
+                    old.attributes[name].as_graph(),
+                    new.attributes[name].as_graph(),
+                )
+                if len({len(body.inputs) for body in bodies}) == 1:
+                    yield node, *bodies
+
+
+def _counterpart(node: ir.Node, graph: ir.Graph) -> ir.Node | None:
+    alike = [other for other in graph if other.op_type == node.op_type]
+    by_output = [other for other in alike if other.outputs[0].name == node.outputs[0].name]
+    return next(iter(by_output or [other for other in alike if other.name == node.name]), None)
 
 
 @dataclass(frozen=True)
@@ -42,7 +75,7 @@ class Codes:
 
 
 def match_values(
-    producers: Mapping[str, ir.Node], changed: ir.Graph
+    producers: Mapping[str, ir.Node], changed: ir.Graph, constants: Constants
 ) -> tuple[dict[ir.Value, str], dict[ir.Value, Codes]]:
     """The original's name for values of `changed`, and which of those are codes.
 
@@ -52,7 +85,7 @@ def match_values(
     names = {str(y.name).removesuffix("_quantized") for node in changed for y in node.outputs}
     coded = {}
     for node in changed:
-        if (codes := _codes_of(node)) is None or (x := node.inputs[0]) is None:
+        if (codes := _codes_of(node, constants)) is None or (x := node.inputs[0]) is None:
             continue
         y = node.outputs[0]
         if node.op_type == "QuantizeLinear" and _lost_its_activation(x, producers):
@@ -66,12 +99,11 @@ def match_values(
     return {y: name for name, y in by_name.items()}, coded
 
 
-def _codes_of(node: ir.Node) -> Codes | None:
-    if (start := _OUTPUT_SCALES.get(node.op_type)) is None:
+def _codes_of(node: ir.Node, constants: Constants) -> Codes | None:
+    tensor = QuantizedTensor.written_by(node)
+    if tensor is None or tensor.per_tensor(constants) is None:
         return None
-    tensors = [ir.convenience.get_const_tensor(x) for x in node.inputs[start : start + 2] if x is not None]
-    arrays = [tensor.numpy().reshape(()) for tensor in tensors if tensor is not None and tensor.size == 1]
-    return Codes(*arrays) if len(arrays) == len(tensors) else None
+    return Codes(*(constants.array(x).reshape(()) for x in tensor.parameters))
 
 
 def _lost_its_activation(x: ir.Value, producers: Mapping[str, ir.Node]) -> bool:
@@ -87,23 +119,23 @@ def _past_dropped_activation(node: ir.Node, names: Collection[str]) -> str | Non
     return None
 
 
-def corrected_products(changed: ir.Model, is_constant: Callable[[ir.Value], bool]) -> set[ir.Value]:
-    """Products whose error `quantize` made up for in their bias. Judged apart, that Add would look wrong."""
-    if "bias_correction" not in changed.metadata_props.get("sonnx_q.quantize", ""):
-        return set()
-    return {
-        y
-        for y in (node.outputs[0] for node in changed.graph if node.op_type == "MatMul")
-        if [reader.op_type for reader in y.consumers()] == ["Add"]
-        and any(map(is_constant, reads_of(y.consumers()[0])))
-    }
+def has_corrected_biases(model: ir.Model) -> bool:
+    try:
+        return "bias_correction" in json.loads(model.metadata_props[RECORD])["algorithm"].split("+")
+    except (LookupError, ValueError, TypeError, AttributeError):  # there is no record, or it is another's
+        return False
+
+
+def before_biases(graph: ir.Graph, constants: Constants) -> set[ir.Value]:
+    """The results of MatMul nodes to which a bias is then added."""
+    return {node.outputs[0] for node in graph if node.op_type == "MatMul" and bias_slot(node, constants)}
 
 
 def layer_behind(node: ir.Node, matched: Collection[str]) -> ir.Node:
     """The node that speaks for a matched value: the product that was fused into it, if there is one."""
     nodes = [node]
     for each in nodes:
-        if each.op_type in _PRODUCTS:
+        if weight_axes(each) is not None:
             return each
         producers = [x.producer() for x in reads_of(each) if x.name not in matched]
         nodes += [producer for producer in producers if producer is not None and producer not in nodes]

@@ -174,10 +174,10 @@ def test_a_file_with_external_data(tmp_path):
         ({"op_types_to_exclude": "Relu"}, "expected a list of strings"),
         ({"data_max": float("nan")}, "data_max is nan"),
         ({"custom_rule": "Relu"}, "custom_rule"),
-        ({"calibration_data": []}, "holds no feed"),
+        ({"calibration_data": []}, "calibration_data is empty"),
         ({"calibration_data": {"z": X}}, "no input 'z'"),
-        ({"calibration_data": "missing.npz"}, "cannot read missing.npz"),
-        ({"calibration_data": __file__}, "not an .npz file"),
+        ({"calibration_data": "missing.npz"}, "no file or folder missing.npz"),
+        ({"calibration_data": __file__}, "not data; expected an .npz"),
     ],
 )
 def test_bad_arguments_are_named(options, message):

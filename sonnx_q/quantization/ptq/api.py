@@ -27,8 +27,9 @@ from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.layers import WeightedNode, find_layers
 from sonnx_q.quantization.ptq.pipeline import quantize_layers
 from sonnx_q.quantization.ptq.recipe import Recipe, choose_recipe
+from sonnx_q.report.matching import RECORD
 from sonnx_q.report.progress import Tracker
-from sonnx_q.runtime.observe import Observer
+from sonnx_q.runtime.feed_files import read_feeds
 
 _logger = logging.getLogger("sonnx_q.quantize")
 
@@ -36,7 +37,7 @@ _logger = logging.getLogger("sonnx_q.quantize")
 def quantize(
     model_or_path: ModelOrPath,
     scheme: str,
-    calibration: Iterable[Any] | None = None,
+    calibration: Any = None,
     *,
     algorithm: str | None = None,
     exclude: Iterable[str] = (),
@@ -50,8 +51,9 @@ def quantize(
 ) -> onnx.ModelProto:
     """A Q/DQ copy of a model in "int8", "fp8", "int4", "nvfp4" or "mxfp4".
 
-    `calibration` is an iterable of feeds, read once. `algorithm` joins steps with "+": "awq" or
-    "smoothquant"; "rtn" or "gptq"; "bias_correction"; "minmax", "percentile", "entropy" or "mse".
+    `calibration` is an iterable of feeds, read once, or the path of a data file or folder.
+    `algorithm` joins steps with "+": "awq" or "smoothquant";
+    "rtn" or "gptq"; "bias_correction"; "minmax", "percentile", "entropy" or "mse".
     `exclude` holds names or glob patterns of nodes, weights, outputs or operator types to leave wide.
     `activations` defaults to True for the 8-bit schemes only. `embeddings` quantizes Gather tables too.
     `target` is "onnxruntime", "openvino" or "tensorrt". `max_error` bounds each output's relative L2 error
@@ -71,7 +73,7 @@ def quantize(
     model = Source(model_or_path).model()
     inline_functions(model)
     annotate(model)
-    layers = _chosen(list(find_layers(model.graph, embeddings)), exclude, recipe)
+    layers = _chosen(list(find_layers(model, embeddings)), exclude, recipe)
     names, has_halves = [x.name for x in layers], any(x.weight.dtype != FLOAT32 for x in layers)
     raise_opset(model, recipe.opset(has_halves))
     record: dict[str, Any] = {"scheme": scheme, "algorithm": recipe.algorithm}
@@ -90,7 +92,13 @@ def quantize(
                     len(names),
                     kept,
                 )
-    quantized.metadata_props["sonnx_q.quantize"] = json.dumps(record)
+        if data is not None and data.unreached:
+            record["uncalibrated"] = list(data.unreached)
+            _logger.warning(
+                "no calibration feed reaches these layers, so nothing was measured for them: %s",
+                ", ".join(data.unreached),
+            )
+    quantized.metadata_props[RECORD] = json.dumps(record)
     return to_proto(quantized)
 
 
@@ -134,11 +142,9 @@ def _takes_blocks(layer: WeightedNode, recipe: Recipe) -> bool:
 
 
 @contextmanager
-def _spooled(
-    model: ir.Model, feeds: Iterable[Any] | None, executor: Executor | None
-) -> Iterator[Calibration | None]:
+def _spooled(model: ir.Model, feeds: Any, executor: Executor | None) -> Iterator[Calibration | None]:
     if feeds is None:
         yield None
         return
     with tempfile.TemporaryDirectory(prefix="sonnx_q-") as folder:
-        yield Calibration(Observer(model.clone()).accept_all(feeds, "calibration"), Path(folder), executor)
+        yield Calibration(read_feeds(feeds, model, "calibration"), Path(folder), executor)

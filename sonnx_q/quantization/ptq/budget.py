@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from sonnx_q.errors import InputError
+from sonnx_q.graph.nodes import nodes_of
 from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.pipeline import quantize_layers
 from sonnx_q.quantization.ptq.recipe import Recipe
@@ -16,6 +17,8 @@ from sonnx_q.report.progress import Tracker
 from sonnx_q.runtime.observe import Observer
 
 _FEEDS_TO_RANK_ON = 4  # ranking runs the model once for each layer and feed
+_Values = dict[str, list[Any]]
+"""By name, a value for each time that its graph ran."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Budget:
         self._original, self._names, self._recipe = original, names, recipe
         self._data, self._tracker = data, tracker
         self._reference = Observer(original.clone())
-        self._outputs = [str(y.name) for y in original.graph.outputs]
+        self._output_count = len(original.graph.outputs)
 
     def meet(self, max_error: float) -> Fit:
         best = self._fit(())
@@ -55,13 +58,9 @@ class Budget:
     def _fit(self, kept: Sequence[str]) -> Fit:
         names = {*self._names} - {*kept}
         model = quantize_layers(self._original, names, self._recipe, self._data, self._tracker)
-        quantized, distances = Observer(model.clone()), dict.fromkeys(self._outputs, Distance())
+        quantized, distances = Observer(model.clone()), [Distance()] * self._output_count
         for feed in self._data.feeds():
-            _add(
-                distances,
-                self._run(self._reference, feed, self._outputs),
-                self._run(quantized, feed, self._outputs),
-            )
+            distances = _added(distances, _run(self._reference, feed)[0], _run(quantized, feed)[0])
         return Fit(model, kept, _worst(distances))
 
     def _ranked(self) -> list[str]:
@@ -69,29 +68,41 @@ class Budget:
         # Without the steps by which one layer makes up for another, each can be judged alone.
         plain = replace(self._recipe, rounding="rtn", bias=None)
         model = quantize_layers(self._original, self._names, plain, self._data, self._tracker)
-        results = {str(n.name): str(n.outputs[0].name) for n in model.graph if n.name in self._names}
+        results: dict[str, set[str]] = {name: set() for name in self._names}
+        for node in nodes_of(model.graph):
+            results.get(str(node.name), set()).add(str(node.outputs[0].name))
         quantized = Observer(model.clone())
-        shared = {y.name for node in self._original.graph for y in node.outputs}
-        harm = {name: dict.fromkeys(self._outputs, Distance()) for name in results}
+        shared = {y.name for node in nodes_of(self._original.graph) for y in node.outputs}
+        harm = {name: [Distance()] * self._output_count for name in results}
         for feed in itertools.islice(self._data.feeds(), _FEEDS_TO_RANK_ON):
-            truth = self._run(self._reference, feed, shared | {*self._outputs})
-            spoiled = self._run(quantized, feed, {*results.values()}, truth)
-            for name, result in self._tracker.track(results.items(), "ranking layers", len(results)):
-                one = {result: spoiled[result]}
-                _add(harm[name], truth, self._run(self._reference, feed, self._outputs, one) | one)
-        return sorted(self._names, key=lambda name: -_worst(harm[name]) if name in harm else 0)
-
-    @staticmethod
-    def _run(
-        observer: Observer, feed: Any, wanted: Collection[Any], forced: dict[str, Any] | None = None
-    ) -> dict[str, Any]:
-        return {name: x for name, x in observer.values(feed, (forced or {}).get) if name in wanted}
+            expected, truth = _run(self._reference, feed, shared)
+            _, spoiled = _run(quantized, feed, set().union(*results.values()), truth)
+            for name, own in self._tracker.track(results.items(), "ranking layers", len(results)):
+                if forced := {result: spoiled[result] for result in own if result in spoiled}:
+                    harm[name] = _added(harm[name], expected, _run(self._reference, feed, (), forced)[0])
+                else:  # the feed takes another branch
+                    harm[name] = _added(harm[name], expected, expected)
+        return sorted(self._names, key=lambda name: -_worst(harm[name]))
 
 
-def _add(distances: dict[str, Distance], expected: dict[str, Any], found: dict[str, Any]) -> None:
-    for name in distances:
-        distances[name] += Distance.between(expected[name], found[name])
+def _run(
+    observer: Observer, feed: Any, wanted: Collection[Any] = (), forced: _Values | None = None
+) -> tuple[list[Any], _Values]:
+    """The outputs and the `wanted` values, of a run in which later nodes read what is `forced`."""
+    seen: _Values = {}
+    waiting = {name: iter(values) for name, values in (forced or {}).items()}
+
+    def swap(name: str, x: Any) -> Any:
+        if name in wanted:
+            seen.setdefault(name, []).append(x)
+        return next(waiting[name], x) if name in waiting else x
+
+    return observer.watch(feed, swap), seen
 
 
-def _worst(distances: dict[str, Distance]) -> float:
-    return max(distance.relative for distance in distances.values())
+def _added(distances: Sequence[Distance], expected: Sequence[Any], found: Sequence[Any]) -> list[Distance]:
+    return [x + Distance.between(a, b) for x, a, b in zip(distances, expected, found, strict=True)]
+
+
+def _worst(distances: Sequence[Distance]) -> float:
+    return max(distance.relative for distance in distances)

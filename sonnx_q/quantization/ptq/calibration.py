@@ -28,12 +28,19 @@ class Calibration:
     def __init__(self, feeds: Iterable[Mapping[str, Any]], folder: Path, executor: Executor | None) -> None:
         self._folder, self._executor = folder, executor
         self._files: dict[Hashable, int] = {}
-        self.chunks = 0
+        self.sizes: list[int] = []
+        """How many feeds each chunk has."""
+        self.unreached: dict[str, None] = {}
+        """The layers that were to be measured, but that no feed reached."""
         for chunk in _chunked(feeds):
             self.input_names = list(chunk[0])
             for name in self.input_names:
                 self.put(name, self.chunks, [feed[name] for feed in chunk])
-            self.chunks += 1
+            self.sizes.append(len(chunk))
+
+    @property
+    def chunks(self) -> int:
+        return len(self.sizes)
 
     def _path(self, key: Hashable, chunk: int) -> Path:
         return self._folder / f"{self._files.setdefault(key, len(self._files))}-{chunk}"
@@ -77,9 +84,8 @@ def _chunked(feeds: Iterable[Mapping[str, Any]]) -> Iterator[list[dict[str, Any]
     chunk: list[dict[str, Any]] = []
     size = 0
     for index, feed in enumerate(feeds):
-        arrays = {
-            name: x.copy() for name, x in feed.items() if isinstance(x, np.ndarray)
-        }  # loaders reuse buffers
+        # Loaders reuse their buffers.
+        arrays = {name: x.copy() for name, x in feed.items() if isinstance(x, np.ndarray)}
         for name, x in arrays.items():
             if is_float(x.dtype) and np.isnan(x).any():
                 raise InputError(f"input {name!r} holds NaN in calibration feed {index}")

@@ -7,9 +7,8 @@ import onnx_ir as ir
 
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.graph.builder import Inserter
-from sonnx_q.graph.edit import Names, discard
+from sonnx_q.graph.edit import Names, Slot, discard
 from sonnx_q.graph.nodes import operands
-from sonnx_q.quantization.ptq.layers import Slot
 
 
 class Editor:

@@ -1,29 +1,26 @@
 """Find the products with a constant weight, and see each as a matrix product."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, numpy_type
-from sonnx_q.graph.nodes import attributes_of, constant_of, nodes_of
-from sonnx_q.ops.registry import find
+from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array
+from sonnx_q.graph.edit import Slot, stored_behind
+from sonnx_q.graph.nodes import attributes_of, operands
+from sonnx_q.ops.registry import find, rearranges_or_casts, weight_axes
+from sonnx_q.passes.bias import added_to, bias_slot
+from sonnx_q.passes.constants import Constants
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
-Slot = tuple[ir.Node, int]
 
 
 def op_of(node: ir.Node | None) -> str:
     """The type of a standard node, else an empty string."""
     return "" if node is None or node.domain else node.op_type
-
-
-def only_use(value: ir.Value) -> Slot | None:
-    uses = list(value.uses())
-    return uses[0] if len(uses) == 1 and not value.is_graph_output() else None
 
 
 def operand(slot: Slot) -> ir.Value:
@@ -32,34 +29,11 @@ def operand(slot: Slot) -> ir.Value:
     return value
 
 
-def _traced(value: ir.Value | None) -> tuple[ir.Value, Array] | None:
-    """The stored constant that a value is only a rearrangement or a cast of, and the value's array."""
-    if value is None:
+def stored_array(value: ir.Value | None, constants: Constants) -> Array | None:
+    """The array of a value that is a stored constant, or only a rearrangement or a cast of one."""
+    if value is None or stored_behind(value, rearranges_or_casts) is None or not constants.is_constant(value):
         return None
-    node, op = value.producer(), op_of(value.producer())
-    if (array := constant_of(value)) is not None:
-        return value, array
-    if node is None or op not in ("Constant", "Identity", "Transpose", "Cast", "Reshape"):
-        return None
-    attributes = attributes_of(node)
-    if op == "Constant":
-        return (value, attributes["value"]) if "value" in attributes else None
-    if (source := _traced(node.inputs[0])) is None:
-        return None
-    root, array = source
-    if op == "Transpose":
-        return root, array.transpose(attributes.get("perm"))
-    if op == "Cast":
-        return root, array.astype(numpy_type(attributes["to"]))
-    if op == "Reshape":
-        shape = constant_behind(node.inputs[-1]) if len(node.inputs) == 2 else None
-        return None if shape is None else (root, find(op).compute([array, shape], attributes)[0])
-    return source
-
-
-def constant_behind(value: ir.Value | None) -> Array | None:
-    traced = _traced(value)
-    return None if traced is None else traced[1]
+    return constants.array(value)
 
 
 @dataclass(frozen=True)
@@ -127,6 +101,13 @@ class Im2col:
         return y.reshape(-1, self.groups, y.shape[-1] // self.groups).swapaxes(0, 1)
 
 
+class Site(NamedTuple):
+    """A value as one graph sees it. A subgraph sees an outer value only in the feeds that reach it."""
+
+    graph: ir.Graph
+    value: ir.Value
+
+
 @dataclass(eq=False)
 class WeightedNode:
     """A node and the slot of its weight. It reads the graph afresh, so it stays true through edits."""
@@ -136,7 +117,7 @@ class WeightedNode:
     root: ir.Value
     layout: Layout
     im2col: Im2col | None  # None where calibration cannot inform the weight
-    is_nested: bool
+    constants: Constants
 
     @property
     def name(self) -> str:
@@ -146,6 +127,11 @@ class WeightedNode:
     def graph(self) -> ir.Graph:
         assert isinstance(self.node.graph, ir.Graph)
         return self.node.graph
+
+    @property
+    def place(self) -> str:
+        """The branches of a merged decoder repeat each other's names."""
+        return f"{self.name} in {self.graph.name}"
 
     @property
     def is_table(self) -> bool:
@@ -160,8 +146,16 @@ class WeightedNode:
         return operand(self.input_slot)
 
     @property
+    def site(self) -> "Site":
+        return Site(self.graph, self.input)
+
+    @property
+    def is_calibratable(self) -> bool:
+        return self.im2col is not None and not self.constants.is_constant(self.input)
+
+    @property
     def weight(self) -> Array:
-        array = constant_behind(operand((self.node, self.slot)))
+        array = stored_array(operand((self.node, self.slot)), self.constants)
         assert array is not None
         return array
 
@@ -182,53 +176,44 @@ class WeightedNode:
     @property
     def bias_slot(self) -> Slot | None:
         """Where a constant is added to each channel, or could be without a new node."""
-        slot = (self.node, 2) if self.node.op_type != "MatMul" else _added_to(self.node.outputs[0])
-        if slot is None or self.slot != 1 or not self.is_plain or self.is_table:
+        if self.slot != 1 or not self.is_plain or self.is_table:
             return None
-        if slot[1] >= len(slot[0].inputs) or slot[0].inputs[slot[1]] is None:
+        if (slot := bias_slot(self.node, self.constants)) is None:
+            return None
+        if (value := operands(slot[0], 3)[slot[1]]) is None:
             return slot
-        bias = constant_behind(operand(slot))
-        return (
-            slot if bias is not None and bias.shape[-1:] == (bias.size,) == (self.layout.channels,) else None
-        )
+        bias = stored_array(value, self.constants)
+        is_per_channel = bias is not None and bias.shape[-1:] == (bias.size,) == (self.layout.channels,)
+        return slot if is_per_channel else None
 
     @property
     def bias(self) -> Array | None:
         slot = self.bias_slot
-        return (
-            None
-            if slot is None or slot[1] >= len(slot[0].inputs)
-            else constant_behind(slot[0].inputs[slot[1]])
-        )
+        return None if slot is None else stored_array(operands(slot[0], 3)[slot[1]], self.constants)
 
     @property
     def shortcut_slot(self) -> Slot | None:
         """Where a residual connection joins the output."""
-        slot = _added_to(self.node.outputs[0])
+        slot = added_to(self.node.outputs[0])
         if slot is not None and slot == self.bias_slot:
-            slot = _added_to(slot[0].outputs[0])
+            slot = added_to(slot[0].outputs[0])
         return slot if slot and self.is_plain and slot[0].graph is self.node.graph else None
-
-
-def _added_to(value: ir.Value) -> Slot | None:
-    use = only_use(value)
-    return (use[0], 1 - use[1]) if use is not None and op_of(use[0]) == "Add" else None
 
 
 def _views(node: ir.Node, slot: int, shape: tuple[int, ...]) -> tuple[Layout, Im2col | None]:
     attributes, rank = attributes_of(node), len(shape)
-    if node.op_type == "Gather":
+    if (axes := weight_axes(node)) is None:  # a table
         return Layout(shape, 1, 0), None
     if node.op_type in CONVOLUTIONS:
         groups = attributes.pop("group", 1)
         im2col = Im2col(1, 1, node.op_type, shape[2:], tuple(attributes.items()), groups)
         if node.op_type == "Conv":
-            return Layout(shape, 1, 0, groups), im2col
-        return Layout(shape, 0, 1), im2col if groups == 1 else None  # its groups share their scales
-    flipped = [attributes.get("transA", 0), attributes.get("transB", 0)]
-    k_axes = [-2 if flipped[0] else -1, -1 if flipped[1] else -2]
-    layout = Layout(shape, rank + k_axes[slot], rank - 3 - k_axes[slot])
-    return layout, Im2col(k_axes[1 - slot], slot - 2) if rank == 2 else None
+            return Layout(shape, axes.k_in_w, axes.outputs_in_w, groups), im2col
+        # The groups of a ConvTranspose share their scales.
+        return Layout(shape, axes.k_in_w, axes.outputs_in_w), im2col if groups == 1 else None
+    k_in_x, k_in_w = (axes.k_in_x, axes.k_in_w) if slot == 1 else (axes.k_in_w, axes.k_in_x)
+    channel_axis = -1 if k_in_w == -2 else -2
+    return Layout(shape, rank + k_in_w, rank + channel_axis), Im2col(k_in_x, slot - 2) if rank == 2 else None
 
 
 def _weight_slots(node: ir.Node, tables: bool) -> tuple[int, ...]:
@@ -237,26 +222,23 @@ def _weight_slots(node: ir.Node, tables: bool) -> tuple[int, ...]:
     return (1,) if op_of(node) in CONVOLUTIONS else (1, 0) if op_of(node) in ("MatMul", "Gemm") else ()
 
 
-def find_layers(graph: ir.Graph, tables: bool) -> Iterator[WeightedNode]:
-    """MatMul, Gemm and convolution nodes with one constant float operand, and optionally embedding tables."""
-    for node in nodes_of(graph):
+def find_layers(model: ir.Model, tables: bool) -> Iterator[WeightedNode]:
+    """MatMul, Gemm and convolution nodes with one stored float operand, and optionally embedding tables.
+
+    They come in the order in which they run, subgraphs included.
+    """
+    constants = Constants(dict(model.opset_imports))
+    for node in model.graph.all_nodes():
         for slot in _weight_slots(node, tables):
-            traced = _traced(node.inputs[slot])
-            if traced is None:
+            root = stored_behind(node.inputs[slot], rearranges_or_casts)
+            if root is None or (weight := stored_array(node.inputs[slot], constants)) is None:
                 continue
-            root, weight = traced
-            is_table = node.op_type == "Gather"
-            fits = weight.size and weight.dtype in (FLOAT32, *HALVES) and weight.ndim >= 2
-            if fits and (weight.ndim == 2 if is_table else _traced(node.inputs[1 - slot]) is None):
-                layout, im2col = _views(node, slot, weight.shape)
-                yield WeightedNode(
-                    node,
-                    slot,
-                    root,
-                    layout,
-                    im2col if node.graph is graph else None,
-                    node.graph is not graph,
-                )
+            if node.op_type == "Gather":
+                fits = weight.ndim == 2
+            else:
+                fits = weight.ndim >= 2 and stored_array(node.inputs[1 - slot], constants) is None
+            if fits and weight.size and weight.dtype in (FLOAT32, *HALVES):
+                yield WeightedNode(node, slot, root, *_views(node, slot, weight.shape), constants)
             break
 
 
@@ -271,6 +253,11 @@ def share_weights(layers: list[WeightedNode]) -> list[list[WeightedNode]]:
         else:
             group.append(layer)
     return [group for groups in families.values() for group in groups]
+
+
+def is_once_a_graph(group: Sequence[WeightedNode]) -> bool:
+    """Whether layers that share a weight are each in a graph of their own, as in a merged decoder."""
+    return len({layer.graph for layer in group}) == len(group)
 
 
 def _same_matrix(a: WeightedNode, b: WeightedNode) -> bool:

@@ -6,16 +6,24 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.formats.dtypes import FLOAT32, Array
+from sonnx_q.graph.edit import graphs_of
 from sonnx_q.graph.nodes import dtype_of, nodes_of
 from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.editor import Editor
-from sonnx_q.quantization.ptq.folding import fold_batch_norm, move_factors
-from sonnx_q.quantization.ptq.layers import WeightedNode, find_layers, op_of, share_weights
-from sonnx_q.quantization.ptq.placement import choose_sites
+from sonnx_q.quantization.ptq.folding import divide_input, fold_batch_norm, scale_weight
+from sonnx_q.quantization.ptq.layers import (
+    Site,
+    WeightedNode,
+    find_layers,
+    is_once_a_graph,
+    op_of,
+    share_weights,
+)
+from sonnx_q.quantization.ptq.placement import choose_pairs
 from sonnx_q.quantization.ptq.ranges import Coding, choose_parameters
 from sonnx_q.quantization.ptq.recipe import Recipe
 from sonnx_q.quantization.ptq.smoothing import choose_factors
-from sonnx_q.quantization.ptq.stages import measure_each, positions, varying_values
+from sonnx_q.quantization.ptq.stages import measure_each, positions
 from sonnx_q.quantization.ptq.statistics import Channels, Histogram
 from sonnx_q.quantization.ptq.weights import Twins, WeightWriter
 from sonnx_q.quantization.ptq.writing import write_dynamic_pair, write_static_pair
@@ -23,7 +31,7 @@ from sonnx_q.report.progress import Tracker
 
 
 def _layers_named(model: ir.Model, names: Collection[str]) -> list[WeightedNode]:
-    return [layer for layer in find_layers(model.graph, tables=True) if layer.name in names]
+    return [layer for layer in find_layers(model, tables=True) if layer.name in names]
 
 
 def quantize_layers(
@@ -32,19 +40,23 @@ def quantize_layers(
     """A copy of `original` in which the named layers are quantized."""
     reference = original.clone()
     editor, layers = Editor(reference), _layers_named(reference, names)
-    alone = [group[0] for group in share_weights(layers) if len(group) == 1 and group[0].im2col]
+    groups = share_weights(layers)
     if recipe.static_activations:
-        for layer in alone:
-            fold_batch_norm(editor, layer)
+        for first, *others in groups:
+            if first.im2col and not others:
+                fold_batch_norm(editor, first)
     if data is not None and recipe.smoothing:
-        _smooth(reference, editor, alone, recipe, data, tracker)
+        _smooth(reference, editor, groups, recipe, data, tracker)
     quantized = reference.clone()
-    pairs = dict(zip(_layers_named(quantized, names), layers, strict=True))
-    input_scales = (
-        _quantize_activations(quantized, list(pairs), recipe, data, tracker) if recipe.activations else {}
+    nodes = dict(zip(reference.graph.all_nodes(), quantized.graph.all_nodes(), strict=True))
+    twins = Twins(
+        quantized, reference, dict(zip(_layers_named(quantized, names), layers, strict=True)), nodes
     )
-    steps = WeightWriter(Twins(quantized, reference, pairs), recipe, input_scales).write_all(data)
-    for _ in tracker.track((None for count in steps for _ in range(count)), "weights", len(pairs)):
+    input_scales = {}
+    if recipe.activations:
+        input_scales = _quantize_activations(quantized, list(twins.layers), recipe, data, tracker)
+    steps = WeightWriter(twins, recipe, input_scales).write_all(data)
+    for _ in tracker.track((None for count in steps for _ in range(count)), "weights", len(layers)):
         pass
     return quantized
 
@@ -52,24 +64,45 @@ def quantize_layers(
 def _smooth(
     model: ir.Model,
     editor: Editor,
-    layers: Sequence[WeightedNode],
+    groups: Sequence[list[WeightedNode]],
     recipe: Recipe,
     data: Calibration,
     tracker: Tracker,
 ) -> None:
-    varying = varying_values(model.graph)
-    readers: dict[ir.Value, list[WeightedNode]] = {}
-    for layer in layers:
-        if layer.reads_last_axis and layer.input in varying and not _follows_fused_relu(layer, recipe):
-            readers.setdefault(layer.input, []).append(layer)
-    measured = list(
-        tracker.track(measure_each(data, model, list(readers), Channels), "smoothing", len(readers))
-    )
-    for group, channels in zip(readers.values(), measured, strict=True):
-        weight = np.concatenate([layer.layout.matrix(layer.weight)[0] for layer in group], 1)
-        factors = choose_factors(str(recipe.smoothing), weight, channels, recipe.grid(group[0].weight.dtype))
-        if factors is not None:
-            move_factors(editor, group, factors)
+    """A weight that several graphs share gets one set of factors, from the inputs in all of them."""
+    groups = [group for group in groups if _can_smooth(group, recipe)]
+    readers: dict[Site, dict[int, WeightedNode]] = {}
+    for number, group in enumerate(groups):
+        for layer in group:
+            readers.setdefault(layer.site, {})[number] = layer
+    families: dict[tuple[int, ...], list[Site]] = {}
+    for site, layers in readers.items():
+        families.setdefault(tuple(layers), []).append(site)
+    measured = tracker.track(measure_each(data, model, list(readers), Channels), "smoothing", len(readers))
+    statistics = dict(zip(readers, measured, strict=True))
+    for numbers, sites in families.items():
+        reached = [statistics[site] for site in sites if statistics[site] is not None]
+        if not reached or any(len(groups[number]) != len(sites) for number in numbers):
+            continue
+        firsts = [groups[number][0] for number in numbers]
+        weight = np.concatenate([layer.layout.matrix(layer.weight)[0] for layer in firsts], 1)
+        grid = recipe.grid(firsts[0].weight.dtype)
+        factors = choose_factors(str(recipe.smoothing), weight, sum(reached[1:], reached[0]), grid)
+        if factors is None:
+            continue
+        for number in numbers:
+            scale_weight(editor, groups[number], factors)
+        for site in sites:
+            divide_input(editor, list(readers[site].values()), factors)
+    for site, layers in readers.items():
+        if statistics[site] is None:
+            data.unreached |= dict.fromkeys(layer.place for layer in layers.values())
+
+
+def _can_smooth(group: Sequence[WeightedNode], recipe: Recipe) -> bool:
+    if not is_once_a_graph(group) or len({layer.layout for layer in group}) > 1:
+        return False
+    return all(x.reads_last_axis and x.is_calibratable and not _follows_fused_relu(x, recipe) for x in group)
 
 
 def _follows_fused_relu(layer: WeightedNode, recipe: Recipe) -> bool:
@@ -85,32 +118,33 @@ def _quantize_activations(
     tracker: Tracker,
 ) -> dict[ir.Node, Array]:
     """Insert the pairs, and give the scale of each layer's input where that is fixed."""
-    sites = choose_sites(model.graph, layers, recipe)
-    values = sorted({site.measured for site in sites.values()}, key=positions(model.graph).__getitem__)
-    histograms: dict[ir.Value, Histogram] = {}
+    pairs = {
+        Site(graph, x): pair
+        for graph in graphs_of(model.graph)
+        for x, pair in choose_pairs(graph, [x for x in layers if x.graph is graph], recipe).items()
+    }
+    histograms: dict[Site, Histogram | None] = {}
     if data is not None and (recipe.static_activations or recipe.format.two_level):
-        measured = tracker.track(measure_each(data, model, values, Histogram), "ranges", len(values))
-        histograms = dict(zip(values, measured, strict=True))
+        order, unique = positions(model.graph), {Site(at.graph, x.measured): None for at, x in pairs.items()}
+        sites = sorted(unique, key=lambda site: order[site.value])
+        measured = tracker.track(measure_each(data, model, sites, Histogram), "ranges", len(sites))
+        histograms = dict(zip(sites, measured, strict=True))
     editor, by_slot = Editor(model), {layer.input_slot: layer for layer in layers if not layer.is_table}
     scales: dict[ir.Node, Array] = {}
-    for x, site in sites.items():
-        histogram = histograms.get(site.measured)
-        if histogram is not None and recipe.static_activations:
+    for (graph, x), pair in pairs.items():
+        histogram, g = histograms.get(Site(graph, pair.measured)), editor.after(x, graph)
+        readers = [by_slot[slot] for slot in pair.readers if slot in by_slot]
+        if data is not None and histograms and histogram is None:
+            data.unreached |= dict.fromkeys(layer.place for layer in readers)
+        elif histogram is not None and recipe.static_activations:
             coding = Coding(recipe.activation_type, FLOAT32 if (dtype := dtype_of(x)) is None else dtype)
             scale, zero_point = choose_parameters(histogram, str(recipe.ranges), coding)
-            scales |= {slot[0]: scale for slot in site.readers if slot in by_slot}
-            editor.connect(
-                site.readers, write_static_pair(editor.after(x, model.graph), x, scale, zero_point, recipe)
-            )
+            scales |= {layer.node: scale for layer in readers}
+            editor.connect(pair.readers, write_static_pair(g, x, scale, zero_point, recipe))
         else:
-            layout = by_slot[site.readers[0]].layout
+            k = readers[0].layout.shape[readers[0].layout.k_axis]
             absmax = 0 if histogram is None else max(histogram.high, -histogram.low)
-            editor.connect(
-                site.readers,
-                write_dynamic_pair(
-                    editor.after(x, model.graph), x, layout.shape[layout.k_axis], absmax, recipe
-                ),
-            )
+            editor.connect(pair.readers, write_dynamic_pair(g, x, k, absmax, recipe))
     if any(node.domain == "trt" for node in nodes_of(model.graph)):
         model.opset_imports.setdefault("trt", 1)
     return scales

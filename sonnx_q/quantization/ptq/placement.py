@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from sonnx_q.quantization.ptq.layers import CONVOLUTIONS, Slot, WeightedNode, only_use, op_of
+from sonnx_q.graph.edit import Slot, only_use
+from sonnx_q.quantization.ptq.layers import CONVOLUTIONS, WeightedNode, op_of
 from sonnx_q.quantization.ptq.recipe import Recipe
-from sonnx_q.quantization.ptq.stages import varying_values
 
 # What stands between the layers of a convolutional network, and loses little to 8-bit operands.
 _TOLERANT = {
@@ -22,27 +22,22 @@ _TOLERANT = {
 
 
 @dataclass
-class Site:
-    """The readers that see a value quantized, and the value whose range it takes."""
+class Pair:
+    """A Q/DQ pair: the readers that see a value quantized, and the value whose range it takes."""
 
     measured: ir.Value
     readers: list[Slot] = field(default_factory=list)
 
 
-def choose_sites(graph: ir.Graph, layers: Sequence[WeightedNode], recipe: Recipe) -> dict[ir.Value, Site]:
-    sites: dict[ir.Value, Site] = {}
-    varying = varying_values(graph)
+def choose_pairs(graph: ir.Graph, layers: Sequence[WeightedNode], recipe: Recipe) -> dict[ir.Value, Pair]:
+    pairs: dict[ir.Value, Pair] = {}
     for layer in layers:
-        if (
-            not (layer.is_table or layer.is_nested)
-            and layer.input in varying
-            and _can_quantize(layer, recipe)
-        ):
-            sites.setdefault(layer.input, Site(layer.input)).readers.append(layer.input_slot)
+        if not (layer.is_table or layer.constants.is_constant(layer.input)) and _can_quantize(layer, recipe):
+            pairs.setdefault(layer.input, Pair(layer.input)).readers.append(layer.input_slot)
     if recipe.is_integer:
         convolutions = {layer.node for layer in layers if layer.node.op_type in CONVOLUTIONS}
-        (_add_results if recipe.target.integer_results else _add_shortcuts)(graph, convolutions, sites)
-    return sites
+        (_add_results if recipe.target.integer_results else _add_shortcuts)(graph, convolutions, pairs)
+    return pairs
 
 
 def _can_quantize(layer: WeightedNode, recipe: Recipe) -> bool:
@@ -50,34 +45,34 @@ def _can_quantize(layer: WeightedNode, recipe: Recipe) -> bool:
     return not recipe.block_size or (layer.reads_last_axis and k % recipe.block_size == 0)
 
 
-def _add_results(graph: ir.Graph, convolutions: set[ir.Node], sites: dict[ir.Value, Site]) -> None:
-    leads_to_layer = set(sites)
+def _add_results(graph: ir.Graph, convolutions: set[ir.Node], pairs: dict[ir.Value, Pair]) -> None:
+    leads_to_layer = set(pairs)
     for node in reversed(graph):
         if op_of(node) in _TOLERANT and node.outputs[0] in leads_to_layer:
             leads_to_layer.update(x for x in node.inputs if x is not None)
     integers: set[ir.Value | None] = set()
     for node in graph:
         op, x = op_of(node), node.inputs[0] if node.inputs else None
-        is_sum = op == "Add" and not integers.isdisjoint(node.inputs) and all(x in sites for x in node.inputs)
+        is_sum = op == "Add" and not integers.isdisjoint(node.inputs) and all(x in pairs for x in node.inputs)
         is_pool = op == "MaxPool" and x in integers and len(node.outputs) == 1
-        if not (is_sum or is_pool or (node in convolutions and x in sites)):
+        if not (is_sum or is_pool or (node in convolutions and x in pairs)):
             continue
         result = node.outputs[0] if is_pool else _past_activation(node.outputs[0])
         if result not in leads_to_layer or result.is_graph_output():
             continue
         integers.add(result)
-        sites[result] = Site(sites[x].measured if is_pool and x else result, list(result.uses()))
+        pairs[result] = Pair(pairs[x].measured if is_pool and x else result, list(result.uses()))
         for index, operand in enumerate(node.inputs if is_sum else ()):
             if operand is not None and operand not in integers:
-                sites[operand].readers.append((node, index))
+                pairs[operand].readers.append((node, index))
 
 
-def _add_shortcuts(graph: ir.Graph, convolutions: set[ir.Node], sites: dict[ir.Value, Site]) -> None:
+def _add_shortcuts(graph: ir.Graph, convolutions: set[ir.Node], pairs: dict[ir.Value, Pair]) -> None:
     """For runtimes that fuse a sum into the convolution before it, if the other operand is quantized."""
     for node in graph:
         use = only_use(node.outputs[0]) if node in convolutions else None
-        if use is not None and op_of(use[0]) == "Add" and (other := use[0].inputs[1 - use[1]]) in sites:
-            sites[other].readers.append((use[0], 1 - use[1]))
+        if use is not None and op_of(use[0]) == "Add" and (other := use[0].inputs[1 - use[1]]) in pairs:
+            pairs[other].readers.append((use[0], 1 - use[1]))
 
 
 def _past_activation(value: ir.Value) -> ir.Value:

@@ -1,76 +1,44 @@
 """Run models over the calibration data a few nodes at a time, so that they can be edited on the way.
 
-Between stages only the values that later stages read are kept, and those on disk.
+Between stages only the values that later stages read are kept, and those on disk. A subgraph is staged as
+a graph of its own, with a feed for each time that it runs: its inputs, and what it reads from outside.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
 from sonnx_q.errors import InputError
-from sonnx_q.graph.nodes import constant_of, reads_of, tensor_of
-from sonnx_q.graph.source import Source
+from sonnx_q.graph.edit import owners_of
+from sonnx_q.graph.nodes import ancestors, captured_by, reads_of, subgraphs_of
+from sonnx_q.passes.constants import Constants
 from sonnx_q.quantization.ptq.calibration import Calibration
-from sonnx_q.runtime.observe import Observer
+from sonnx_q.quantization.ptq.layers import Site
+from sonnx_q.quantization.ptq.pieces import Columns, Piece, Result, Run, run_chunk
 
-Columns = Mapping[str, list[Any]]
-"""For each name, a value for each feed of a chunk."""
+Wanted: TypeAlias = tuple[ir.Graph, Sequence[ir.Value]]
 
 
 @dataclass(frozen=True)
 class _Stage:
+    """Gives `wanted` to a measure or, where `entered` is a node, gives that node's subgraphs their feeds."""
+
+    graph: ir.Graph
     nodes: list[ir.Node]
     reads: list[ir.Value]
     wanted: Sequence[ir.Value]
-
-
-@dataclass(frozen=True)
-class _Piece:
-    """All that a worker needs to run one stage of one model."""
-
-    model: onnx.ModelProto
-    wanted: list[str]
-    kept: list[str]
-
-    def run(self, given: Columns) -> tuple[list[list[Any]], Columns]:
-        model = Source(self.model).model()
-        for weight in model.graph.initializers.values():  # or each feed would copy it out of the proto
-            weight.const_value = tensor_of(np.asarray(constant_of(weight)), weight.name)
-        observer = Observer(model)
-        columns: dict[str, list[Any]] = {name: [] for name in (*self.wanted, *self.kept)}
-        for values in zip(*given.values(), strict=True):
-            for name, x in observer.values(dict(zip(given, values, strict=True))):
-                if name == self.wanted[0] and not np.isfinite(x).all():
-                    raise InputError(f"calibration makes tensor {name!r} NaN or infinite")
-                if name in columns:
-                    columns[name].append(x)
-        return [columns[name] for name in self.wanted], {name: columns[name] for name in self.kept}
-
-
-def _run_chunk(
-    measure: Callable[..., Any], pieces: Sequence[_Piece], given: Sequence[Columns]
-) -> tuple[Any, int, Sequence[Columns]]:
-    wanted, kept = zip(*(piece.run(x) for piece, x in zip(pieces, given, strict=True)), strict=True)
-    return measure(*wanted), sum(x.size for x in wanted[0][0]), kept
-
-
-def varying_values(graph: ir.Graph) -> set[ir.Value]:
-    """The values that depend on a feed."""
-    varying = {x for x in graph.inputs if x.const_value is None}
-    for node in graph:
-        if not varying.isdisjoint(reads_of(node)):
-            varying.update(node.outputs)
-    return varying
+    entered: ir.Node | None
 
 
 def positions(graph: ir.Graph) -> dict[ir.Value, int]:
-    """The order in which values come to be."""
-    values = [*graph.inputs, *(y for node in graph for y in node.outputs)]
+    """The order in which values come to be, in subgraphs too."""
+    values = list(graph.inputs)
+    for node in graph.all_nodes():
+        values += [*node.outputs, *(x for body in subgraphs_of(node) for x in body.inputs)]
     return {value: index for index, value in enumerate(values)}
 
 
@@ -78,26 +46,41 @@ class Stream:
     """One model on its way through the stages. `wanted` lists, for each, the varying values to measure.
 
     The first of a stage's values must be finite and not always empty.
-    ."""
+    """
 
-    def __init__(self, model: ir.Model, wanted: Sequence[Sequence[ir.Value]]) -> None:
-        self._model, self._varying = model, varying_values(model.graph)
-        self._stages: list[_Stage] = []
-        self._last_read: dict[ir.Value, int] = {}
-        known = set(model.graph.inputs)
-        for index, values in enumerate(wanted):
-            nodes = _ancestors(values, lambda x: x in known or x not in self._varying)
-            read = [*values, *(x for node in nodes for x in reads_of(node))]
-            reads = [x for x in dict.fromkeys(read) if x in known and x in self._varying]
-            self._stages.append(_Stage(nodes, reads, values))
-            self._last_read |= dict.fromkeys(reads, index)
-            known.update(y for node in nodes for y in node.outputs)
+    def __init__(self, model: ir.Model, data: Calibration, wanted: Sequence[Wanted]) -> None:
+        self._model, self._data = model, data
+        self._is_constant, self._owners = Constants(model.opset_imports).is_constant, owners_of(model.graph)
+        self._known = {model.graph: set(model.graph.inputs)}
+        self._last_read: dict[Site, int] = {}
+        self.stages: list[_Stage] = []
+        self._runs: dict[ir.Graph, list[list[Run]]] = {
+            model.graph: [[(i,) for i in range(n)] for n in data.sizes]
+        }
+        for graph, values in wanted:
+            self._plan(graph, values, None)
 
-    def piece(self, index: int) -> _Piece:
+    def _plan(self, graph: ir.Graph, values: Sequence[ir.Value], entered: ir.Node | None) -> None:
+        if graph not in self._known:
+            owner = self._owners[graph]
+            assert isinstance(owner.graph, ir.Graph)
+            self._plan(owner.graph, [x for x in reads_of(owner) if not self._is_constant(x)], owner)
+            self._known |= {body: {*body.inputs, *captured_by(body)} for body in subgraphs_of(owner)}
+        known = self._known[graph]
+        nodes = ancestors(values, lambda x: x in known or self._is_constant(x))
+        read = [*values, *(x for node in nodes for x in reads_of(node))]
+        reads = [x for x in dict.fromkeys(read) if x in known and not self._is_constant(x)]
+        self._last_read |= {Site(graph, x): len(self.stages) for x in reads}
+        self.stages.append(_Stage(graph, nodes, reads, values, entered))
+        # An entered node's own outputs are computed later, once the layers inside it have been changed.
+        known.update(y for node in nodes for y in node.outputs)
+
+    def piece(self, index: int) -> Piece:
         """The stage as a model of its own, with the weights that it has now."""
-        stage = self._stages[index]
-        fixed = [x for node in stage.nodes for x in reads_of(node) if x not in self._varying]
-        nodes = _ancestors(fixed, lambda x: False) + stage.nodes
+        stage = self.stages[index]
+        nodes = stage.nodes if stage.entered is None else [*stage.nodes, stage.entered]
+        constants = [x for node in nodes for x in reads_of(node) if self._is_constant(x)]
+        nodes = ancestors(constants, lambda x: False) + nodes
         proto = onnx.helper.make_model(
             onnx.GraphProto(name="stage", node=map(ir.serde.serialize_node, nodes)),
             opset_imports=[onnx.helper.make_opsetid(*opset) for opset in self._model.opset_imports.items()],
@@ -106,45 +89,63 @@ class Stream:
             if value.producer() is None and value.const_value is not None:
                 ir.serde.serialize_tensor_into(tensor := proto.graph.initializer.add(), value.const_value)
                 tensor.name = str(value.name)
-        proto.graph.input.extend(map(_declared, stage.reads))
-        kept = [str(y.name) for node in stage.nodes for y in node.outputs if y in self._last_read]
+        proto.graph.input.extend(
+            ir.serde.serialize_value(ir.Value(name=x.name, type=x.type)) for x in stage.reads
+        )
+        made = (y for node in stage.nodes for y in node.outputs)
+        kept = [str(y.name) for y in made if Site(stage.graph, y) in self._last_read]
         wanted = [str(x.name) for x in stage.wanted]
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(wanted + kept))
-        return _Piece(proto, wanted, kept)
+        return Piece(proto, wanted, kept, stage.entered is not None)
 
-    def load(self, index: int, data: Calibration, chunk: int) -> Columns:
-        keys = {
-            str(x.name): x.name if x.is_graph_input() else (self, x.name) for x in self._stages[index].reads
-        }
-        return {name: data.get(key, chunk) for name, key in keys.items()}
+    def is_main(self, index: int) -> bool:
+        return self.stages[index].graph is self._model.graph
 
-    def finish(self, index: int, data: Calibration) -> None:
-        for value in self._stages[index].reads:
-            if self._last_read[value] == index and not value.is_graph_input():
-                data.drop((self, value.name))
+    def runs(self, index: int, chunk: int) -> list[Run]:
+        return self._runs[self.stages[index].graph][chunk]
 
+    def _key(self, graph: ir.Graph, name: str | None) -> Hashable:
+        return name if graph is self._model.graph and name in self._data.input_names else (self, graph, name)
 
-def _declared(value: ir.Value) -> onnx.ValueInfoProto:
-    """Without sizes: those that a file declares for inner values are often stale."""
-    shape = None if value.shape is None else ir.Shape([None] * len(value.shape))
-    return ir.serde.serialize_value(ir.Value(name=value.name, type=value.type, shape=shape))
+    def load(self, index: int, chunk: int) -> Columns:
+        stage = self.stages[index]
+        return {str(x.name): self._data.get(self._key(stage.graph, x.name), chunk) for x in stage.reads}
 
+    def store(self, graph: ir.Graph, chunk: int, columns: Mapping[str, list[Any]]) -> None:
+        for name, values in columns.items():
+            self._data.put(self._key(graph, name), chunk, values)
 
-def _ancestors(values: Sequence[ir.Value], is_known: Callable[[ir.Value], bool]) -> list[ir.Node]:
-    """The nodes that lead from known values to `values`, each after those it reads from."""
-    done: dict[ir.Node, None] = {}
+    def enter(self, index: int) -> None:
+        """Run a stage that gives subgraphs their feeds."""
+        stage, piece = self.stages[index], self.piece(index)
+        assert stage.entered is not None
+        tasks = ((piece, self.load(index, i), len(self.runs(index, i))) for i in range(self._data.chunks))
+        for chunk, result in enumerate(self._data.map(Piece.run, tasks)):
+            self.store(stage.graph, chunk, {name: result.columns[name] for name in piece.kept})
+            for name, attribute in stage.entered.attributes.items():
+                if attribute.type == ir.AttributeType.GRAPH:
+                    self._feed(attribute.value, chunk, self.runs(index, chunk), result, name)
 
-    def sources(reads: Sequence[ir.Value]) -> list[ir.Node]:
-        nodes = [x.producer() for x in reads if not is_known(x)]
-        return [node for node in nodes if node is not None and node not in done]
+    def _feed(self, body: ir.Graph, chunk: int, outer: list[Run], result: Result, attribute: str) -> None:
+        by_run = enumerate(result.visits.get(attribute, ()))
+        visits = [(run, step, inputs) for run, steps in by_run for step, inputs in enumerate(steps)]
+        self._runs.setdefault(body, []).append([(*outer[run], step) for run, step, _ in visits])
+        columns = {x: [inputs[i] for _, _, inputs in visits] for i, x in enumerate(body.inputs)}
+        for x in captured_by(body):
+            if not self._is_constant(x):
+                columns[x] = [result.columns[str(x.name)][run] for run, _, _ in visits]
+        self.store(
+            body,
+            chunk,
+            {str(x.name): data for x, data in columns.items() if Site(body, x) in self._last_read},
+        )
 
-    stack = sources(values)
-    while stack:
-        if waiting := sources(reads_of(stack[-1])):
-            stack += waiting
-        else:
-            done[stack.pop()] = None
-    return list(done)
+    def finish(self, index: int) -> None:
+        stage = self.stages[index]
+        for x in stage.reads:
+            is_feed = self.is_main(index) and x.is_graph_input()
+            if self._last_read[Site(stage.graph, x)] == index and not is_feed:
+                self._data.drop(self._key(stage.graph, x.name))
 
 
 def measure_stages(
@@ -152,34 +153,45 @@ def measure_stages(
 ) -> Iterator[Any]:
     """For each stage, the sum over all chunks of `measure(wanted of the first stream, of the second, ...)`.
 
-    A stage is run only when its result is asked for, so it sees the edits made since the last one.
+    That is None in a subgraph that no feed reaches. A stage is run only when its result is asked for, so it
+    sees the edits made since the last one.
     """
-    for index, measure in enumerate(measures):
-        pieces = [stream.piece(index) for stream in streams]
-        tasks = (
-            (measure, pieces, [stream.load(index, data, chunk) for stream in streams])
-            for chunk in range(data.chunks)
-        )
-        total, elements = None, 0
-        for chunk, (part, size, kept) in enumerate(data.map(_run_chunk, tasks)):
-            total, elements = part if total is None else total + part, elements + size
-            for stream, columns in zip(streams, kept, strict=True):
-                for name, values in columns.items():
-                    data.put((stream, name), chunk, values)
-        if not elements:
-            raise InputError(f"tensor {pieces[0].wanted[0]!r} is empty in every calibration feed")
+    waiting = iter(measures)
+    for index, stage in enumerate(streams[0].stages):
+        total = None
+        if stage.entered is None:
+            total = _measure(data, streams, index, next(waiting))
+        else:
+            for stream in streams:
+                stream.enter(index)
         for stream in streams:
-            stream.finish(index, data)
-        yield total
+            stream.finish(index)
+        if stage.entered is None:
+            yield total
+
+
+def _measure(data: Calibration, streams: Sequence[Stream], index: int, measure: Callable[..., Any]) -> Any:
+    pieces = [stream.piece(index) for stream in streams]
+    tasks = (
+        (measure, pieces, [x.load(index, chunk) for x in streams], [x.runs(index, chunk) for x in streams])
+        for chunk in range(data.chunks)
+    )
+    total, elements = None, 0
+    for chunk, (part, size, kept) in enumerate(data.map(run_chunk, tasks)):
+        if part is not None:
+            total, elements = part if total is None else total + part, elements + size
+        for stream, columns in zip(streams, kept, strict=True):
+            stream.store(stream.stages[index].graph, chunk, columns)
+    if not elements and streams[0].is_main(index):
+        raise InputError(f"tensor {pieces[0].wanted[0]!r} is empty in every calibration feed")
+    return total if elements else None
 
 
 def _of_first(statistic: Any, wanted: Sequence[Sequence[Any]]) -> Any:
     return statistic.of(wanted[0])
 
 
-def measure_each(
-    data: Calibration, model: ir.Model, values: Sequence[ir.Value], statistic: Any
-) -> Iterator[Any]:
+def measure_each(data: Calibration, model: ir.Model, sites: Sequence[Site], statistic: Any) -> Iterator[Any]:
     """One statistic of each value."""
-    stream = Stream(model, [[value] for value in values])
-    return measure_stages(data, [stream], [partial(_of_first, statistic)] * len(values))
+    stream = Stream(model, data, [(graph, [value]) for graph, value in sites])
+    return measure_stages(data, [stream], [partial(_of_first, statistic)] * len(sites))

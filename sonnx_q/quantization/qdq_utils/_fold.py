@@ -11,7 +11,7 @@ from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.graph.edit import Names, discard, is_read
 from sonnx_q.graph.nodes import attributes_of, error_context, nodes_of, tensor_of
-from sonnx_q.graph.schemas import allows, parameter_at, schema_of
+from sonnx_q.graph.schemas import lowest_opset
 from sonnx_q.graph.weights import array_of
 from sonnx_q.ops.registry import find
 from sonnx_q.passes.annotate import annotate
@@ -36,7 +36,6 @@ def qdq_to_dq(onnx_model: onnx.ModelProto, verbose: bool = False) -> onnx.ModelP
         if any(_is_quantizer(node) for f in model.functions.values() for node in nodes_of(f.graph)):
             inline_functions(model)
         annotate(model)
-        raise_opset(model, _opset_needed(model))
         _remove_idle_casts(model.graph)
         folder, count = _Folder(Names(model.graph)), 0
         for node in nodes_of(model.graph):
@@ -44,6 +43,7 @@ def qdq_to_dq(onnx_model: onnx.ModelProto, verbose: bool = False) -> onnx.ModelP
                 folder.cast(node)
             elif _is_quantizer(node):
                 count += folder.quantize(node)
+        raise_opset(model, _opset_needed(model))
     if verbose:
         print(f"Folded {count} QuantizeLinear nodes into their weights")
     return onnx_model
@@ -58,17 +58,8 @@ def _opset_needed(model: ir.Model) -> int:
     opset = model.opset_imports.get("", 1)
     for node in nodes_of(model.graph):
         if is_standard(node, "QuantizeLinear", "DequantizeLinear"):
-            opsets = range(opset, onnx.defs.onnx_opset_version() + 1)
-            opset = next((version for version in opsets if _is_valid(node, version)), opset)
+            opset = lowest_opset(node, opset) or opset
     return opset
-
-
-def _is_valid(node: ir.Node, opset: int) -> bool:
-    schema = schema_of(node.op_type, opset)
-    if schema is None or node.attributes.keys() - schema.attributes.keys():
-        return False
-    typed = [(i, x.dtype) for i, x in enumerate(node.inputs) if x is not None and x.dtype]
-    return all(allows(parameter_at(schema.inputs, i), dtype) for i, dtype in typed)
 
 
 def _remove_idle_casts(graph: ir.Graph) -> None:

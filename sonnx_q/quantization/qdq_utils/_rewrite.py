@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from sonnx_q.errors import InputError
+from sonnx_q.graph.edit import stored_behind
 from sonnx_q.graph.save import to_proto
 from sonnx_q.graph.source import Source
 
@@ -29,9 +30,7 @@ def rewriting(proto: onnx.ModelProto) -> Iterator[ir.Model]:
 
 def stored(value: ir.Value | None) -> ir.Value | None:
     """The initializer or Constant output that a value is, or is an Identity of."""
-    while value is not None and (node := value.producer()) is not None and is_standard(node, "Identity"):
-        value = node.inputs[0]
-    return None if value is None or ir.convenience.get_const_tensor(value) is None else value
+    return stored_behind(value, lambda node: is_standard(node, "Identity"))
 
 
 def tensor_in(value: ir.Value) -> ir.TensorProtocol:

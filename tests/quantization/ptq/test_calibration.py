@@ -93,7 +93,7 @@ def test_bad_data_is_named(rows, message, scheme):
         ("int4", {"algorithm": "magic"}, "unknown algorithm 'magic'"),
         ("int4", {"algorithm": "rtn+gptq"}, "choose one"),
         ("int4", {"algorithm": "mse", "calibration": tokens(0)}, "there are none"),
-        ("int4", {"calibration": "data.npz"}, "expected an iterable of feeds"),
+        ("int4", {"calibration": "data.npz"}, "no file or folder data.npz"),
         ("int4", {"max_error": 0.1}, "max_error needs `calibration`"),
         ("int4", {"max_error": -1}, "max_error is -1"),
         ("int4", {"block_size": 0}, "block_size is 0"),

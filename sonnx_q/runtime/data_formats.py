@@ -1,6 +1,7 @@
 """Read one data file. Nothing is ever unpickled."""
 
 import json
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,6 +33,19 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, TypeError, LookupError, EOFError, RecursionError, DecodeError) as error:
         raise InputError(f"{path} is not {kind}: {error}") from error
+
+
+def read_npz(path: Path) -> dict[str, Array]:
+    try:
+        with path.open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise ValueError("save each input under its name with numpy.savez")
+            file.seek(0)
+            return dict(np.load(file))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} is not an .npz file of arrays: {error}") from error
 
 
 def read_npy(path: Path) -> Array:

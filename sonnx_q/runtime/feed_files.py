@@ -1,8 +1,10 @@
-"""Find the feeds in the files and folders that the user named."""
+"""The one reader of feeds: from files, folders, iterables and other tools' calibration readers."""
 
 import logging
+import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,16 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.autocast._feeds import read_npz
-from sonnx_q.cli.readers import numbers_in, read_json, read_npy, read_pb
 from sonnx_q.errors import InputError
-from sonnx_q.formats.dtypes import is_float
-from sonnx_q.report.distance import is_float_tensor
+from sonnx_q.formats.dtypes import is_float, is_float_tensor
+from sonnx_q.runtime.data_formats import numbers_in, read_json, read_npy, read_npz, read_pb
 from sonnx_q.runtime.feeds import Port, by_name
 
 _SUFFIXES = (".npz", ".npy", ".pb", ".json")
 _KINDS = ".npz, .npy, .pb or .json"
-_logger = logging.getLogger("sonnx_q.cli")
+_logger = logging.getLogger("sonnx_q.feeds")
 
 
 class Feed(NamedTuple):
@@ -35,10 +35,46 @@ def error_context(source: str) -> Iterator[None]:
         raise InputError(f"{source}: {error}") from error
 
 
-class Data:
+def read_feeds(data: Any, model: ir.Model, what: str) -> Iterator[dict[str, Any]]:
+    """Each checked feed in a caller's `data`, of which there must be one. It is read once, lazily.
+
+    That is a feed, a path, an iterable of either, or a reader with `get_next`. `what` names it in errors.
+    """
+    ports = {str(x.name): Port(x) for x in model.graph.inputs if x.const_value is None}
+    takes_text = [port.dtype for port in ports.values()] == [np.dtype(object)]
+    count = 0
+    for item in _items(data, what):
+        is_path = isinstance(item, os.PathLike) or (
+            isinstance(item, str) and (item is data or not takes_text)
+        )
+        for feed in FeedFiles(_archives_at(Path(item)), model).inputs() if is_path else [item]:
+            with error_context(f"feed {count} of {what}"):
+                given = by_name(feed, ports, list(ports))
+                yield {name: port.accept(given[name]) for name, port in ports.items()}
+            count += 1
+    if not count:
+        raise InputError(f"{what} is empty; expected feeds for {', '.join(map(repr, ports))}")
+
+
+def _items(data: Any, what: str) -> Iterable[Any]:
+    if isinstance(data, str | os.PathLike | Mapping) or hasattr(data, "__array__"):
+        return [data]
+    if hasattr(data, "get_next"):  # the calibration readers of ONNX Runtime and ModelOpt
+        return iter(data.get_next, None)
+    if isinstance(data, bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        raise InputError(f"{what} is a {type(data).__name__}; expected an iterable of feeds, or a path")
+    return data
+
+
+def _archives_at(path: Path) -> list[Path]:
+    """A program's folder of .npz files may hold others, such as labels, that are no feeds."""
+    return sorted(path.glob("*.npz"), key=_counting_order) or [path]
+
+
+class FeedFiles:
     """Checked feeds for a model. Files are read one at a time, whenever it is iterated."""
 
-    def __init__(self, paths: Sequence[Path], model: ir.Model, batch_size: int | None) -> None:
+    def __init__(self, paths: Sequence[Path], model: ir.Model, batch_size: int | None = None) -> None:
         self._ports = {str(x.name): Port(x) for x in model.graph.inputs}
         self._required = [name for name, port in self._ports.items() if not port.has_default]
         self._batch_size, self._rounded = batch_size, set[str]()
@@ -81,15 +117,18 @@ class Data:
     def _read(self, file: Path) -> list[Feed] | tuple[str, Any]:
         """Whole feeds, or the name and value of one input."""
         match file.suffix.lower():
-            case ".npz":
-                arrays = read_npz(file)
-                if list(arrays) == [f"arr_{i}" for i in range(len(self._required))]:  # saved without names
-                    arrays = dict(zip(self._required, arrays.values(), strict=True))
-                return [Feed(str(file), arrays)]
             case ".npy":
                 return self._input_for(file), read_npy(file)
             case ".pb":
                 return read_pb(file, lambda stored: self._ports[self._input_for(file, stored)])
+            case ".json":
+                return self._from_json(file)
+        arrays = read_npz(file)
+        if list(arrays) == [f"arr_{i}" for i in range(len(self._required))]:  # saved without names
+            arrays = dict(zip(self._required, arrays.values(), strict=True))
+        return [Feed(str(file), arrays)]
+
+    def _from_json(self, file: Path) -> list[Feed] | tuple[str, Any]:
         document = read_json(file)
         if isinstance(document, dict):
             return [Feed(str(file), document)]
@@ -158,7 +197,7 @@ def _files_at(path: Path) -> list[Path]:
         raise InputError(f"{path} holds no {_KINDS} file")
     if not path.exists():
         raise InputError(f"there is no file or folder {path}")
-    if path.suffix.lower() not in _SUFFIXES:
+    if path.suffix.lower() not in _SUFFIXES and not zipfile.is_zipfile(path):
         raise InputError(f"{path} is not data; expected an {_KINDS} file, or a folder of them")
     return [path]
 
