@@ -3,6 +3,7 @@
 import os
 import platform
 import shlex
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -88,6 +89,7 @@ def is_stale(output: Path) -> bool:
 
 class BuildEachTarget(build_ext):
     def build_extension(self, ext: Extension) -> None:
+        self.kernel_flags = self.branch_padding() if platform.machine() == "x86_64" else []
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(
                 pool.map(lambda job: self.compile(ext, *job), jobs(platform.machine(), "bindings"))
@@ -96,11 +98,17 @@ class BuildEachTarget(build_ext):
             objects, self.get_ext_fullpath(ext.name), extra_postargs=ext.extra_link_args, target_lang="c++"
         )
 
+    def branch_padding(self) -> list[str]:
+        """On Skylake, a loop whose branch happens to cross a multiple of 32 bytes is up to a fifth slower."""
+        is_clang = b"clang" in subprocess.check_output([*self.compiler.compiler_so, "--version"])
+        return [("" if is_clang else "-Wa,") + "-mbranches-within-32B-boundaries"]
+
     def compile(self, ext: Extension, target: str, source: str, flags: list[str]) -> str:
         folder = os.path.join(self.build_temp, target)
         [output] = self.compiler.object_filenames([source], output_dir=folder)
         if self.force or is_stale(Path(output)):
             arguments = [*ext.extra_compile_args, *flags, "-MMD"]
+            arguments += [] if target == "portable" else self.kernel_flags
             self.compiler.compile([source], folder, include_dirs=ext.include_dirs, extra_postargs=arguments)
         return output
 

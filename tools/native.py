@@ -33,7 +33,7 @@ def run_all(commands: Iterable[list[str]]) -> None:
 def tidy() -> None:
     includes = [f"-isystem{folder}" for folder in (pybind11.get_include(), sysconfig.get_path("include"))]
     everything = jobs(platform.machine(), "bindings", "tests")
-    # Each source once, as the fastest target that has it. Beyond the vector layer, targets differ only in these.
+    # Each source once, for the fastest target that has it; and those that differ most, for all targets.
     checked = list({job.source: job for job in everything}.values())
     checked += [job for job in everything if job.source in WITH_A_BASE and job not in checked]
     program = str(Path(sys.executable).with_name("clang-tidy"))

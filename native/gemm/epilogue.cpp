@@ -39,7 +39,7 @@ CommonEpilogue match_common(const Epilogue& e) {
     return ahead < end - next && next[ahead].op == op && next[ahead].source == source;
   };
   CommonEpilogue common{};
-  if (is(0, Op::mul, Source::column)) common.scale = next++->column;
+  if (is(0, Op::mul, Source::column) || is(0, Op::mul, Source::scale)) common.scale = next++->column;
   if (is(0, Op::add, Source::column)) common.bias = next++->column;
   if (is(0, Op::clip) && is(1, Op::round) && is(2, Op::mul)) {
     common.requantizes = true;
@@ -94,6 +94,13 @@ Epilogue make_epilogue(const Settings& settings, const Weights& weights) {
   const bool stores_sums = offset && e.output_type == Type::i32 && e.op_count == 0;
   require(is_float(e.output_type) || is_byte(e.output_type) || stores_sums, "an output of floats, bytes or plain sums");
   return e;
+}
+
+void bind_scale(Epilogue& e, const float* by_column) {
+  for (EpilogueOp& op : e.ops) {
+    if (op.source == Source::scale) op.column = by_column;
+  }
+  e.common = match_common(e);
 }
 
 }  // namespace sonnx

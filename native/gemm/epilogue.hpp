@@ -65,5 +65,7 @@ struct Weights;
 //   offset         int32 by column, for integer accumulators only
 //   operand_zero, operand_scale, output_type
 Epilogue make_epilogue(const Settings& settings, const Weights& weights);
+// Gives the argument "scale" its values for one call.
+void bind_scale(Epilogue& epilogue, const float* by_column);
 
 }  // namespace sonnx

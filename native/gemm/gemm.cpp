@@ -87,9 +87,7 @@ Tensor Gemm::operator()(Context& context, const Values& v, const Rows& rows, con
     scale = context.allocate(Type::f32, {columns + context.kernels.panel});
     std::fill_n(scale.as<float>() + columns, context.kernels.panel, 0);
     context.copy(v[kScale].broadcast({columns}), scale.sliced(0, 0, columns));
-    for (EpilogueOp& op : epilogue.ops) {
-      if (op.source == Source::scale) op.column = scale.as<float>();
-    }
+    bind_scale(epilogue, scale.as<float>());
   }
   if (y.count() > 0) run_gemm(context, *weights_, rows, w4a8_, epilogue);
   return y;

@@ -53,6 +53,8 @@ class Checks {
     return x;
   }
 
+  Tensor number(int64_t value) { return context_.reshaped(list({value}), {}); }
+
   // With no `tolerance`, results agree to the bit.
   void operator()(const std::string& kind, const Texts& texts, const Tensors& tensors,
                   const std::vector<Tensor>& inputs, float tolerance = 0) {
@@ -163,6 +165,20 @@ void check_gemm(Checks& check) {
                              {"offset", offset},
                              {"weight_zero", check.random(Type::i32, {70}, 0x01)}};
       check("linear", {{"kind", "int8"}, {"output_type", "int32"}}, integers, {check.random(type, {rows, 95})});
+      // Targets cut columns into panels differently, so each takes other paths through the epilogue.
+      const Tensors layer{{"weights", check.random(Type::i8, {1, 1, 5, 70}, 0x01)},
+                          {"offset", check.random(Type::i32, {1}, 0)},
+                          {"s", check.random(Type::f32, {70})},
+                          {"low", check.number(-90)},
+                          {"high", check.number(90)},
+                          {"one", check.number(1)}};
+      const Tensor bytes = check.random(type, {rows, 5}, 0x07), residual = check.random(type, {rows, 70});
+      const auto with = [&](const char* epilogue) {
+        return Texts{{"kind", "int8"}, {"output_type", name_of(type)}, {"epilogue", epilogue}};
+      };
+      check("linear", with("mul s; clip low high; quantize one one"), layer, {bytes});
+      check("linear", with("mul s; clip low high; round; mul one; add operand; quantize one one"), layer,
+            {bytes, residual});
     }
   }
   const Tensor square = check.random(Type::f32, {1, 2, 37, 37});

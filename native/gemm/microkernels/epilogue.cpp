@@ -111,11 +111,13 @@ template <bool Whole> void interpret(const Epilogue& e, const Accumulators& give
   }
 }
 
-// The layers of a float32 network: a scale, a bias, a residual and a clip.
-template <bool Residual, bool Clips> void float_rows(const Epilogue& e, const Accumulators& given) {
+// Layers with float32 results: a scale, a bias, a residual and a clip.
+template <bool Integers, bool Residual, bool Clips> void float_rows(const Epilogue& e, const Accumulators& given) {
   const Accumulators acc = given;
   const CommonEpilogue common = e.common;
   const int64_t column = acc.first_column, stride = e.stride;
+  U32 offset[kVectors] = {};
+  if constexpr (Integers) unroll<kVectors>(SONNX_EACH(v) { offset[v] = offset_at(e, column + v * kLanes); });
   Row scale = {}, bias = {};
   change(scale, SONNX_STAGE(x, v) { return common.scale ? load(common.scale + column + v * kLanes) : splat(1.0F); });
   change(bias, SONNX_STAGE(x, v) { return common.bias ? load(common.bias + column + v * kLanes) : splat(-0.0F); });
@@ -123,7 +125,9 @@ template <bool Residual, bool Clips> void float_rows(const Epilogue& e, const Ac
   char* output = e.output;
   for (int64_t r = 0, at = acc.first_row * stride + column; r < acc.rows; ++r, at += stride, values += kPanel) {
     Row row = {};
-    change(row, SONNX_STAGE(x, v) { return load(values + v * kLanes) * scale[v] + bias[v]; });
+    change(row, SONNX_STAGE(x, v) { return load(values + v * kLanes); });
+    if constexpr (Integers) change(row, SONNX_STAGE(x, v) { return to_float(as<I32>(as<U32>(x) + offset[v])); });
+    change(row, SONNX_STAGE(x, v) { return x * scale[v] + bias[v]; });
     if constexpr (Residual) change(row, SONNX_STAGE(x, v) { return x + load(operand + at + v * kLanes); });
     if constexpr (Clips) change(row, SONNX_STAGE(x, v) { return clamp(x, splat(common.low), splat(common.high)); });
     store_row<Type::f32>(output, at, kPanel, row);
@@ -131,11 +135,12 @@ template <bool Residual, bool Clips> void float_rows(const Epilogue& e, const Ac
 }
 
 // The layers of an int8 network. `Operand` is opaque for those with no residual, and then the divisor is 1.
-template <Type Operand, bool Clips> void requantize_rows(const Epilogue& e, const Accumulators& given) {
+template <Type Operand, bool Clips, bool Whole> void requantize_rows(const Epilogue& e, const Accumulators& given) {
   constexpr bool kResidual = Operand != Type::opaque;
   const Accumulators acc = given;
   const CommonEpilogue common = e.common;
   const int64_t column = acc.first_column, stride = e.stride;
+  const int columns = Whole ? kPanel : acc.columns;
   U32 offset[kVectors];
   Row scale, bias;
   unroll<kVectors>(SONNX_EACH(v) {
@@ -157,37 +162,48 @@ template <Type Operand, bool Clips> void requantize_rows(const Epilogue& e, cons
     change(row, SONNX_STAGE(x, v) { return to_float(as<I32>(load<U32>(values + v * kLanes) + offset[v])); });
     change(row, SONNX_STAGE(x, v) { return x * scale[v] + bias[v]; });
     if constexpr (kResidual) {
-      change(operand, SONNX_STAGE(x, v) { return load_as<Operand>(operands + at + v * kLanes) - operand_zero; });
+      change(
+          operand, SONNX_STAGE(x, v) {
+            const int c = v * kLanes;
+            return c < columns ? load_some_as<Operand>(operands + at + c, columns - c) - operand_zero : x;
+          });
       change(row, SONNX_STAGE(x, v) { return clamp(x, splat(common.inner_low), splat(common.inner_high)); });
       change(row, SONNX_STAGE(x, v) { return round_even(x) * common.inner_scale; });
       change(row, SONNX_STAGE(x, v) { return x + operand[v] * operand_scale; });
       change(row, SONNX_STAGE(x, v) { return divided(x, divisor, inverse); });
     }
     change(row, SONNX_STAGE(x, v) { return at_most(Clips ? at_least(x, low) : x, high); });
-    store_codes(output + at, row, zero, flip);
+    F32 codes{};  // a panel of bytes is at most a vector
+    store_codes(Whole ? output + at : reinterpret_cast<char*>(&codes), row, zero, flip);
+    if constexpr (!Whole) copy_short(output + at, &codes, columns);
   }
 }
 
 using Path = void (*)(const Epilogue&, const Accumulators&);
 
-template <bool Clips> Path path_of_common(const Epilogue& e) {
+template <bool Clips, bool Whole> Path path_of_common(const Epilogue& e) {
   const CommonEpilogue& common = e.common;
-  if (!e.offset && e.output_type == Type::f32 && !common.requantizes && !common.quantizes) {
-    if (!common.adds_operand) return float_rows<false, Clips>;
-    if (e.operand_type == Type::f32) return float_rows<true, Clips>;
+  if (Whole && !e.weight_zero && e.output_type == Type::f32 && !common.requantizes && !common.quantizes) {
+    if (!common.adds_operand) return e.offset ? float_rows<true, false, Clips> : float_rows<false, false, Clips>;
+    if (e.operand_type == Type::f32) return e.offset ? float_rows<true, true, Clips> : float_rows<false, true, Clips>;
   }
   if (e.offset && !e.weight_zero && common.scale && common.quantizes && is_byte(e.output_type)) {
-    if (!common.adds_operand && !common.requantizes && common.divisor == 1) return requantize_rows<Type::opaque, Clips>;
+    if (!common.adds_operand && !common.requantizes && common.divisor == 1)
+      return requantize_rows<Type::opaque, Clips, Whole>;
     if (common.adds_operand && common.requantizes && is_byte(e.operand_type))
-      return e.operand_type == Type::u8 ? requantize_rows<Type::u8, Clips> : requantize_rows<Type::i8, Clips>;
+      return e.operand_type == Type::u8 ? requantize_rows<Type::u8, Clips, Whole>
+                                        : requantize_rows<Type::i8, Clips, Whole>;
   }
-  return interpret<true>;
+  return interpret<Whole>;
+}
+
+template <bool Whole> Path path_of(const Epilogue& e) {
+  if (!e.common.matches) return interpret<Whole>;
+  return e.common.clips ? path_of_common<true, Whole>(e) : path_of_common<false, Whole>(e);
 }
 
 void epilogue(const Epilogue& e, const Accumulators& acc) {
-  if (acc.columns != kPanel) return interpret<false>(e, acc);
-  if (!e.common.matches) return interpret<true>(e, acc);
-  (e.common.clips ? path_of_common<true>(e) : path_of_common<false>(e))(e, acc);
+  (acc.columns == kPanel ? path_of<true>(e) : path_of<false>(e))(e, acc);
 }
 
 }  // namespace

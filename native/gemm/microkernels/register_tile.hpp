@@ -37,7 +37,11 @@ __attribute__((noinline)) void microkernel(const Tile& tile, int first, const ch
   for (const KSegment* segment = tile.segments; segment != tile.segments + tile.segment_count; ++segment) {
     const int64_t end = segment->offset + kWordBytes * segment->words;
     for (int64_t at = segment->offset; at != end; at += kWordBytes) {
-      __builtin_prefetch(upcoming, 0, 2);
+      if constexpr (Rows == 1) {
+        if (fetch_step) fetch_ahead<4 * Vectors * kLanes>(weights);  // a single row waits for memory
+      } else {
+        __builtin_prefetch(upcoming, 0, 2);
+      }
       Vector b[Vectors * kParts];
       unroll<Vectors * kParts>(SONNX_EACH(i) {
         const auto words = load<Vector>(weights + i / kParts * sizeof(Vector));

@@ -191,9 +191,11 @@ def _operations(
         end_node()
         operations.append(Operation("add", Input.OPERAND))
     if activation := match.activation:
-        end_node()
-        bounds = (activation.low, activation.high) if activation.name == "clip" else ()
-        operations.append(Operation(activation.name, *bounds))
+        if activation.name == "clip":  # its bounds are of the same type, so the rounding can wait
+            operations.append(Operation("clip", activation.low, activation.high))
+        else:
+            end_node()
+            operations.append(Operation(activation.name))
     if match.multiplies:
         end_node()
         operations.append(Operation("mul", Input.OPERAND))
