@@ -113,7 +113,7 @@ def quantize(
     model: Model,
     data: OptionalData = None,
     *,
-    scheme: Annotated[Literal["int8", "fp8", "int4", "nvfp4", "mxfp4"], Option(help="The narrow format.")],
+    scheme: Annotated[Literal["int8", "fp8", "int4", "nvfp4", "mxfp4"], Option(help="The number format.")],
     output: NewModel,
     algorithm: Annotated[
         str | None,
@@ -170,7 +170,7 @@ def autocast(
     data: OptionalData = None,
     *,
     output: NewModel,
-    low_type: Annotated[Literal["fp16", "bf16"], Option("--type", help="The narrow type.")] = "fp16",
+    low_type: Annotated[Literal["fp16", "bf16"], Option("--type", help="The 16-bit type.")] = "fp16",
     keep_io_types: Annotated[
         bool, Option("--keep-io-types", help="Keep inputs and outputs float32.")
     ] = False,

@@ -89,8 +89,8 @@ def _random_feed(model: ir.Model, settings: Sequence[str]) -> Feed:
     for setting in settings:
         axis, _, size = setting.rpartition("=")
         if axis not in axes or not size.isdecimal():
-            known = f"the named axes are {', '.join(sorted(axes))}" if axes else "the model has no named axis"
-            raise InputError(f"--size is {setting!r}; expected AXIS=N, and {known}")
+            hint = f"the named axes are {', '.join(sorted(axes))}" if axes else "the model has no named axis"
+            raise InputError(f"--size is {setting!r}; expected AXIS=N, and {hint}")
         sizes[axis] = int(size)
     with error_context(_RANDOM):
         return Feed(_RANDOM, next(random_feeds(inputs, _OPEN_SIZE, sizes)))

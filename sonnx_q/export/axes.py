@@ -104,6 +104,8 @@ def output_shape(
             return stated.value
         if isinstance(found, int):
             return found
-        return found.value if found.value in symbols else stated if isinstance(stated, int) else None
+        if found.value in symbols:
+            return found.value
+        return stated if isinstance(stated, int) else None
 
     return ir.Shape([size(axis) for axis in range(rank)])

@@ -91,9 +91,8 @@ class _Export:
         }
         kind = (types.pop() if len(types) == 1 else None) or ArrayType(x.data.dtype, x.shape)
         value = self._enter(ir.Value(type=ir.TensorType(onnx_type(kind.dtype)), shape=ir.Shape(sizes)), name)
-        if readers and all(
-            _is_statistic(x, tape_node) for tape_node in readers
-        ):  # SINGA programs list, but never feed, them
+        # SINGA programs list running statistics among the inputs, but never feed them.
+        if readers and all(_is_statistic(x, tape_node) for tape_node in readers):
             value.const_value = tensor_of(x.data)
             self.writer.constants.append(value)
         self.traced[value], self.writer.values[x.origin()] = x.shape, value

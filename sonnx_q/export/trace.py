@@ -50,13 +50,15 @@ class Trace:
 
     def present_value(self, origin: "Origin | None") -> Any:
         """What a value that does not vary would be now, after whatever training has done to the leaves."""
-        known: dict[TapeNode, list[Any]] = {}
+        results: dict[TapeNode, list[Any]] = {}
 
         def value(x: "Origin | None") -> Any:
-            return known[x.node][x.position] if isinstance(x, Output) else None if x is None else x.data
+            if isinstance(x, Output):
+                return results[x.node][x.position]
+            return None if x is None else x.data
 
         for tape_node in self._tape_nodes_behind([] if origin is None else [origin], through_codes=True):
-            known[tape_node] = tape_node.op.compute(
+            results[tape_node] = tape_node.op.compute(
                 [*map(value, tape_node.sources)], tape_node.attributes, len(tape_node.types)
             )
         return value(origin)

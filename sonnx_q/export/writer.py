@@ -125,9 +125,8 @@ class Writer(NodeBuilder):
             else self._applied(tape_node, name)
         )
         for position, value in enumerate(results):
-            self.values.setdefault(
-                Output(tape_node, position), value
-            )  # an input may be cut out of the middle
+            # An input may be cut out of the middle.
+            self.values.setdefault(Output(tape_node, position), value)
             label = tape_node.labels.get(position)
             if label and not label.is_input and self._claims[value][0] == Claim.MADE_UP:
                 self.claim(value, label.name, Claim.IMPORTED)

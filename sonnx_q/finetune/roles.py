@@ -24,6 +24,15 @@ _DATA_INPUTS: dict[str, tuple[int, ...]] = {
     "BatchNormalization": (0, 1, 2),
 }
 """Which of an operator's inputs are data. The rest are settings, scales or statistics."""
+_HAVE_SETTINGS = (
+    "BatchNormalization",
+    "QuantizeLinear",
+    "DequantizeLinear",
+    "QLinearConv",
+    "QLinearMatMul",
+    "QLinearGlobalAveragePool",
+)
+"""Operators whose other inputs must not train even where something else reads them as data."""
 
 
 class ValueRoles:
@@ -52,7 +61,7 @@ class ValueRoles:
         for node in nodes_of(graph):
             waiting += scales_of_sums(node, self.constants)
             positions = _DATA_INPUTS.get(node.op_type)
-            if positions and (node.op_type == "BatchNormalization" or "Linear" in node.op_type):
+            if positions and node.op_type in _HAVE_SETTINGS:
                 waiting += (x for i, x in enumerate(node.inputs) if i not in positions)
         found: set[ir.Value] = set()
         while waiting:
@@ -94,14 +103,10 @@ class ValueRoles:
         if weight_axes(node) is None:
             return False
         x, w = node.inputs[:2]
-        sizes = sizes_of(w)
-        is_float_gemm = dtype_of(x) == dtype_of(w) or dtype_of(x) is None  # QLinear nodes have a scale there
-        return (
-            is_float_gemm
-            and not self.constants.is_constant(x)
-            and self.is_float(w)
-            and (sizes is None or len(sizes) > 1)
-        )
+        dtype, sizes = dtype_of(x), sizes_of(w)
+        if dtype is not None and not is_float(dtype):  # a QLinear node has a scale in the weight's place
+            return False
+        return not self.constants.is_constant(x) and self.is_float(w) and (sizes is None or len(sizes) > 1)
 
 
 def _is_layer(node: ir.Node) -> bool:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from sonnx_q.export.fused import mark
 from sonnx_q.finetune.roles import ValueRoles
 from sonnx_q.graph.edit import Names, Namespace, graphs_of, values_of
-from sonnx_q.graph.nodes import ancestors, nodes_of, operands
+from sonnx_q.graph.nodes import ancestors, describe, nodes_of, operands
 from sonnx_q.graph.source import Source
 from sonnx_q.graph.weights import VIEW_OF
 from sonnx_q.ops.registry import OPERATORS, weight_axes
@@ -19,7 +19,7 @@ from sonnx_q.ops.traits import WeightAxes
 from sonnx_q.passes.normalize import normalize
 from sonnx_q.runtime.feeds import Port
 
-# TensorRT's operators mark what is still to be compressed, and the others are no part of inference.
+# Not TensorRT's, which mark weights that are still to be compressed, and which no other runtime has.
 _DOMAINS_HANDED_BACK = ("", "com.microsoft")
 
 
@@ -43,6 +43,8 @@ class _Fused(NamedTuple):
 
     graph: ir.Graph
     proto: onnx.NodeProto
+    origin: str
+    """What the nodes of its decomposition say that they come from."""
     scopes: list[ir.Graph]
     """For each input, the graph that defines it."""
 
@@ -89,7 +91,9 @@ class Structure:
             return
         results = [named[name] for name in proto.output if name]
         parts = ancestors(results, lambda x: x in inputs)
-        if all(map(roles.constants.is_constant, results)) or any(x not in self.positions for x in parts):
+        if all(map(roles.constants.is_constant, results)):
+            return
+        if any(node.meta.get("origin") != fused.origin for node in parts):  # a repair has come between
             return
         made_up = dict.fromkeys(
             x for node in parts for x in node.inputs if x and x not in inputs and not x.producer()
@@ -119,7 +123,7 @@ def _fused_nodes(model: ir.Model) -> Iterator[_Fused]:
                 and node.op_identifier() not in model.functions
             ):
                 scopes = [graph if x is None else x.graph for x in node.inputs]
-                yield _Fused(graph, ir.serde.serialize_node(node), scopes)  # type: ignore[arg-type]
+                yield _Fused(graph, ir.serde.serialize_node(node), describe(node), scopes)  # type: ignore[arg-type]
 
 
 def _hoist_constants(graph: ir.Graph, own_names: set[str | None]) -> None:

@@ -1,5 +1,6 @@
 """ONNX element types as NumPy dtypes."""
 
+import math
 from functools import cache
 from typing import Any, TypeAlias, TypeGuard
 
@@ -62,6 +63,13 @@ def limits(dtype: DType) -> tuple[float, float]:
     if is_integer(dtype):
         return ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
     return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
+
+
+def reach(dtype: DType) -> tuple[float, float]:
+    """`limits`, and half a step more: up to there a value is only rounded, not clipped."""
+    low, high = limits(dtype)
+    step = 1 if is_integer(dtype) else 2 ** math.floor(math.log2(high)) * float(ml_dtypes.finfo(dtype).eps)
+    return low - step / 2, high + step / 2
 
 
 def is_float_tensor(x: Any) -> TypeGuard[Array]:

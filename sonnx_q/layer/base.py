@@ -1,7 +1,7 @@
 """What every layer shares: lazy initialization, dotted names, and its parameters and states."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
@@ -107,13 +107,11 @@ class Layer:
         seen: set[int] = set()
         public = [(key, x) for key, x in vars(self).items() if key not in _BOOKKEEPING]
         for key, value in [*vars(self).get("_registered", {}).items(), *public]:
-            items = (
-                value.items()
-                if isinstance(value, dict)
-                else enumerate(value)
-                if isinstance(value, list | tuple)
-                else ()
-            )
+            items: Iterable[tuple[Any, Any]] = ()
+            if isinstance(value, dict):
+                items = value.items()
+            elif isinstance(value, list | tuple):
+                items = enumerate(value)
             for path, member in [(key, value), *((f"{key}.{index}", item) for index, item in items)]:
                 if self._holds(key, member) and id(member) not in seen:
                     seen.add(id(member))
@@ -126,7 +124,7 @@ class Layer:
 
     def _is_parameter(self, x: Tensor) -> bool:
         """One that is frozen by clearing `stores_grad` still counts, or a checkpoint would lose it."""
-        return x.stores_grad or any(x is known for known in vars(self).get("_ever_trained", {}).values())
+        return x.stores_grad or any(x is own for own in vars(self).get("_ever_trained", {}).values())
 
     def _sublayers(self) -> list["Layer"]:
         return [member for _, member in self._members() if isinstance(member, Layer)]

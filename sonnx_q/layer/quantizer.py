@@ -1,7 +1,7 @@
 """Fake quantization: round a product's operands as the exported file will, and train straight through."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -48,7 +48,7 @@ class Quantizer(Layer):
         wide = as_tensor(x, FLOAT32)
         axis = axes.k_in_x % x.ndim()
         parameters = self.scale, None if self.has_blocks else self.zero_point
-        y = self.rounded_input(_on_tape, wide, *parameters, axis, x.shape[axis], x.ndim())
+        y = self.rounded_input(call, wide, *parameters, axis, x.shape[axis], x.ndim(), Tensor.detach)
         return as_tensor(y, x.data.dtype), rounded, b if b is None else self.rounded_bias(b, w, axes)
 
     def rounded_weight(self, w: Tensor, axes: WeightAxes) -> Tensor:
@@ -63,14 +63,22 @@ class Quantizer(Layer):
         )
 
     def rounded_input(
-        self, g: Callable[..., V], x: V, scale: V, zero_point: V | None, axis: int, k: int, rank: int | None
+        self,
+        g: Callable[..., V],
+        x: V,
+        scale: V,
+        zero_point: V | None,
+        axis: int,
+        k: int,
+        rank: int | None,
+        detach: Callable[[V], V] = lambda x: x,
     ) -> V:
         """Of a float32 `x` that has K entries along `axis`. `g` applies operators, or makes nodes."""
         assert self.row is not None
         if not self.has_blocks:
             return g("DequantizeLinear", g("QuantizeLinear", x, scale, zero_point), scale, zero_point)
         size = self.row.block_size
-        _, scales = block_scales(g, self.row, block_absmax(g, x, axis, size, k, rank), scale)
+        _, scales = block_scales(g, self.row, block_absmax(g, detach(x), axis, size, k, rank), scale)
         codes = block_codes(g, self.row, x, scales, axis, size)
         return g("DequantizeLinear", codes, scales, axis=axis, block_size=size)
 
@@ -99,11 +107,6 @@ class Quantizer(Layer):
         else:
             own, over_blocks = self.row.scales_for(np.abs(seen).max(keepdims=True), self.row.top)
             self.scale.copy_from(own.astype(FLOAT32) if over_blocks is None else over_blocks)
-
-
-def _on_tape(op_type: str, x: Tensor, *others: Any, **attributes: Any) -> Tensor:
-    """Scales get no gradient, so the tape need not keep what they are computed from."""
-    return call(op_type, x.detach() if op_type == "Abs" else x, *others, **attributes)
 
 
 class QuantizableLayer(Layer):

@@ -3,14 +3,12 @@
 A float gradient flows through the narrow tensor as if nothing had been rounded. Scales get none.
 """
 
-import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from sonnx_q.errors import InputError
-from sonnx_q.formats.dtypes import FLOAT32, UINT8, Array, DType, is_integer, limits, numpy_type
+from sonnx_q.formats.dtypes import FLOAT32, UINT8, Array, DType, numpy_type, reach
 from sonnx_q.formats.linear import dequantize, quantize, spread
 from sonnx_q.ops.registry import Gradients, operator
 
@@ -55,10 +53,8 @@ def quantize_linear(
 
 
 def is_unclipped(levels: Array, dtype: DType) -> Array:
-    """Up to half a step beyond the last code, a value is only rounded to it."""
-    low, high = limits(dtype)
-    step = 1 if is_integer(dtype) else 2 ** math.floor(math.log2(high)) * float(ml_dtypes.finfo(dtype).eps)
-    return (levels >= low - step / 2) & (levels <= high + step / 2)
+    low, high = reach(dtype)
+    return (levels >= low) & (levels <= high)
 
 
 @quantize_linear.gradient

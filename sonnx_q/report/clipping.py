@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, DType, is_float_tensor, is_integer, limits
+from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, DType, is_float_tensor, limits, reach
 from sonnx_q.formats.linear import spread
 from sonnx_q.graph.nodes import constant_of
 from sonnx_q.graph.quantized import QuantizedTensor
@@ -17,11 +16,13 @@ from sonnx_q.report.findings import RangeFinding
 from sonnx_q.report.matching import Codes
 
 
-def _reach(element: DType) -> tuple[float, float]:
-    """Up to half a step past the last code, a value is only rounded."""
-    low, high = limits(element)
-    step = 1 if is_integer(element) else 2 ** (np.floor(np.log2(high)) - ml_dtypes.finfo(element).nmant)
-    return low - step / 2, high + step / 2
+def _became_half(before: Any, after: Any) -> bool:
+    return (
+        is_float_tensor(before)
+        and is_float_tensor(after)
+        and after.dtype in HALVES
+        and before.dtype != after.dtype
+    )
 
 
 @dataclass
@@ -33,7 +34,7 @@ class _Tally:
     seen: int = 0
 
     def add(self, codes: Array) -> None:
-        low, high = map(np.float64, _reach(self.element))
+        low, high = map(np.float64, reach(self.element))
         self.clipped += int(np.count_nonzero((codes < low) | (codes > high)))
         self.seen += codes.size
         finite = np.isfinite(codes)
@@ -70,7 +71,7 @@ class ClipCounter:
             operands = [self._held.get(x, constant_of(x)) for x in node.inputs if x is not None]
             self._held = {x: held for x, held in self._held.items() if self._last_reader[x] is not node}
             self._count(value, data.dtype, tensor.axis, tensor.block_size, *operands)
-        elif is_float_tensor(data) and is_float_tensor(expected) and expected.dtype != data.dtype in HALVES:
+        elif _became_half(expected, data):
             wide = np.asarray(expected, FLOAT32)
             self._tallies.setdefault(value, _Tally(data.dtype)).add(wide[np.isfinite(wide)])
 

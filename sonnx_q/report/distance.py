@@ -22,11 +22,8 @@ class Distance:
         if isinstance(expected, list) and isinstance(found, list) and len(expected) == len(found):
             return sum(map(cls.between, expected, found), cls())
         if not (isinstance(expected, np.ndarray) and isinstance(found, np.ndarray)):
-            return (
-                cls()
-                if type(expected) is type(found) and not isinstance(found, list) and expected == found
-                else _APART
-            )
+            is_same = type(expected) is type(found) and not isinstance(found, list) and expected == found
+            return cls() if is_same else _APART
         if expected.shape != found.shape:
             return _APART
         if "O" in (expected.dtype.kind, found.dtype.kind):  # strings are only the same or not
@@ -43,11 +40,9 @@ class Distance:
             a, b = a[unmasked], b[unmasked]
         errors = np.abs(b - a)
         largest = float(errors.max(initial=0))
-        return (
-            cls(float(errors @ errors), float(np.vdot(a, a).real), largest)
-            if math.isfinite(largest)
-            else _APART
-        )
+        if not math.isfinite(largest):
+            return _APART
+        return cls(float(errors @ errors), float(np.vdot(a, a).real), largest)
 
     def __add__(self, other: "Distance") -> "Distance":
         error, size = self.squared_error + other.squared_error, self.squared_size + other.squared_size

@@ -62,7 +62,7 @@ def _counterpart(node: ir.Node, graph: ir.Graph) -> ir.Node | None:
 
 @dataclass(frozen=True)
 class Codes:
-    """How a narrow value of the changed model holds a float value of the original."""
+    """How a quantized value of the changed model holds a float value of the original."""
 
     scale: Array
     zero_point: Array | None = None
@@ -109,7 +109,9 @@ def _codes_of(node: ir.Node, constants: Constants) -> Codes | None:
 def _lost_its_activation(x: ir.Value, producers: Mapping[str, ir.Node]) -> bool:
     """Whether a Relu or Clip was dropped, because the QuantizeLinear behind it saturates in the same way."""
     before, now = producers.get(str(x.name)), x.producer()
-    return before is not None and now is not None and now.op_type != before.op_type in _SATURATING
+    if before is None or now is None:
+        return False
+    return before.op_type in _SATURATING and now.op_type != before.op_type
 
 
 def _past_dropped_activation(node: ir.Node, names: Collection[str]) -> str | None:

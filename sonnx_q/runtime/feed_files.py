@@ -47,7 +47,10 @@ def read_feeds(data: Any, model: ir.Model, what: str) -> Iterator[dict[str, Any]
         is_path = isinstance(item, os.PathLike) or (
             isinstance(item, str) and (item is data or not takes_text)
         )
-        for feed in FeedFiles(_archives_at(Path(item)), model).inputs() if is_path else [item]:
+        feeds = (
+            FeedFiles(_archives_at(Path(item)), model, None, advises=False).inputs() if is_path else [item]
+        )
+        for feed in feeds:
             with error_context(f"feed {count} of {what}"):
                 given = by_name(feed, ports, list(ports))
                 yield {name: port.accept(given[name]) for name, port in ports.items()}
@@ -72,11 +75,17 @@ def _archives_at(path: Path) -> list[Path]:
 
 
 class FeedFiles:
-    """Checked feeds for a model. Files are read one at a time, whenever it is iterated."""
+    """Checked feeds for a model. Files are read one at a time, whenever it is iterated.
 
-    def __init__(self, paths: Sequence[Path], model: ir.Model, batch_size: int | None = None) -> None:
+    With `advises`, errors may name the command line's flags.
+    """
+
+    def __init__(
+        self, paths: Sequence[Path], model: ir.Model, batch_size: int | None, advises: bool = True
+    ) -> None:
         self._ports = {str(x.name): Port(x) for x in model.graph.inputs}
         self._required = [name for name, port in self._ports.items() if not port.has_default]
+        self._advises = advises and batch_size is None
         self._batch_size, self._rounded = batch_size, set[str]()
         found = [(file, file.parent if path.is_dir() else None) for path in paths for file in _files_at(path)]
         self.files, self._folders = [file for file, _ in found], [folder for _, folder in found]
@@ -174,7 +183,7 @@ class FeedFiles:
         try:
             return port.accept(x)
         except InputError as error:
-            if _is_a_stack(x, port) and self._batch_size is None:
+            if self._advises and _is_a_stack(x, port):
                 raise InputError(f"{error}; --batch-size cuts it into feeds") from error
             raise
 

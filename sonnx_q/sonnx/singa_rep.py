@@ -133,13 +133,10 @@ class SingaRep(onnx.backend.base.BackendRep):
         """
         wanted = self._wanted(last_layers, all_outputs, op_name)
         wanted += [aux_output] if isinstance(aux_output, str) else aux_output
-        given = list(
-            inputs.values()
-            if isinstance(inputs, Mapping)
-            else inputs
-            if isinstance(inputs, list | tuple)
-            else [inputs]
-        )
+        if isinstance(inputs, Mapping):
+            given = list(inputs.values())
+        else:
+            given = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
         foreign, given = bridge.first_singa_tensor(given), list(map(bridge.unwrapped, given))
         feed = dict(zip(inputs, given, strict=True)) if isinstance(inputs, Mapping) else given
         if any(isinstance(x, Tensor) for x in given):

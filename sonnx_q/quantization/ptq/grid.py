@@ -67,7 +67,7 @@ class Grid:
         return scales.astype(self.dtype if self.format.scale_dtype is None else self.format.scale_dtype)
 
     def round(self, x: Array) -> Array:
-        """The nearest codes to float32 `x`, in its place. Searches cannot afford a cast to a narrow type."""
+        """The nearest codes to float32 `x`, in its place. A cast would be too slow for a search."""
         element, top = self.format.element, self.format.top
         low = np.float32(max(limits(element)[0], -127) if is_integer(element) else -top)
         np.minimum(np.maximum(x, low, out=x), top, out=x)

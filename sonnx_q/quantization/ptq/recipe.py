@@ -131,8 +131,8 @@ def _parsed(algorithm: str) -> dict[str, str]:
     for name in str(algorithm).split("+"):
         step = next((step for step, names in _STEPS.items() if name in names), None)
         if step is None:
-            known = ", ".join(name for names in _STEPS.values() for name in names)
-            raise InputError(f"unknown algorithm {name!r}; expected some of {known}, joined by '+'")
+            choices = ", ".join(name for names in _STEPS.values() for name in names)
+            raise InputError(f"unknown algorithm {name!r}; expected some of {choices}, joined by '+'")
         if steps.setdefault(step, name) != name:
             raise InputError(f"{steps[step]} and {name} do the same job; choose one")
     return steps

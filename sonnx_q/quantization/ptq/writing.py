@@ -1,4 +1,4 @@
-"""The QuantizeLinear and DequantizeLinear nodes that stand for narrow weights and activations."""
+"""The QuantizeLinear and DequantizeLinear nodes that stand for quantized weights and activations."""
 
 from collections.abc import Sequence
 from typing import Any

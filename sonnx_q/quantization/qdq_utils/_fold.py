@@ -92,7 +92,7 @@ class _Folder:
 
     def quantize(self, node: ir.Node) -> bool:
         operands = [stored(x) for x in node.inputs]
-        if any(known is None and x is not None for known, x in zip(operands, node.inputs, strict=True)):
+        if any(found is None and x is not None for found, x in zip(operands, node.inputs, strict=True)):
             return False
         weight, *others = operands
         assert weight is not None
@@ -132,7 +132,7 @@ class _Folder:
 
 
 def _is_worth_folding(cast: ir.Node, weight: ir.TensorProtocol) -> bool:
-    """A weight that is stored narrow stays so, unless it is about to be quantized."""
+    """A weight that is stored in few bits stays so, unless it is about to be quantized."""
     (y,) = cast.outputs
     if y.dtype is None or ir.DataType.STRING in (weight.dtype, y.dtype):
         return False

@@ -63,9 +63,9 @@ def constant(name: str, values: Array) -> gs.Constant:
 
 
 def variable(name: str, shape: Sequence[int], dtype: int | DTypeLike) -> gs.Variable:
-    known = dtype_from(dtype)
-    is_native = known.isbuiltin == 1 and not isinstance(dtype, int)
-    return graphsurgeon().Variable(name, known if is_native else int(onnx_type(known)), shape)
+    numpy_dtype = dtype_from(dtype)
+    is_native = numpy_dtype.isbuiltin == 1 and not isinstance(dtype, int)
+    return graphsurgeon().Variable(name, numpy_dtype if is_native else int(onnx_type(numpy_dtype)), shape)
 
 
 def _linear_node(
