@@ -5,47 +5,68 @@
 
 namespace sonnx {
 
+struct Range {
+  int64_t first, end;
+  int64_t size() const { return end - first; }
+  Range within(Range other) const { return {std::max(first, other.first), std::min(end, other.end)}; }
+  Range spanning(Range other) const {
+    if (size() <= 0 || other.size() <= 0) return size() <= 0 ? other : *this;
+    return {std::min(first, other.first), std::max(end, other.end)};
+  }
+};
+
+struct StridedMatrix {
+  const char* data;
+  Type type;
+  int64_t rows, columns, row_stride, column_stride;
+};
+
 // One matrix of the right operand, as the microkernel reads it.
 class DynamicB {
  public:
-  static int64_t floats_for(const Kernels& kernels, const Tensor& b) {
-    return times(b.shape[-2], round_up(b.shape[-1], kernels.panel));
-  }
-
-  DynamicB(const Kernels& kernels, const Tensor& b, int64_t offset, float* space)
-      : kernels_(kernels),
-        k_(b.shape[-2]),
-        count_(b.shape[-1]),
-        data_(b.as<float>() + offset),
-        stride_(b.strides[-2]),
-        panel_step_(1) {
+  DynamicB() = default;
+  // `space` holds the matrix with its columns padded to a panel. Half types are first widened into `staging`.
+  DynamicB(const Kernels& kernels, const StridedMatrix& b, float* space, float* staging = nullptr)
+      : kernels_(&kernels), data_(reinterpret_cast<const float*>(b.data)), stride_(b.row_stride) {
+    int64_t column_stride = b.column_stride;
+    if (b.type != Type::f32) {
+      const bool by_rows = column_stride == 1;
+      kernels.widen(b.data, b.type, by_rows ? b.rows : b.columns, by_rows ? b.row_stride : column_stride,
+                    by_rows ? b.columns : b.rows, by_rows ? 1 : b.row_stride, staging);
+      data_ = staging;
+      stride_ = by_rows ? b.columns : 1;
+      column_stride = by_rows ? 1 : b.rows;
+    }
     // Rows that are few cache lines apart are read where they lie.
-    if (b.strides[-1] == 1 && count_ % kernels.lanes == 0 && stride_ > 0 && stride_ <= 128) return;
-    for (int64_t c = 0; c < count_; c += kernels.panel) {
-      kernels.pack_columns(data_ + c * b.strides[-1], k_, width_at(c), stride_, b.strides[-1], space + c * k_,
+    const int64_t widest_stride = b.rows <= 128 ? 256 : 128;
+    if (column_stride == 1 && b.columns % kernels.lanes == 0 && stride_ > 0 && stride_ <= widest_stride) return;
+    for (int64_t c = 0; c < b.columns; c += kernels.panel) {
+      const int width = static_cast<int>(std::min<int64_t>(kernels.panel, b.columns - c));
+      kernels.pack_columns(data_ + c * column_stride, b.rows, width, stride_, column_stride, space + c * b.rows,
                            kernels.panel);
     }
     data_ = space;
     stride_ = kernels.panel;
-    panel_step_ = k_;
+    panel_rows_ = b.rows;
   }
 
-  // Writes whole vectors.
-  void multiply(const char* const* rows, int row_count, float* sums, int64_t sum_stride) const {
-    const KSegment segment{0, k_};
-    for (int64_t c = 0; c < count_; c += kernels_.panel) {
-      kernels_.gemm_f32({rows, row_count, &segment, 1, reinterpret_cast<const char*>(data_ + c * panel_step_),
-                         4 * stride_, width_at(c), sums + c, sum_stride, false, nullptr});
+  // acc[r][c - columns.first] (+)= sum over k in `depth` of a[r][k - depth.first] * B[k][c]. Writes whole vectors.
+  void multiply(const char* const* a, int64_t count, Range depth, Range columns, float* acc, int64_t acc_stride,
+                bool accumulate = false) const {
+    const KSegment segment{0, depth.size()};
+    for (int64_t c = columns.first, width = 0; c < columns.end; c += width) {
+      const int64_t inside = c % kernels_->panel;
+      width = std::min(kernels_->panel - inside, columns.end - c);
+      const float* b = data_ + (c - inside) * panel_rows_ + inside + depth.first * stride_;
+      kernels_->gemm_f32({a, static_cast<int>(count), &segment, 1, reinterpret_cast<const char*>(b), 4 * stride_,
+                          static_cast<int>(width), acc + (c - columns.first), acc_stride, accumulate, nullptr});
     }
   }
 
  private:
-  int width_at(int64_t column) const { return static_cast<int>(std::min<int64_t>(kernels_.panel, count_ - column)); }
-
-  const Kernels& kernels_;
-  int64_t k_, count_;
-  const float* data_;
-  int64_t stride_, panel_step_;
+  const Kernels* kernels_ = nullptr;
+  const float* data_ = nullptr;
+  int64_t stride_ = 0, panel_rows_ = 1;
 };
 
 // Calls `body(matrix, first_row, last_row, thread)`, splitting matrices only as far as the threads need it.

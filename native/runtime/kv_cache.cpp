@@ -1,20 +1,11 @@
 #include "runtime/kv_cache.hpp"
 
-#include <sys/mman.h>
-
-#include <new>
+#include "platform/pages.hpp"
 
 namespace sonnx {
 namespace {
 
 constexpr int64_t kLeastCapacity = 256, kSlackBytes = 64;
-
-// Straight from the system: spare capacity then costs nothing until it is written, and is returned when freed.
-std::shared_ptr<char> pages(int64_t bytes) {
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (data == MAP_FAILED) throw std::bad_alloc();
-  return {static_cast<char*>(data), [bytes](char* start) { munmap(start, bytes); }};
-}
 
 }  // namespace
 
@@ -26,9 +17,10 @@ Tensor KvCache::from(Context& context, const Tensor& contents, int axis, int64_t
   Dims shape = contents.shape;
   shape[cache->axis_] = std::max({capacity, cache->length_, kLeastCapacity});
   const Dims strides = dense_strides(shape, Dims::counting(shape.size()));
-  cache->memory_ = pages(times(shape.product(), size_of(contents.type)) + kSlackBytes);
-  cache->whole_ = {contents.type, shape, strides, cache->memory_.get(), nullptr};
-  Tensor prefix{contents.type, contents.shape, strides, cache->memory_.get(), cache};
+  cache->memory_ = map_pages(times(shape.product(), size_of(contents.type)) + kSlackBytes);
+  char* data = static_cast<char*>(cache->memory_.get());
+  cache->whole_ = {contents.type, shape, strides, data, nullptr};
+  Tensor prefix{contents.type, contents.shape, strides, data, cache};
   context.copy(contents, prefix);
   return prefix;
 }

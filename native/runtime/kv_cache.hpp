@@ -26,8 +26,8 @@ class KvCache final : public Storage {
   void rewind_to(const Tensor& prefix) { length_ = prefix.shape[axis_]; }
 
  private:
-  std::shared_ptr<char> memory_;
-  Tensor whole_;  // at its capacity, and without a storage
+  std::shared_ptr<void> memory_;  // spare capacity costs nothing until it is written
+  Tensor whole_;                  // at its capacity, and without a storage
   int axis_ = 0;
   int64_t length_ = 0;
 };

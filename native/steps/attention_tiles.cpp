@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "gemm/dynamic.hpp"
 #include "steps/attention.hpp"
 
 namespace sonnx {
@@ -14,62 +15,6 @@ constexpr int64_t kTileKeys = 128, kBlockRows = 96, kBandRows = 24;
 // Up to this many rows, as in decoding, the keys are split among tasks too.
 constexpr int64_t kFewRows = 16, kMostSplits = 32;
 constexpr float kUnderflow = -87;  // the kernels' exp gives 0 from here down
-
-struct Range {
-  int64_t first, end;
-  int64_t size() const { return end - first; }
-  Range within(Range other) const { return {std::max(first, other.first), std::min(end, other.end)}; }
-  Range spanning(Range other) const {
-    if (size() <= 0 || other.size() <= 0) return size() <= 0 ? other : *this;
-    return {std::min(first, other.first), std::max(end, other.end)};
-  }
-};
-
-// The part of K' or V for one tile of keys, as the microkernel's right operand.
-class Operand {
- public:
-  Operand() = default;
-  // `space` has room for the matrix with its columns padded to a panel, and `staging` for the matrix.
-  Operand(const Kernels& kernels, const char* data, Type type, int64_t rows, int64_t columns, int64_t row_stride,
-          int64_t column_stride, float* space, float* staging)
-      : data_(reinterpret_cast<const float*>(data)), stride_(row_stride) {
-    if (type != Type::f32) {
-      const bool by_rows = column_stride == 1;
-      kernels.widen(data, type, by_rows ? rows : columns, by_rows ? row_stride : column_stride,
-                    by_rows ? columns : rows, by_rows ? 1 : row_stride, staging);
-      data_ = staging;
-      stride_ = by_rows ? columns : 1;
-      column_stride = by_rows ? 1 : rows;
-    }
-    // Rows that are few cache lines apart are read where they lie.
-    if (column_stride == 1 && columns % kernels.lanes == 0 && stride_ > 0 && stride_ <= 256) return;
-    for (int64_t c = 0; c < columns; c += kernels.panel) {
-      kernels.pack_columns(data_ + c * column_stride, rows,
-                           static_cast<int>(std::min<int64_t>(kernels.panel, columns - c)), stride_, column_stride,
-                           space + c * rows, kernels.panel);
-    }
-    data_ = space;
-    stride_ = kernels.panel;
-    panel_rows_ = rows;
-  }
-
-  // acc[r][c - columns.first] (+)= sum over k in `depth` of a[r][k - depth.first] * this[k][c]
-  void multiply(const Kernels& kernels, const char* const* a, int64_t count, Range depth, Range columns, float* acc,
-                int64_t acc_stride, bool accumulate, const char* upcoming) const {
-    const KSegment segment{0, depth.size()};
-    for (int64_t c = columns.first, width = 0; c < columns.end; c += width) {
-      const int64_t inside = c % kernels.panel;
-      width = std::min(kernels.panel - inside, columns.end - c);
-      const float* b = data_ + (c - inside) * panel_rows_ + inside + depth.first * stride_;
-      kernels.gemm_f32({a, static_cast<int>(count), &segment, 1, reinterpret_cast<const char*>(b), 4 * stride_,
-                        static_cast<int>(width), acc + (c - columns.first), acc_stride, accumulate, upcoming});
-    }
-  }
-
- private:
-  const float* data_ = nullptr;
-  int64_t stride_ = 0, panel_rows_ = 1;
-};
 
 class Attention {
  public:
@@ -252,24 +197,17 @@ class Attention {
     const int64_t k_step = x_.k.strides[2] * size_of(x_.k.type), v_step = x_.v.strides[2] * size_of(x_.v.type);
     for (int64_t first = span.first; first < span.end; first += tile_) {
       const Range tile = Range{first, first + tile_}.within(span);
-      Operand keys, values;
+      DynamicB keys, values;
       bool is_packed = false;
       for (int64_t row = 0; row < b.count; row += kBandRows) {
         const Range rows{row, std::min(row + kBandRows, b.count)}, used = keys_for(b, rows, tile);
         if (used.size() <= 0) continue;
         if (!std::exchange(is_packed, true)) {
-          keys = {kernels_,        k + first * k_step, x_.k.type,
-                  size_,           tile.size(),        x_.k.strides[3],
-                  x_.k.strides[2], b.matrices,         b.matrices + matrix_floats_};
-          values = {kernels_,
-                    v + first * v_step,
-                    x_.v.type,
-                    tile.size(),
-                    width_,
-                    x_.v.strides[2],
-                    1,
-                    b.matrices + 2 * matrix_floats_,
-                    b.matrices + 3 * matrix_floats_};
+          const StridedMatrix k_tile{k + first * k_step, x_.k.type,       size_,
+                                     tile.size(),        x_.k.strides[3], x_.k.strides[2]};
+          const StridedMatrix v_tile{v + first * v_step, x_.v.type, tile.size(), width_, x_.v.strides[2], 1};
+          keys = {kernels_, k_tile, b.matrices, b.matrices + matrix_floats_};
+          values = {kernels_, v_tile, b.matrices + 2 * matrix_floats_, b.matrices + 3 * matrix_floats_};
         }
         accumulate_band(b, rows, used, {used.first - first, used.end - first}, keys, values);
       }
@@ -277,14 +215,14 @@ class Attention {
   }
 
   // `in_tile` is `used`, counted from the tile's first key.
-  void accumulate_band(const Block& b, Range rows, Range used, Range in_tile, const Operand& keys,
-                       const Operand& values) {
+  void accumulate_band(const Block& b, Range rows, Range used, Range in_tile, const DynamicB& keys,
+                       const DynamicB& values) {
     const int64_t count = rows.size();
     const auto scores_of = [&](int64_t i) { return b.scores + i * score_stride_; };
     const char* starts[kBandRows];
     float largest[kBandRows];
     for (int64_t i = 0; i < count; ++i) starts[i] = x_.q.at(offset_in(x_.q, b, rows.first + i));
-    keys.multiply(kernels_, starts, count, {0, size_}, in_tile, b.scores, score_stride_, false, nullptr);
+    keys.multiply(starts, count, {0, size_}, in_tile, b.scores, score_stride_);
     for (int64_t i = 0; i < count; ++i) largest[i] = logits(b, rows.first + i, used, scores_of(i));
     for (int64_t i = 0; i < count; ++i) {
       RunningSoftmax& running = b.running[rows.first + i];
@@ -293,8 +231,7 @@ class Attention {
       if (rule_.round_softmax) kernels_.scale_row(scores_of(i), used.size(), 1 / sum_of(running), rule_.logits.rounded);
       starts[i] = reinterpret_cast<const char*>(scores_of(i));
     }
-    values.multiply(kernels_, starts, count, in_tile, {0, width_}, b.acc + rows.first * acc_stride_, acc_stride_, true,
-                    nullptr);
+    values.multiply(starts, count, in_tile, {0, width_}, b.acc + rows.first * acc_stride_, acc_stride_, true);
   }
 
   static float sum_of(const RunningSoftmax& running) {

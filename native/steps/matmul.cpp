@@ -31,14 +31,15 @@ Step matmul(const Settings&) {
           const int64_t matrix = task / panels, column = task % panels * panel,
                         width = std::min(panel, columns - column);
           float* sums = scratch.of(thread);
-          const DynamicB packed(kernels, b.sliced(b.rank() - 1, column, width), offset_of(matrix, batch, b.strides),
+          const char* corner = b.at(offset_of(matrix, batch, b.strides) + column * b.strides[-1]);
+          const DynamicB packed(kernels, {corner, Type::f32, k_size, width, b.strides[-2], b.strides[-1]},
                                 sums + kBand * panel);
           const Rows own{a.at(offset_of(matrix, batch, a.strides)), Type::f32, {rows}, {4 * a.strides[-2]}, {}, 0};
           for (; first < last; first += kBand) {
             const int count = static_cast<int>(std::min<int64_t>(kBand, last - first));
             const char* starts[kBand];
             own.locate(first, count, 0, starts);
-            packed.multiply(starts, count, sums, panel);
+            packed.multiply(starts, count, {0, k_size}, {0, width}, sums, panel);
             for (int r = 0; r < count; ++r)
               kernels.narrow(sums + r * panel, width, y.type, y.at((matrix * rows + first + r) * columns + column));
           }

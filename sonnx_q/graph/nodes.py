@@ -23,7 +23,7 @@ def describe(node: ir.Node) -> str:
 def attributes_of(node: ir.Node) -> dict[str, Any]:
     """Attributes as Python values: numbers, `str`, tuples, arrays and `ir.Graph`."""
     attributes: dict[str, Any] = {}
-    for name, attribute in node.attributes.items():
+    for name, attribute in node.attributes.data.items():
         if attribute.type == ir.AttributeType.TENSOR:
             attributes[name] = array_of(attribute.value)
         elif isinstance(attribute.value, list):
@@ -35,18 +35,24 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
 
 def make_attributes(attributes: Mapping[str, Any]) -> list[ir.Attr]:
     """The reverse of `attributes_of`. None stands for an attribute left out."""
-    made = []
-    for name, value in attributes.items():
-        if isinstance(value, np.ndarray):
-            made.append(ir.AttrTensor(name, tensor_of(value)))
-        elif isinstance(value, ir.TypeAndShape):
-            made.append(ir.AttrTypeProto(name, value))
-        elif isinstance(value, tuple | list) and not value:
-            made.append(ir.AttrInt64s(name, []))
-        elif value is not None:
-            plain = value.item() if isinstance(value, np.generic) else value
-            made.append(ir.convenience.convert_attribute(name, plain))
-    return made
+    return [_attribute(name, value) for name, value in attributes.items() if value is not None]
+
+
+def _attribute(name: str, value: Any) -> ir.Attr:
+    """The common types come first, since onnx-ir is slow to infer them."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, int):
+        return ir.AttrInt64(name, int(value))
+    if isinstance(value, float):
+        return ir.AttrFloat32(name, value)
+    if isinstance(value, tuple | list) and all(isinstance(n, int) for n in value):
+        return ir.AttrInt64s(name, value)
+    if isinstance(value, np.ndarray):
+        return ir.AttrTensor(name, tensor_of(value))
+    if isinstance(value, ir.TypeAndShape):
+        return ir.AttrTypeProto(name, value)
+    return ir.convenience.convert_attribute(name, value)
 
 
 def tensor_of(array: Array, name: str | None = None) -> ir.TensorProtocol:
@@ -84,8 +90,8 @@ def dtype_of(value: ir.Value | None) -> DType | None:
 
 
 def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if isinstance(attribute.value, ir.Graph):
+    for attribute in node.attributes.data.values():
+        if attribute.type == ir.AttributeType.GRAPH and attribute.value is not None:
             yield attribute.value
 
 

@@ -14,6 +14,7 @@ from sonnx_q.formats.table import Encoded
 from sonnx_q.graph.builder import NodeBuilder
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.shapes import fixed_shape
+from sonnx_q.graph.weights import bytes_of
 
 
 class ConstantSource(Protocol):
@@ -133,9 +134,7 @@ class QuantizedTensor:
         """Constant codes, arranged as they are after the moves."""
         stored, dtype = self.codes.const_value, dtype_of(self.codes)
         if stored is not None and dtype is not None and is_packed(dtype):
-            array = unpack_codes(
-                np.frombuffer(stored.tobytes(), np.uint8), dtype, tuple(stored.shape.numpy())
-            )
+            array = unpack_codes(bytes_of(stored), dtype, tuple(stored.shape.numpy()))
         else:
             array = constants.array(self.codes)
         return Spread(array, (1,) * array.ndim).moved(self.moves).entries
@@ -145,9 +144,7 @@ class QuantizedTensor:
         stored, shape = self.codes.const_value, fixed_shape(self.codes)
         if stored is None or not shape or shape[-1] % 2:
             return None
-        stored = stored.raw() if isinstance(stored, ir.LazyTensor) else stored
-        data = stored.numpy_packed() if isinstance(stored, ir.PackedTensor) else stored.tobytes()
-        pairs, axis = np.frombuffer(data, np.uint8).reshape(*shape[:-1], -1), len(shape) - 1
+        pairs, axis = bytes_of(stored).reshape(*shape[:-1], -1), len(shape) - 1
         for node in self.moves:
             before, after = fixed_shape(node.inputs[0]), fixed_shape(node.outputs[0])
             if node.op_type == "Transpose":

@@ -113,6 +113,13 @@ def detached(tensor: ir.serde.TensorProtoTensor) -> ir.TensorProtocol:
     return ir.LazyTensor(read, tensor.dtype, tensor.shape, name=tensor.name)
 
 
+def bytes_of(tensor: ir.TensorProtocol) -> Array:
+    """As a file has them, with narrow codes packed. They may be a view of the file."""
+    tensor = tensor.raw() if isinstance(tensor, ir.LazyTensor) else tensor
+    data = tensor.numpy_packed() if isinstance(tensor, ir.PackedTensor) else tensor.tobytes()
+    return np.frombuffer(data, np.uint8)
+
+
 def array_of(tensor: ir.TensorProtocol) -> Array:
     """A tensor's values, one element per entry. They may be a view of a file: copy what you keep."""
     try:

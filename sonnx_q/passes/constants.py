@@ -89,7 +89,8 @@ class Constants(Interpreter):
         """A constant's value. It may be a view of a file."""
         if value in self._cache:
             return self._cache[value]
-        [array] = self.computed([value], {})
+        stored = value.producer() is None and value.const_value is not None
+        [array] = [self.constant(value)] if stored else self.computed([value], {})
         if isinstance(array, np.ndarray) and array.nbytes <= _MOST_BYTES_CACHED:
             array = self._cache[value] = array.copy()
         return array

@@ -4,22 +4,21 @@ Sizes that are not known get symbols, and two sizes with one symbol are equal in
 tensors are followed entry by entry, so that a shape which the graph computes still gives a rank and sizes.
 """
 
-import itertools
 from collections.abc import Container
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
-from sonnx_q.errors import InvalidModelError, SonnxError
+from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import onnx_type
-from sonnx_q.graph.nodes import attributes_of, constant_of, dtype_of, subgraphs_of
+from sonnx_q.graph.nodes import attributes_of, dtype_of, subgraphs_of
 from sonnx_q.graph.repair import newest_opset
 from sonnx_q.graph.schemas import schema_of
-from sonnx_q.graph.shapes import MOST_FOLLOWED, Size, entries_of, new_symbol, sizes_of
+from sonnx_q.graph.shapes import MOST_FOLLOWED, known_entries, new_symbol, sizes_of
 from sonnx_q.ops.registry import Operator
+from sonnx_q.passes.symbolic import follow
 
 _EVERY_AXIS = range(64)
 
@@ -44,7 +43,7 @@ def infer(node: ir.Node, op: Operator) -> None:
     ):
         _infer_from_schema(node)
         if not node.domain:
-            _follow_entries(node, op)
+            follow(node, op)
             _doubt_rounded_sizes(node)
 
 
@@ -83,6 +82,8 @@ def _infer_from_schema(node: ir.Node) -> None:
             )
         if (tensor := x.const_value) is not None and _may_set_a_shape(node, tensor):
             data = tensor.tobytes()
+        elif (entries := known_entries(x)) is not None:
+            data = entries.tobytes()
         operands.append((x.type, sizes, data))
     attributes = tuple(ir.serde.serialize_attribute(a).SerializeToString() for a in node.attributes.values())
     present = tuple(bool(y.name) for y in node.outputs)
@@ -144,51 +145,3 @@ def _type_and_sizes(proto: onnx.TypeProto | None) -> tuple[ir.TypeProtocol | Non
         return kind, None
     dims = proto.tensor_type.shape.dim
     return kind, tuple(d.dim_value if d.HasField("dim_value") else d.dim_param for d in dims)
-
-
-def _follow_entries(node: ir.Node, op: Operator) -> None:
-    if node.op_type in ("Reshape", "Expand") and (target := entries_of(node.inputs[1])) is not None:
-        rule = _reshaped if node.op_type == "Reshape" else _expanded
-        if node.inputs[1] is not None and node.inputs[1].const_value is None and target.ndim == 1:
-            node.outputs[0].shape = rule(node, sizes_of(node.inputs[0]), target.tolist())
-    if node.op_type == "Shape" and (sizes := sizes_of(node.inputs[0])) is not None:
-        attributes = attributes_of(node)
-        node.outputs[0].meta["entries"] = np.array(
-            sizes[attributes.get("start") : attributes.get("end")], object
-        )
-    elif (op.moves or node.op_type == "Concat") and entries_of(node.outputs[0]) is not None:
-        moved = len(node.inputs) if node.op_type == "Concat" else 1
-        operands = [*map(entries_of, node.inputs[:moved]), *map(constant_of, node.inputs[moved:])]
-        if all(known is not None or x is None for known, x in zip(operands, node.inputs, strict=True)):
-            try:
-                node.outputs[0].meta["entries"] = np.asarray(
-                    op.compute(operands, attributes_of(node))[0], object
-                )
-            except SonnxError:  # reported if the node is ever run
-                return
-
-
-def _reshaped(node: ir.Node, sizes: tuple[Size, ...] | None, target: list[Any]) -> ir.Shape:
-    def size(axis: int, entry: Any) -> Size:
-        own = sizes[axis] if sizes is not None and axis < len(sizes) else None
-        if entry is None or entry == -1:
-            return new_symbol()
-        if node.attributes.get_int("allowzero", 0) or entry == own or (isinstance(entry, int) and entry):
-            return entry
-        return (
-            own if entry == 0 and own is not None else new_symbol()
-        )  # a symbol may be 0, which copies a size
-
-    return ir.Shape([size(axis, entry) for axis, entry in enumerate(target)])
-
-
-def _expanded(node: ir.Node, sizes: tuple[Size, ...] | None, target: list[Any]) -> ir.Shape | None:
-    def size(own: Size, entry: Any) -> Size:
-        if entry in (1, own) or (isinstance(own, int) and own != 1):
-            return own
-        return entry if isinstance(entry, int) or (own == 1 and entry is not None) else new_symbol()
-
-    if sizes is None:
-        return None
-    pairs = itertools.zip_longest(reversed(sizes), reversed(target), fillvalue=1)
-    return ir.Shape([size(own, entry) for own, entry in pairs][::-1])

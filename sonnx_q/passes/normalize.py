@@ -14,6 +14,7 @@ from sonnx_q.ops.registry import OPERATORS, Operator, find
 from sonnx_q.passes import functions, mixed_floats, subgraphs
 from sonnx_q.passes.infer import declare_input
 from sonnx_q.passes.opsets import stamp
+from sonnx_q.passes.sharing import Computed, SharingBuilder
 
 Kept: TypeAlias = Container[tuple[str, str]]
 """Operators, by domain and name."""
@@ -44,21 +45,25 @@ def normalize(model: ir.Model, overridden: Collection[str] = (), keep: Kept = ()
 
 def _normalize_graph(graph: ir.Graph, keep: Kept, mixes: bool = False) -> None:
     type_initializers(graph)
+    computed: Computed = {}
     for node in list(graph):
         with error_context(node, InvalidModelError):
             if mixes:
                 mixed_floats.match_operands(node, str, to_half=False)
-            normalize_node(node, keep=keep)
+            normalize_node(node, keep=keep, computed=computed)
 
 
-def normalize_node(node: ir.Node, opset: int | None = None, keep: Kept = ()) -> Sequence[ir.Value]:
+def normalize_node(
+    node: ir.Node, opset: int | None = None, keep: Kept = (), computed: Computed | None = None
+) -> Sequence[ir.Value]:
     """Upgrade, expand or inline one node, infer its types, and give the values that stand for its outputs.
 
     The node is read in the form of `opset`, by default its own `version`, and without either in the newest.
     """
     opset, node.version = opset or node.version, None
+    again = partial(normalize_node, keep=keep, computed=computed)
     if (function := _body_of(node, opset)) is not None:
-        builder = Builder(node, partial(normalize_node, keep=keep))
+        builder = Builder(node, again)
         return builder.replace_with(inline(builder, function))
     op, attributes = find(node.op_type, node.domain), attributes_of(node)
     upgrade = None if opset is None else op.upgrade_for(opset)
@@ -66,7 +71,9 @@ def normalize_node(node: ir.Node, opset: int | None = None, keep: Kept = ()) -> 
     form.check(attributes)
     is_kept = (op.domain, op.name) in keep and all(x is None or dtype_of(x) is not None for x in node.inputs)
     if upgrade is not None or (op.expands and not is_kept):
-        builder = Builder(node, partial(normalize_node, keep=keep))
+        builder = (
+            Builder(node, again) if upgrade or computed is None else SharingBuilder(node, again, computed)
+        )
         return builder.replace_with(form([builder, *node.inputs], attributes, len(node.outputs)))
     form.check_input_count(len(node.inputs))
     if op.load_check is not None:

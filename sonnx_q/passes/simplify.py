@@ -11,7 +11,7 @@ import onnx_ir as ir
 from sonnx_q.formats.dtypes import E5M2
 from sonnx_q.graph.edit import is_read
 from sonnx_q.graph.nodes import constant_value, dtype_of, operands, subgraphs_of
-from sonnx_q.graph.shapes import known_entries, sizes_of
+from sonnx_q.graph.shapes import entries_of, known_entries, sizes_of
 from sonnx_q.ops.registry import attributes, find
 
 _OPAQUE = (ir.AttributeType.TENSOR, ir.AttributeType.TYPE_PROTO)
@@ -84,6 +84,10 @@ def _as_constant(value: ir.Value, graph: ir.Graph) -> ir.Value | None:
 
 def _key(node: ir.Node, keys: MutableMapping[ir.Value | None, Hashable]) -> Hashable | None:
     """Equal for two nodes that compute the same."""
+    entries = entries_of(node.outputs[0])
+    if entries is not None and len(node.outputs) == 1 and None not in entries.flat:
+        # The same sizes, whichever tensor they are read from.
+        return node.outputs[0].dtype, entries.shape, tuple(entries.flat)
     settings = node.attributes.values()
     if find(node.op_type, node.domain).random or any(a.type in _OPAQUE for a in settings):
         return None

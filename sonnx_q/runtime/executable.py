@@ -1,7 +1,9 @@
 """A model on arrays: its plans, and the weights that they share."""
 
+import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,9 +20,22 @@ from sonnx_q.runtime.weights import SharedWeights
 _MOST_PROGRAMS = 8
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Compiling makes many small objects that all stay alive. Searching them takes a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Executable:
     """One plan serves all declared outputs. Inner values and overridden initializers get their own."""
 
+    @_without_garbage_collection()
     def __init__(self, source: Source, threads: int | None, precision: str) -> None:
         if precision not in ("exact", "fast"):
             raise InputError(f"precision is {precision!r}; expected 'exact' or 'fast'")

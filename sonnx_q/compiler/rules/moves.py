@@ -15,6 +15,7 @@ from sonnx_q.compiler.step import Derived, Step
 from sonnx_q.formats.dtypes import E8M0, Array
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.shapes import entries_of, sizes_of
+from sonnx_q.graph.weights import bytes_of
 from sonnx_q.kernels import elementwise, moves
 from sonnx_q.kernels.kernel import Kernel
 from sonnx_q.ops.registry import attributes, find
@@ -54,7 +55,7 @@ def _gather_nibbles(analysis: Lowering, node: ir.Node) -> Step | None:
         return None
 
     def packed() -> Array:
-        return np.frombuffer(stored.tobytes(), np.uint8).reshape(int(sizes[0]), -1)
+        return bytes_of(stored).reshape(int(sizes[0]), -1)
 
     def fallback(octets: Array, rows: Array) -> Array:
         picked = find("Gather")(octets, rows)

@@ -50,7 +50,9 @@ class QuantizedConstant:
         array = self.analysis.array(value)
         if not any(array.strides):  # one number, broadcast
             return np.broadcast_to(array.flat[0], scale_indices.shape)
-        return array.reshape(-1)[scale_indices]
+        if scale_indices.flags.f_contiguous:  # read in the order in which they lie
+            return array.take(scale_indices.T).T
+        return array.take(scale_indices)
 
 
 def quantized_constant(analysis: Analysis, value: ir.Value) -> QuantizedConstant | str:

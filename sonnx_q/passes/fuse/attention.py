@@ -19,6 +19,7 @@ from sonnx_q.kernels.attention import MOST_MASKS
 from sonnx_q.ops.registry import INTERNAL, attributes
 from sonnx_q.passes.analysis import Analysis
 from sonnx_q.passes.fuse.fusion import Fusion
+from sonnx_q.passes.fuse.merged_heads import merge_heads, only_splits_heads, split_heads
 
 _FLOATS = {FLOAT32, *HALVES}
 
@@ -36,6 +37,8 @@ class _Logits:
     softcap: float
     narrowed: dict[str, set[DType | None]]
     """For each stage, the types other than float32 that its result passes through."""
+    split: ir.Node | None
+    """A Reshape between the product and the masks."""
     masks: list[_Mask] = field(default_factory=list)
 
 
@@ -70,6 +73,8 @@ def _unscaled_fully(analysis: Analysis, value: ir.Value) -> tuple[ir.Value, floa
 
 
 def _unmasked_logits(analysis: Analysis, value: ir.Value) -> _Logits | None:
+    if split := analysis.producer(value, "Reshape", readers=1):
+        [value] = operands(split, 1)
     scaled, after_scale = _uncast(analysis, value)
     x, scale = _unscaled_fully(analysis, scaled)
     softcap = 0.0
@@ -79,7 +84,8 @@ def _unmasked_logits(analysis: Analysis, value: ir.Value) -> _Logits | None:
         scale = inner * softcap
     raw, after_product = _uncast(analysis, x)
     product = analysis.producer(raw, "MatMul", readers=1)
-    return product and _Logits(product, scale, softcap, {"product": after_product, "scale": after_scale})
+    narrowed = {"product": after_product, "scale": after_scale}
+    return product and _Logits(product, scale, softcap, narrowed, split)
 
 
 def _masked(analysis: Analysis, value: ir.Value) -> Iterator[tuple[ir.Value, _Mask]]:
@@ -217,7 +223,8 @@ def recognise(fusion: Fusion, node: ir.Node) -> ir.Value | None:
         if (parts := _split_sink(analysis, scores)) is None:
             return None
         scores, sink = parts
-    if (logits := _logits(analysis, scores)) is None:
+    merge = analysis.producer(scores, "Reshape", readers=1)
+    if (logits := _logits(analysis, operands(merge, 1)[0] if merge else scores)) is None:
         return None
 
     narrowed = logits.narrowed | {"softmax": after_softmax}
@@ -227,6 +234,14 @@ def recognise(fusion: Fusion, node: ir.Node) -> ir.Value | None:
     if len(types) > 1 or not {*types, dtype_of(value)} <= _FLOATS or ranks not in ({2}, {3}, {4}):
         return None
     if analysis.is_constant(turned_key) or analysis.is_constant(value):  # weights have kernels of their own
+        return None
+    split = logits.split
+    if (split or merge) and not (
+        split
+        and merge
+        and sink is None
+        and only_splits_heads(analysis, split, merge, [query, turned_key, value])
+    ):
         return None
     if dtype_of(query) == FLOAT32 and not narrowed["product"]:
         (query, first), (turned_key, second) = (_unscaled_fully(analysis, x) for x in (query, turned_key))
@@ -243,4 +258,11 @@ def recognise(fusion: Fusion, node: ir.Node) -> ir.Value | None:
         "rounds": [stage for stage, own in narrowed.items() if own],
     }
     masks = [mask.value for mask in logits.masks]
-    return fusion.node("SDPA", query, *heads, None, None, sink, *masks, domain=INTERNAL, **options)
+    if not (split and merge):
+        return fusion.node("SDPA", query, *heads, None, None, sink, *masks, domain=INTERNAL, **options)
+    apart = [split_heads(fusion, x, split) for x in (query, *heads)]
+    like = ir.val(
+        str(node.outputs[0].name), value.dtype, [None, None, *(sizes_of(node.outputs[0]) or ())[-2:]]
+    )
+    y = fusion.node("SDPA", *apart, None, None, None, *masks, domain=INTERNAL, like=like, **options)
+    return merge_heads(fusion, y, merge)

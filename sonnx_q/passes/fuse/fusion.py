@@ -42,7 +42,10 @@ class Fusion:
     def replace_with(self, result: ir.Value) -> None:
         """`result` is that of the last node made."""
         leaves = {x for node in self._made for x in node.inputs}
-        self._made[-1].meta[SOURCES] = self.analysis.between(leaves, self._root.outputs)
+        raised = next(
+            (node for node in self._made[::-1] if node.domain), self._made[-1]
+        )  # the rest are views
+        raised.meta[SOURCES] = self.analysis.between(leaves, self._root.outputs)
         self.analysis.graph.insert_before(self._root, self._made)
         self._root.outputs[0].replace_all_uses_with(result, replace_graph_outputs=True)
 
