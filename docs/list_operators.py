@@ -23,7 +23,7 @@ The default domain is understood from opset {OLDEST_OPSET} to {newest_opset("")}
 | Kind | Meaning |
 |---|---|
 | definition | It has a definition of its own. |
-| composition | It is replaced by other operators at load, and has their kernels, gradients and export. |
+| composition | It is defined by other operators, and has their gradients, and their kernels or its own. |
 | function | The same, by the function body that ONNX gives with its schema. |
 """
 
