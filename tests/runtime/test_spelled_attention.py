@@ -154,3 +154,21 @@ def test_the_profile_names_every_node_of_the_spelling():
         "Softmax",
         "Transpose",
     ]
+
+
+@pytest.mark.parametrize(("apart", "is_raised"), [((2, 3, 4, 6), True), ((2, 3, 6, 4), False)])
+def test_a_mask_between_reshapes(apart, is_raised):
+    text = """
+        s = MatMul(q, t)
+        a = Reshape(s, apart)
+        m = Add(a, mask)
+        l = Reshape(m, merged)
+    """
+    feed = {
+        "q": normal(6, 4, 8),
+        "t": normal(6, 8, 6),
+        "v": normal(6, 6, 5),
+        "mask": normal(2, 1, *apart[2:]),
+    }
+    rep = check(text + WEIGHTED, feed, {"apart": ints(*apart), "merged": ints(6, 4, 6)})
+    assert ("attention" in kernels_of(rep, feed)) == is_raised

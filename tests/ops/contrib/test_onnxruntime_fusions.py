@@ -4,6 +4,7 @@ import pytest
 
 import sonnx_q
 from tests.ops.cases import Case, check_against_onnxruntime, codes, ints, normal, positive, table
+from tests.runtime.plans import python_steps
 from tests.support import model_of, run_onnxruntime
 
 X, SCALE, SHIFT = normal(2, 3, 8), positive(8), normal(8)
@@ -24,9 +25,11 @@ def quantized_lstm(direction, scales, *more):
     return ms("DynamicQuantizeLSTM", *inputs, outputs=3, hidden_size=4, direction=direction)
 
 
-@table(
+LSTMS = (
     quantized_lstm("forward", ()),
     quantized_lstm("bidirectional", (16,), normal(2, 32), np.int32([5]), normal(2, 1, 4), positive(2, 1, 4)),
+)
+FUSED = (
     ms("Gelu", X),
     ms("BiasGelu", X, SHIFT),
     ms("FastGelu", X, SHIFT),
@@ -87,8 +90,20 @@ def quantized_lstm(direction, scales, *more):
         normal(4),
     ),
 )
+
+
+@table(*LSTMS, *FUSED)
 def test_matches_onnxruntime(case):
     check_against_onnxruntime(case)
+
+
+@table(*FUSED)
+def test_no_step_runs_in_python(case):
+    """All inputs but the first are weights, as they are in a model."""
+    model, weights = case.model()
+    feed = {"x0": weights.pop("x0")}
+    outputs = [y.name for y in model.graph.output]
+    assert python_steps(model_of(model.graph.node, feed, outputs, weights, case.opset), feed) == []
 
 
 @pytest.mark.parametrize("op_type", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
@@ -140,6 +155,7 @@ def test_narrow_weights(case, stored):
     weights = {name: feed.pop(name) for name in list(feed) if stored and name != given}
     model = model_of(model.graph.node, feed, ["y0"], weights)
     np.testing.assert_allclose(sonnx_q.run_model(model, feed)[0], run_onnxruntime(model, feed)[0], 1e-5, 1e-5)
+    assert not stored or python_steps(model, feed) == []
 
 
 def test_gather_from_an_int4_table_blocked_along_the_gathered_axis():
