@@ -58,6 +58,8 @@ def assert_same(actual, expected, flips=0.0):
     if expected.dtype in FLOAT_TYPES:
         error = 4e-6 if expected.dtype == np.float32 else 2 * float(ml_dtypes.finfo(expected.dtype).eps)
         np.testing.assert_allclose(got, wanted, 0, error * np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
+    elif expected.dtype.kind in "iu" and not flips:
+        np.testing.assert_array_equal(actual, expected)  # float64 would drop the low bits of an int64
     else:
         np.testing.assert_allclose(got, wanted, 0, 1 if flips else 0)
         assert np.count_nonzero((got != wanted) & ~np.isnan(wanted)) <= np.ceil(flips * wanted.size)
