@@ -88,6 +88,7 @@ SEEDS = [
         WINDOW | INTEGERS | {"output_type": "uint8", "epilogue": "mul scale; quantize s z", "s": 2.0, "z": 3},
         [codes(np.int8, 1, 4, 5, 5), None, np.array(3, np.int8), normal(3)],
     ),
+    ("cumulative_sum", {"exclusive": 1, "reverse": 1}, [IMAGE, ints(-2)]),
     ("expand", {}, [normal(3, 1), ints(2, 1, 4)]),
     ("filter_gradient", WINDOW, [IMAGE, normal(1, 3, 5, 3)]),
     ("filter_gradient", WINDOW | {"groups": 4}, [IMAGE, normal(1, 4, 5, 3)]),

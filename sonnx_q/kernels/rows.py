@@ -34,3 +34,8 @@ def reduce(
 
 def reduce_integers(op: Literal["add", "mul", "max", "min"], axes: Sequence[int], keepdims: bool) -> Kernel:
     return Kernel("reduce_integers", {"op": op, "axes": axes or None, "keepdims": keepdims})
+
+
+def cumulative_sum(exclusive: bool, reverse: bool) -> Kernel:
+    """Of x and the axis."""
+    return Kernel("cumulative_sum", {"exclusive": exclusive, "reverse": reverse})

@@ -3,7 +3,7 @@ import pytest
 
 import sonnx_q
 from tests.ops.cases import ints, normal
-from tests.runtime.plans import FLOAT_TYPES, check, graph, kernels_of
+from tests.runtime.plans import FLOAT_TYPES, check, graph, kernels_of, python_steps
 
 pytestmark = pytest.mark.usefixtures("isa")
 float_types = pytest.mark.parametrize("dtype", FLOAT_TYPES)
@@ -23,6 +23,42 @@ def test_softmax(dtype, axis):
 def test_reductions(op, axes, keep):
     text = f"y = {op} <keepdims = {keep}> (x, axes)"
     check(text, {"x": normal(5, 30, 131) + 1}, {"axes": ints(*axes)}, ["reduce"])
+
+
+@pytest.mark.parametrize("dtype", [*FLOAT_TYPES, np.int32, np.int64])
+@pytest.mark.parametrize(("exclusive", "reverse"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_cumulative_sum(dtype, exclusive, reverse):
+    text = f"y = CumSum <exclusive = {exclusive}, reverse = {reverse}> (x, axis)"
+    x = (normal(5, 30, 131) * 20).astype(dtype)
+    for axis in (0, 1, -1):
+        check(text, {"x": x}, {"axis": np.array(axis)}, ["cumulative_sum"])
+    check(text, {"x": x, "axis": np.array([-2], np.int32)}, None, ["cumulative_sum"])
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (1, 4), (4, 1), (4, 5)])
+def test_cumulative_sum_of_a_view_along_an_axis_that_changes(shape):
+    x = normal(*shape)
+    text = "t = Transpose(x) \n y = CumSum(t, axis)"
+    rep = check(text, {"x": x, "axis": np.array(0)}, None, ["cumulative_sum"])
+    np.testing.assert_array_equal(rep.run({"x": x, "axis": np.array(1)})[0], x.T.cumsum(1))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_cumulative_sum_of_integers_is_exact_and_wraps(dtype):
+    x = np.array([np.iinfo(dtype).max - 2, 1, 1, 1, 1], dtype)
+    check("y = CumSum(x, axis)", {"x": x}, {"axis": np.array(0)}, ["cumulative_sum"])
+
+
+@pytest.mark.parametrize(("axis", "message"), [(np.array(2), "out of range"), (ints(0, 1), "one element")])
+def test_cumulative_sum_refuses_a_bad_axis(axis, message):
+    feed = {"x": normal(2, 3), "axis": axis}
+    with pytest.raises(sonnx_q.SonnxError, match=message):
+        sonnx_q.prepare(graph("y = CumSum(x, axis)", feed)).run(feed)
+
+
+def test_cumulative_sum_of_float64_is_left_to_the_definition():
+    feed = {"x": normal(3, dtype=np.float64), "axis": np.array(0)}
+    assert len(python_steps(graph("y = CumSum(x, axis)", feed), feed)) == 1
 
 
 @float_types

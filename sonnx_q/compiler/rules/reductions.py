@@ -1,4 +1,4 @@
-"""Reductions, and the global pools."""
+"""Reductions, running sums and the global pools."""
 
 from typing import Any
 
@@ -40,6 +40,14 @@ def _reduction(analysis: Lowering, node: ir.Node) -> Step | None:
             rows.reduce_integers(_OF_INTEGERS[node.op_type], axes, attrs["keepdims"]), [x], node.outputs
         )
     return None
+
+
+@lowering("CumSum")
+def _cumulative_sum(analysis: Lowering, node: ir.Node) -> Step | None:
+    if dtype_of(node.inputs[0]) not in {*FLOATS, INT32, INT64}:
+        return None
+    attrs = attributes(node)
+    return Step(rows.cumulative_sum(attrs["exclusive"], attrs["reverse"]), node.inputs, node.outputs)
 
 
 @lowering("GlobalAveragePool", "GlobalMaxPool")
