@@ -88,11 +88,8 @@ class ImportedGraph:
             made_up = {name: x for name, x in group.items() if is_made_up(name, structure)}
             return {name: (x.shape, name in is_master or x.data.dtype.name) for name, x in made_up.items()}
 
-        renamed = {
-            a: b
-            for a, b in paired(kinds(tensors, codes), kinds(self.tensors, masters)).items()
-            if b in weights
-        }
+        pairs = paired(kinds(tensors, codes), kinds(self.tensors, masters), structure.hoisted)
+        renamed = {old: new for old, new in pairs.items() if new in weights}
         renamed |= {name: name for name in tensors if not is_made_up(name, structure)}
         if lost := [
             name for name, x in tensors.items() if name not in renamed and (x.stores_grad or name in codes)
@@ -114,7 +111,7 @@ class ImportedGraph:
 
     def _make_parameters(self, quantized: Sequence[ir.Value], floats: Sequence[ir.Value]) -> None:
         self._codes |= {x: constant(self.tensors[str(x.name)].data) for x in quantized}
-        self.restore_masters([str(x.name) for x in quantized])
+        self._restore_masters([str(x.name) for x in quantized])
         for value in (*floats, *quantized):
             x = self.tensors[str(value.name)]
             is_mask = not (np.abs(x.data) < limits(x.data.dtype)[1] / 8).all()
@@ -124,7 +121,14 @@ class ImportedGraph:
     def master_names(self) -> list[str]:
         return [str(x.name) for x in self._codes]
 
-    def restore_masters(self, names: Collection[str]) -> None:
+    def restore_stored(self, names: Collection[str]) -> None:
+        """Set these tensors to what the file holds. Masters come last, as they depend on scales."""
+        masters = set(self.master_names())
+        for name in (name for name in names if name not in masters):
+            self.tensors[name].copy_from(constant_of(self.structure.values[name]))
+        self._restore_masters([name for name in names if name in masters])
+
+    def _restore_masters(self, names: Collection[str]) -> None:
         """Set them to what the file's codes stand for under the present scales."""
         for value, (scale, zero_point) in self._parameters([self.structure.values[x] for x in names]).items():
             weight, zeros = self.structure.quantized[value], None if zero_point is None else zero_point.data

@@ -7,7 +7,7 @@ what the process loaded before, but their order does not. So pickles and checkpo
 import bisect
 import re
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 
 from sonnx_q.errors import InputError
 from sonnx_q.finetune.structure import Site, Structure
@@ -28,18 +28,23 @@ def _parsed(name: str) -> tuple[str, int]:
     return found[1], int(found[2])
 
 
-def paired(old: Mapping[str, Hashable], new: Mapping[str, Hashable]) -> dict[str, str]:
-    """The new name of each old one, from made-up names and their kinds, where a kind has as many of both."""
+def paired(
+    old: Mapping[str, Hashable], new: Mapping[str, Hashable], optional: Container[str]
+) -> dict[str, str]:
+    """The new name of each old one, from made-up names and their kinds, where a kind has as many of both.
+
+    The old names may lack all of those new ones that are `optional`.
+    """
     groups: dict[Hashable, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, kinds in enumerate((old, new)):
         for name in sorted(kinds, key=lambda name: _parsed(name)[1]):
             groups[_MADE_UP.sub(r"\1~", name), kinds[name]][side].append(name)
-    return {
-        a: b
-        for olds, news in groups.values()
-        if len(olds) == len(news)
-        for a, b in zip(olds, news, strict=True)
-    }
+    pairs: dict[str, str] = {}
+    for olds, news in groups.values():
+        for candidates in news, [name for name in news if name not in optional]:
+            if len(olds) == len(candidates):
+                pairs.update(zip(olds, candidates, strict=True))
+    return pairs
 
 
 def sites_of_first_release(
@@ -64,7 +69,7 @@ def sites_of_first_release(
         else:
             raise InputError(f"the pickled quantizer {quantizer.name!r} belongs to no layer of its model")
     old_serials = _serials(structure, constants)
-    new_serials = _serials(structure, structure.graph.initializers)
+    new_serials = _serials(structure, structure.graph.initializers.keys() - structure.hoisted)
     for op_type, entries in waiting.items():
         alike = [x for x in sites if is_made_up(x.label, structure) and _parsed(x.label)[0] == op_type]
         serials = old_serials[op_type]

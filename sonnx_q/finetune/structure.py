@@ -62,7 +62,10 @@ class Structure:
         fused = list(_fused_nodes(model))
         self.graph = normalize(model)
         by_name = {graph: {x.name: x for x in values_of(graph)} for graph in graphs_of(self.graph)}
+        outer = set(self.graph.initializers)
         _hoist_constants(self.graph, self.own_names)
+        self.hoisted = self.graph.initializers.keys() - outer
+        """What subgraphs store. The first release had none of it in its pickles and checkpoints."""
         for value in (y for node in nodes_of(self.graph) for y in node.outputs):
             value.meta.pop("entries", None)  # on the tape, a shape is read from its tensor in every run
         self.stored_names = [str(x.name) for x in stored if x.graph is self.graph]

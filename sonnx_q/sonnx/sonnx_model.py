@@ -52,14 +52,15 @@ class SONNXModel(Model):
         return imported | super()._tensors()
 
     def _complete(self, loaded: Collection[str]) -> Collection[str]:
-        """A checkpoint that lacks only masters was made with their codes fixed, whatever its scales."""
+        """A checkpoint that lacks only masters, or all that subgraphs store, was made with those fixed."""
         imported = self.sg_ir._imported
-        lacking = {
-            self._path(name): name for name in imported.master_names() if self._path(name) not in loaded
-        }
-        if any(path not in loaded and path not in lacking for path in self._tensors()):
+        own, fixed = self._tensors(), set(imported.master_names())
+        if not any(self._path(name) in loaded for name in imported.structure.hoisted):
+            fixed |= {name for name in imported.structure.hoisted if self._path(name) in own}
+        lacking = {self._path(name): name for name in fixed if self._path(name) not in loaded}
+        if any(path not in loaded and path not in lacking for path in own):
             return ()
-        imported.restore_masters(lacking.values())
+        imported.restore_stored(lacking.values())
         return lacking
 
     def _own_names(self, given: Mapping[str, Any]) -> Mapping[str, str]:
@@ -74,7 +75,9 @@ class SONNXModel(Model):
                 if is_made_up(name.removeprefix(prefix), structure)
             }
 
-        return paired(shapes(given), shapes(self.get_states()))
+        inner = [x for site, x in self.sg_ir._imported.quantizers.items() if site.position is None]
+        optional = {*map(self._path, structure.hoisted), *(name for x in inner for name in x.get_states())}
+        return paired(shapes(given), shapes(self.get_states()), optional)
 
     def _quantization_sites(self) -> list[tuple[list[str | None], Callable[[str, str | None], None]]]:
         return [

@@ -13,6 +13,7 @@ from sonnx_q import autograd, opt, sonnx
 from sonnx_q.tensor import Tensor
 from tests.networks import normal
 from tests.support import model_of
+from tests.tools_support import parsed
 
 STORED = Path(__file__).parent / "first_release"
 
@@ -82,7 +83,24 @@ def encoder():
     return model_of(nodes, feed, (x,), weights), feed
 
 
+def branching():
+    """The first release trained the outer MatMulNBits alone."""
+    layer = "com.microsoft.MatMulNBits<K = 32, N = 32, bits = 4, block_size = 32>"
+    text = f"""g (float[2, 32] x, bool c) => (float[2, 32] y) {{
+        h = If(c) <then_branch = t () => (float[2, 32] r) <float inner, float b>
+            {{ p = {layer}(x, inner, s) r = Add(p, b) }},
+            else_branch = e () => (float[2, 32] m) {{ m = Neg(x) }}>
+        y = {layer}(h, outer, s)
+    }}"""
+    weights = {"inner": octets(0, 32, 1, 16), "outer": octets(1, 32, 1, 16), "b": normal(2, 32)}
+    return parsed(text, s=np.full((32, 1), 0.03, np.float32), **weights), {
+        "x": normal(3, 2, 32),
+        "c": np.array(True),
+    }
+
+
 CASES = {
+    "branching": (branching, lambda net: net),
     "decoder": (decoder, lambda net: net),
     "encoder": (encoder, lambda net: net.fake_quantize("int4", "int8")),
     "encoder_in_part": (
