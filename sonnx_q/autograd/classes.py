@@ -4,11 +4,11 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from sonnx_q.autograd import elementwise, losses, network, shapes
 from sonnx_q.eager.custom import custom
 from sonnx_q.eager.tensor import Tensor, apply, array_from, as_tensor
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.functional import elementwise, losses, network, shapes
 
 
 class Operator:

@@ -1,4 +1,4 @@
-"""Bring a loaded model to the one form that replay and the runtime read."""
+"""Bring a loaded model to the one form that the interpreter and the compiler read."""
 
 from collections.abc import Collection, Container, Sequence
 from functools import partial

@@ -59,7 +59,7 @@ def _gather_nibbles(analysis: Lowering, node: ir.Node) -> Step | None:
 
     def fallback(octets: Array, rows: Array) -> Array:
         picked = find("Gather")(octets, rows)
-        return ir.PackedTensor(picked.reshape(-1), stored.dtype, shape=(*rows.shape, sizes[1])).numpy()
+        return ir.PackedTensor(picked.reshape(-1), stored.dtype, shape=(*rows.shape, int(sizes[1]))).numpy()
 
     operand = Derived((fingerprint(analysis, table), "nibbles"), packed)
     return Step(moves.gather_nibbles(dtype), [operand, indices], node.outputs, (node, fallback))
@@ -134,4 +134,6 @@ def _requantized(analysis: Lowering, node: ir.Node) -> Step | None:
     if mover is None:
         return Step(moves.IDENTITY, [inner[0]], node.outputs)
     [step] = analysis.steps_for(mover)
-    return step.kernel and replace(step, inputs=[inner[0], *step.inputs[1:]], outputs=node.outputs)
+    if step.kernel is None:
+        return None
+    return replace(step, inputs=[inner[0], *step.inputs[1:]], outputs=node.outputs)

@@ -85,7 +85,7 @@ def _unmasked_logits(analysis: Analysis, value: ir.Value) -> _Logits | None:
     raw, after_product = _uncast(analysis, x)
     product = analysis.producer(raw, "MatMul", readers=1)
     narrowed = {"product": after_product, "scale": after_scale}
-    return product and _Logits(product, scale, softcap, narrowed, split)
+    return None if product is None else _Logits(product, scale, softcap, narrowed, split)
 
 
 def _masked(analysis: Analysis, value: ir.Value) -> Iterator[tuple[ir.Value, _Mask]]:
@@ -120,7 +120,7 @@ def _without_nan_guard(analysis: Analysis, value: ir.Value) -> ir.Value:
     if where := analysis.producer(value, "Where", readers=1):
         condition, zero, x = operands(where, 3)
         test = analysis.producer(condition, "IsNaN", readers=1)
-        if test and test.inputs[0] is x and analysis.scalar(zero, x) == 0:
+        if test and operands(test, 1) == [x] and analysis.scalar(zero, x) == 0:
             return x
     return value
 
@@ -141,7 +141,7 @@ def _without_shift(analysis: Analysis, value: ir.Value) -> ir.Value:
     if dtype_of(value) == FLOAT32 and (node := analysis.producer(value, "Sub", readers=1)):
         x, shift = operands(node, 2)
         largest = analysis.producer(shift, "ReduceMax", readers=1)
-        if largest and largest.inputs[0] is x and attributes(largest)["keepdims"]:
+        if largest and operands(largest, 1) == [x] and attributes(largest)["keepdims"]:
             axes = analysis.integers(operands(largest, 2)[1]) or []
             return (
                 x if len(axes) == 1 and is_last_axis(axes[0], x) and analysis.reader_count(x) == 2 else value
@@ -254,7 +254,7 @@ def recognise(fusion: Fusion, node: ir.Node) -> ir.Value | None:
         "mask_kinds": [mask.kind for mask in logits.masks],
         "fills": [mask.fill for mask in logits.masks],
         "empty_rows": "nan" if guarded is unguarded else "zero_if_nan",
-        "rounded": int(onnx_type(types.pop() if types else FLOAT32)),
+        "rounded": int(onnx_type(next(iter(types), None) or FLOAT32)),
         "rounds": [stage for stage, own in narrowed.items() if own],
     }
     masks = [mask.value for mask in logits.masks]

@@ -41,7 +41,7 @@ class Fusion:
 
     def replace_with(self, result: ir.Value) -> None:
         """`result` is that of the last node made."""
-        leaves = {x for node in self._made for x in node.inputs}
+        leaves = {x for node in self._made for x in node.inputs if x is not None}
         raised = next(
             (node for node in self._made[::-1] if node.domain), self._made[-1]
         )  # the rest are views
