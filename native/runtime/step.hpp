@@ -71,7 +71,7 @@ class Values {
     return inputs_[i] >= 0 ? slots_[inputs_[i]] : constants_[-2 - inputs_[i]];
   }
   const Tensor& operator[](int i) const {
-    require(any(i).type != Type::opaque, "a tensor of numbers");
+    require(any(i).type != Type::opaque, "a tensor of at most 8 axes, of a type that native steps take");
     return any(i);
   }
   void set(Tensor result, int i = 0) {

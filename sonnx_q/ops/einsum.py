@@ -1,6 +1,7 @@
 """Einsum."""
 
 import string
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -12,13 +13,13 @@ from sonnx_q.ops.elementwise import unbroadcast
 from sonnx_q.ops.registry import Gradients, operator
 
 
-def _spelled_out(equation: str, operands: tuple[Array, ...]) -> tuple[list[str], str]:
+def spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     """The operands' terms and the result's, with a letter for each axis."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
-    if len(terms) != len(operands):
-        raise InputError(f"{equation!r} has {len(terms)} terms for {len(operands)} operands")
-    hidden = [x.ndim - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, operands, strict=True)]
+    if len(terms) != len(ranks):
+        raise InputError(f"{equation!r} has {len(terms)} terms for {len(ranks)} operands")
+    hidden = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=True)]
     spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(hidden)]
     if not arrow:
         result = "..." + "".join(
@@ -35,12 +36,13 @@ def _contract(terms: list[str], result: str, operands: tuple[Array, ...]) -> Arr
 @operator("Einsum", widen=True)
 def einsum(*operands: Array, equation: str) -> Array:
     check_one_type(*operands)
-    return _contract(*_spelled_out(equation, operands), operands).astype(operands[0].dtype, copy=False)
+    terms, result = spelled_out(equation, [x.ndim for x in operands])
+    return _contract(terms, result, operands).astype(operands[0].dtype, copy=False)
 
 
 @einsum.gradient
 def _(dy: Array, y: Array, *operands: Array, equation: str) -> Gradients:
-    terms, result = _spelled_out(equation, operands)
+    terms, result = spelled_out(equation, [x.ndim for x in operands])
 
     def of_operand(index: int) -> Array:
         own, others = "".join(dict.fromkeys(terms[index])), [result, *terms[:index], *terms[index + 1 :]]

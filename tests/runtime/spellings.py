@@ -257,3 +257,15 @@ def tf2onnx():
     return g.model(
         {"x": normal(2, 5, 32), "mask": _tokens()["mask"]}, g.Mul(g.Mul(y, 0.5), g.Add(curve, 1.0))
     )
+
+
+def keras():
+    """Keras' MultiHeadAttention through tf2onnx: every product is an Einsum."""
+    g = Writer(15)
+    q, k, v = (
+        g.Add(g.Einsum("x", g.weight(32, 4, 8), equation="abc,cde->abde"), g.weight(4, 8)) for _ in range(3)
+    )
+    p = g.Softmax(g.Einsum(k, g.Mul(q, 0.35), equation="aecd,abcd->acbe"), axis=3)
+    y = g.Einsum(g.Einsum(p, v, equation="acbe,aecd->abcd"), g.weight(4, 8, 32), equation="abcd,cde->abe")
+    y = g.Einsum(_layer_norm(g, g.Add("x", y)), g.weight(32, 48), equation="...c,cd->...d")
+    return g.model({"x": normal(2, 5, 32)}, _erf_gelu(g, y))

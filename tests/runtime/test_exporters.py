@@ -23,6 +23,7 @@ KERNELS = {
     spellings.onnxruntime_optimizer: {"attention": 1, "normalize": 2, "linear float32": 3},
     spellings.paddle: ENCODER | {"linear float32": 3},
     spellings.tf2onnx: ENCODER | {"linear float32": 4},
+    spellings.keras: ENCODER | {"linear float32": 5},
 }
 
 

@@ -89,7 +89,7 @@ class _Chain:
             kernels.Instruction(name, tuple(-x - 1 if x < 0 else x + count for x in xs))
             for name, xs in self._operations
         ]
-        kernel = kernels.chain(count, program, dtype_of(y))
+        kernel = kernels.chain(count, program, dtype_of(y) or FLOAT32)
         return [*self._helpers, Step(kernel, [*self._inputs, *self._for_fallback], [y])]
 
     def _input(self, operand: Operand) -> int:
