@@ -60,7 +60,7 @@ class Structure:
         """Those that the file gives. Any other is made up, and differs each time that it is loaded."""
         stored = [x for graph in graphs_of(model.graph) for x in graph.initializers.values()]
         fused = list(_fused_nodes(model))
-        self.graph = normalize(model)
+        self.graph = normalize(model, share=False)
         by_name = {graph: {x.name: x for x in values_of(graph)} for graph in graphs_of(self.graph)}
         outer = set(self.graph.initializers)
         _hoist_constants(self.graph, self.own_names)

@@ -20,11 +20,14 @@ Kept: TypeAlias = Container[tuple[str, str]]
 """Operators, by domain and name."""
 
 
-def normalize(model: ir.Model, overridden: Collection[str] = (), keep: Kept = ()) -> ir.Graph:
+def normalize(
+    model: ir.Model, overridden: Collection[str] = (), keep: Kept = (), share: bool = True
+) -> ir.Graph:
     """In place: every node is a defined operator in its newest form, and every value has its inferred type.
 
     Values keep their names. An initializer that is listed as an input is a constant unless it is
     `overridden`, and only true inputs stay listed. The composite operators in `keep` stay whole.
+    Without `share`, no two decompositions have a node in common.
     """
     graph = model.graph
     stamp(model)
@@ -36,16 +39,16 @@ def normalize(model: ir.Model, overridden: Collection[str] = (), keep: Kept = ()
             del graph.initializers[str(value.name)]
             value.const_value = None
         declare_input(value)
-    _normalize_graph(graph, keep, mixes)
+    _normalize_graph(graph, keep, share, mixes)
     if mixes:
         mixed_floats.cast_outputs(graph, declared)
     model.functions.clear()
     return graph
 
 
-def _normalize_graph(graph: ir.Graph, keep: Kept, mixes: bool = False) -> None:
+def _normalize_graph(graph: ir.Graph, keep: Kept, share: bool, mixes: bool = False) -> None:
     type_initializers(graph)
-    computed: Computed = {}
+    computed: Computed | None = {} if share else None
     for node in list(graph):
         with error_context(node, InvalidModelError):
             if mixes:
@@ -80,7 +83,7 @@ def normalize_node(
         op.load_check(*node.inputs, **form.defaults | attributes)
     for subgraph in subgraphs_of(node):
         subgraphs.type_body_inputs(node, subgraph)
-        _normalize_graph(subgraph, keep)
+        _normalize_graph(subgraph, keep, computed is not None)
     infer_node(node, op)
     return node.outputs
 
