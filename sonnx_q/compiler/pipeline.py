@@ -9,7 +9,7 @@ from sonnx_q.compiler.fingerprint import name_scopes
 from sonnx_q.compiler.registry import Lowering, lowered_operators
 from sonnx_q.compiler.rewrites import rewrite
 from sonnx_q.compiler.step import Step
-from sonnx_q.passes.einsum import einsums_to_matmuls
+from sonnx_q.passes.canonical import canonicalize
 from sonnx_q.passes.fuse import fuse
 from sonnx_q.passes.loop_shapes import infer_loop_shapes
 from sonnx_q.passes.normalize import normalize
@@ -26,7 +26,7 @@ def optimized(
         graph.outputs[:] = [values[name] for name in wanted]
     name_scopes(graph)
     infer_loop_shapes(graph)
-    einsums_to_matmuls(graph)
+    canonicalize(graph)
     simplify(graph)
     fuse(graph)
     rewrite(graph)

@@ -14,6 +14,7 @@ from sonnx_q.graph.builder import Builder
 from sonnx_q.graph.nodes import dtype_of, error_context, nodes_of, operands
 from sonnx_q.graph.quantized import QuantizedTensor
 from sonnx_q.graph.shapes import rank_of, sizes_of, surely_covers
+from sonnx_q.ops.composing import ints, known_size, size_of
 from sonnx_q.ops.registry import attributes
 from sonnx_q.passes.analysis import Analysis
 from sonnx_q.passes.constants import NOT_FOLDED
@@ -55,13 +56,21 @@ def _batch_normalization(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Va
     return _like(g, g("Add", g("Mul", centred, _by_channel(g, gain, rank)), _by_channel(g, bias, rank)), x)
 
 
-def _instance_normalization(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
+def _group_normalization(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
+    """InstanceNormalization too, where each channel is a group."""
     if (rank := _per_channel(node, analysis)) < 3:
         return None
-    x, scale, bias = operands(node, 3)
-    unit = g(
-        "LayerNormalization", _wide(g, x), np.ones(1, FLOAT32), axis=2, epsilon=attributes(node)["epsilon"]
-    )
+    (x, scale, bias), attrs = operands(node, 3), attributes(node)
+    rows, channels, groups = _wide(g, x), known_size(x, 1) or 0, attrs.get("num_groups")
+    if groups is not None:
+        if groups < 1 or not channels or channels % groups or attrs["stash_type"] != _FLOAT:
+            return None
+        planes = g("Shape", x, start=2)
+        shape = g("Concat", size_of(g, x, 0), ints(groups, channels // groups), planes, axis=0)
+        rows = g("Reshape", rows, shape, allowzero=1)
+    unit = g("LayerNormalization", rows, np.ones(1, FLOAT32), axis=2, epsilon=attrs["epsilon"])
+    if groups is not None:
+        unit = g("Reshape", unit, g("Shape", x), allowzero=1)
     gain, shift = (_by_channel(g, _wide(g, p), rank) for p in (scale, bias))
     return _like(g, g("Add", g("Mul", unit, gain), shift), x)
 
@@ -130,11 +139,6 @@ def _cast(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
     return None
 
 
-def _cast_like(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
-    x, like = operands(node, 2)
-    return None if dtype_of(like) is None else g("Cast", x, to=int(like.dtype), **attributes(node))
-
-
 def _global_average(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
     """Sums of this few bytes are exact in float32."""
     x, x_scale, x_zero, y_scale, y_zero = operands(node, 5)
@@ -156,11 +160,11 @@ def _global_average(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value |
 _REWRITES: dict[tuple[str, str], Callable[[Builder, Analysis, ir.Node], ir.Value | None]] = {
     ("", "BatchNormalization"): _batch_normalization,
     ("", "Cast"): _cast,
-    ("", "CastLike"): _cast_like,
     ("", "ConstantOfShape"): _constant_of_shape,
     ("", "Gather"): _gather,
     ("", "Gemm"): _gemm,
-    ("", "InstanceNormalization"): _instance_normalization,
+    ("", "GroupNormalization"): _group_normalization,
+    ("", "InstanceNormalization"): _group_normalization,
     ("com.microsoft", "QLinearGlobalAveragePool"): _global_average,
 }
 

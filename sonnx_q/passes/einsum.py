@@ -5,30 +5,17 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES
 from sonnx_q.graph.builder import Builder
-from sonnx_q.graph.nodes import dtype_of, error_context, nodes_of, operands
+from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.shapes import Size, sizes_of
 from sonnx_q.ops.composing import ints
 from sonnx_q.ops.einsum import spelled_out
 from sonnx_q.ops.registry import attributes
 from sonnx_q.passes.constants import Constants
-from sonnx_q.passes.normalize import normalize_node
 
 
-def einsums_to_matmuls(graph: ir.Graph) -> None:
-    """In place, on a normalized graph and its bodies."""
-    constants = Constants()
-    for node in nodes_of(graph):
-        if (node.domain, node.op_type, len(node.inputs)) == ("", "Einsum", 2):
-            builder = Builder(node, normalize_node)
-            with error_context(node, InvalidModelError):
-                if (result := _as_matmul(builder, constants, node)) is not None:
-                    builder.replace_with([result])
-
-
-def _as_matmul(g: Builder, constants: Constants, node: ir.Node) -> ir.Value | None:
+def as_matmul(g: Builder, constants: Constants, node: ir.Node) -> ir.Value | None:
     """[batch, rows, K] times [batch, K, columns]. None for diagonals, lone sums and broadcasts along K."""
     a, b = operands(node, 2)
     a_sizes, b_sizes = sizes_of(a), sizes_of(b)

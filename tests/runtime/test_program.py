@@ -11,7 +11,7 @@ import pytest
 import sonnx_q
 from sonnx_q.kernels import machine
 from tests.ops.cases import ints, normal
-from tests.runtime.plans import by_definition, graph
+from tests.runtime.plans import by_definition, graph, python_steps
 
 FEED = {"x": normal(64, 128)}
 WEIGHTS = {"w": normal(128, 128) / 11}
@@ -181,3 +181,18 @@ def test_the_cpu_quota_of_a_control_group(tmp_path, files, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert machine.cpu_quota(tmp_path, tmp_path / "self") == cores
+
+
+@pytest.mark.parametrize(
+    ("text", "feed", "reason"),
+    [
+        ("y = Det(x)", {"x": normal(2, 2)}, "Det has no kernel"),
+        ("y = Softmax(x)", {"x": normal(3, dtype=np.float64)}, "float64"),
+        ("y = Conv(x, w)", {"x": normal(1, 1, 4), "w": normal(1, 1, 2)}, "its weights are not constant"),
+        ("y = ReduceSum(x, axes)", {"x": normal(3), "axes": ints(0)}, "its axes are not constant"),
+        ("y = Pad(x, pads)", {"x": normal(3), "pads": ints(-1, 0)}, "pads that are not negative"),
+    ],
+)
+def test_a_python_step_says_why_it_is_one(text, feed, reason):
+    [(_, note)] = python_steps(graph(text, feed), feed)
+    assert reason in note

@@ -168,3 +168,11 @@ def test_rotary_embedding_with_tables_by_pair(dtype):
     }
     check(text, feed, kernels=["rotate"])
     assert "rotate" not in kernels_of(check(text.replace("Mul(sin, a)", "Mul(cos, a)"), feed), feed)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+@pytest.mark.parametrize("shape", [(2, 6, 5), (1, 6, 3, 7), (0, 6, 4)])
+def test_group_normalization(dtype, shape):
+    weights = {"gain": normal(6, dtype=dtype), "bias": normal(6, dtype=dtype, seed=1)}
+    feed = {"x": normal(*shape, dtype=dtype)}
+    check("y = GroupNormalization <num_groups = 2> (x, gain, bias)", feed, weights)

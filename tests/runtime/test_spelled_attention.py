@@ -172,3 +172,20 @@ def test_a_mask_between_reshapes(apart, is_raised):
     }
     rep = check(text + WEIGHTED, feed, {"apart": ints(*apart), "merged": ints(6, 4, 6)})
     assert ("attention" in kernels_of(rep, feed)) == is_raised
+
+
+@float_types
+def test_rows_of_weights_that_are_set_to_zero(dtype):
+    """The function body of ONNX's Attention does so for rows that are all masked."""
+    feed = heads(dtype, 2, 2, 2, 4, 9, 8) | {"rows": np.array([[True], [False], [True], [False]])}
+    feed["mask"][0, 0, :2], feed["v"][1, 0, 3, 2] = -np.inf, np.inf
+    text = ATTENTION.replace("y = MatMul(p, v)", "w = Where(rows, zero, p) \n y = MatMul(w, v)")
+    [y] = check(text, feed, {"root": dtype(2), "zero": dtype(0)}, ["attention", "map", "map"]).run(feed)
+    assert not y[0, :, 0].any()
+    assert np.isnan(y[0, :, 1]).all()
+    assert np.isnan(y[1, 0, 0, 2])
+
+
+def test_a_cast_like_does_not_count_as_a_reader():
+    text = ATTENTION.replace("scaled = Div(s, root)", "like = CastLike(root, s) \n scaled = Div(s, like)")
+    check(text, heads(np.float32, 1, 2, 2, 3, 5, 8), {"root": np.int64(2)}, ["attention"])

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.compiler.fingerprint import fingerprint
-from sonnx_q.compiler.registry import Lowering, lowering
+from sonnx_q.compiler.registry import Lowering, NoKernel, lowering
 from sonnx_q.compiler.rules.pools import window_of
 from sonnx_q.compiler.rules.quantized import dequantized, params_of
 from sonnx_q.compiler.rules.types import BYTES, FLOATS, NIBBLES
@@ -215,6 +215,12 @@ def _float_gemm(analysis: Analysis, node: ir.Node, fast: bool) -> GemmCall | Non
 
 def gemm_of(analysis: Analysis, node: ir.Node, fast: bool) -> GemmCall | None:
     return _float_gemm(analysis, node, fast) if node.op_type in FLOAT_GEMMS else _integer_gemm(analysis, node)
+
+
+@lowering("Conv", "ConvTranspose", "ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul")
+def _needs_constant_weights(analysis: Lowering, node: ir.Node) -> None:
+    if not analysis.is_constant(operands(node, 4)[3 if node.op_type.startswith("QLinear") else 1]):
+        raise NoKernel("its weights are not constant")
 
 
 @lowering("ConvTranspose")

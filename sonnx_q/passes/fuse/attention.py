@@ -1,118 +1,26 @@
 """Attention. Its stages are peeled off the last MatMul, the last first:
 
-    MatMul(q, k') -> scale -> softcap -> masks -> sink -> Softmax -> NaN guard -> MatMul(weights, v)
+    MatMul(q, k') -> scale -> softcap -> masks -> sink -> Softmax -> guard -> MatMul(weights, v)
 
 All but the products and the Softmax are optional, and Casts may stand between any two.
 """
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.formats.dtypes import FLOAT32, HALVES, DType, onnx_type
-from sonnx_q.graph.nodes import both_ways, dtype_of, operands
+from sonnx_q.formats.dtypes import FLOAT32, HALVES, onnx_type
+from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.shapes import entries_of, is_last_axis, rank_of, sizes_of
 from sonnx_q.kernels.attention import MOST_MASKS
 from sonnx_q.ops.registry import INTERNAL, attributes
 from sonnx_q.passes.analysis import Analysis
 from sonnx_q.passes.fuse.fusion import Fusion
+from sonnx_q.passes.fuse.logits import Mask, logits_of, uncast, unscaled_fully
 from sonnx_q.passes.fuse.merged_heads import merge_heads, only_splits_heads, split_heads
 
 _FLOATS = {FLOAT32, *HALVES}
-
-
-class _Mask(NamedTuple):
-    value: ir.Value
-    kind: str
-    fill: float = 0.0
-
-
-@dataclass
-class _Logits:
-    product: ir.Node
-    scale: float
-    softcap: float
-    narrowed: dict[str, set[DType | None]]
-    """For each stage, the types other than float32 that its result passes through."""
-    split: ir.Node | None
-    """A Reshape between the product and the masks."""
-    masks: list[_Mask] = field(default_factory=list)
-
-
-def _uncast(analysis: Analysis, value: ir.Value) -> tuple[ir.Value, set[DType | None]]:
-    """What a value was before any Casts, and the types other than float32 that it has been in."""
-    types = {dtype_of(value)}
-    while cast := analysis.producer(value, "Cast", readers=1):
-        [value] = operands(cast, 1)
-        types.add(dtype_of(value))
-    return value, types - {FLOAT32}
-
-
-def _unscaled(analysis: Analysis, value: ir.Value) -> tuple[ir.Value, float]:
-    """x and c, where the value is x * c."""
-    for x, factor in both_ways(analysis.producer(value, "Mul", readers=1)):
-        if (number := analysis.scalar(factor, x)) and math.isfinite(number):
-            return x, number
-    if division := analysis.producer(value, "Div", readers=1):
-        x, divisor = operands(division, 2)
-        if (number := analysis.scalar(divisor, x)) and math.isfinite(number):
-            return x, 1 / number
-    return value, 1.0
-
-
-def _unscaled_fully(analysis: Analysis, value: ir.Value) -> tuple[ir.Value, float]:
-    """In half precision each factor rounds, so only float32 has more than one taken off."""
-    x, scale = _unscaled(analysis, value)
-    if x is value or dtype_of(value) != FLOAT32:
-        return x, scale
-    x, earlier = _unscaled_fully(analysis, x)
-    return x, earlier * scale
-
-
-def _unmasked_logits(analysis: Analysis, value: ir.Value) -> _Logits | None:
-    if split := analysis.producer(value, "Reshape", readers=1):
-        [value] = operands(split, 1)
-    scaled, after_scale = _uncast(analysis, value)
-    x, scale = _unscaled_fully(analysis, scaled)
-    softcap = 0.0
-    if (tanh := analysis.producer(x, "Tanh", readers=1)) and not after_scale:
-        softcap = scale
-        x, inner = _unscaled_fully(analysis, operands(tanh, 1)[0])
-        scale = inner * softcap
-    raw, after_product = _uncast(analysis, x)
-    product = analysis.producer(raw, "MatMul", readers=1)
-    narrowed = {"product": after_product, "scale": after_scale}
-    return None if product is None else _Logits(product, scale, softcap, narrowed, split)
-
-
-def _masked(analysis: Analysis, value: ir.Value) -> Iterator[tuple[ir.Value, _Mask]]:
-    """Each way to see the value as scores under a mask."""
-    for op_type, kind in ("Add", "add"), ("Max", "at_least"):
-        node = analysis.producer(value, op_type)
-        for x, mask in both_ways(node if node and len(node.inputs) == 2 else None):
-            yield x, _Mask(mask, kind)
-    if where := analysis.producer(value, "Where"):
-        condition, a, b = operands(where, 3)
-        for x, other, kind in (a, b, "keep_where"), (b, a, "fill_where"):
-            if (fill := analysis.scalar(other, x)) is not None:
-                yield x, _Mask(condition, kind, fill)
-
-
-def _logits(analysis: Analysis, value: ir.Value, masks_left: int = MOST_MASKS) -> _Logits | None:
-    if found := _unmasked_logits(analysis, value):
-        return found
-    masked, narrowed = _uncast(analysis, value)
-    for x, mask in _masked(analysis, masked) if masks_left else ():
-        if analysis.reader_count(x) > 1 or (rank_of(mask.value) or 0) > (rank_of(x) or 0):
-            continue
-        found = _logits(analysis, x, masks_left - 1)
-        if found and found.narrowed.setdefault("masks", narrowed) == narrowed:
-            found.masks.append(mask)
-            return found
-    return None
 
 
 def _without_nan_guard(analysis: Analysis, value: ir.Value) -> ir.Value:
@@ -123,6 +31,24 @@ def _without_nan_guard(analysis: Analysis, value: ir.Value) -> ir.Value:
         if test and operands(test, 1) == [x] and analysis.scalar(zero, x) == 0:
             return x
     return value
+
+
+def _without_row_guard(analysis: Analysis, value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
+    """x and the condition, where the value is x with whole rows set to 0, as ONNX's Attention does."""
+    if where := analysis.producer(value, "Where", readers=1):
+        condition, zero, x = operands(where, 3)
+        sizes = sizes_of(condition)
+        is_by_row = sizes and sizes[-1] == 1 and len(sizes) <= (rank_of(x) or 0)
+        if is_by_row and analysis.scalar(zero, x) == 0 and analysis.reader_count(x) == 1:
+            return x, condition
+    return value, None
+
+
+def _zeroed(fusion: Fusion, y: ir.Value, rows: ir.Value) -> ir.Value:
+    """Times 0, and not replaced by it, since zero weights let NaN in the values through."""
+    like = ir.Value(name=rows.name, type=y.type, shape=rows.shape)
+    factor = fusion.node("Where", rows, np.zeros((), dtype_of(y)), np.ones((), dtype_of(y)), like=like)
+    return fusion.node("Mul", y, factor)
 
 
 def _without_last_column(analysis: Analysis, value: ir.Value) -> ir.Value:
@@ -209,7 +135,9 @@ def _heads(
 
 def recognise(fusion: Fusion, node: ir.Node) -> ir.Value | None:
     analysis, (weights, value) = fusion.analysis, operands(node, 2)
-    guarded, after_softmax = _uncast(analysis, weights)
+    weights, after_guard = uncast(analysis, weights)
+    weights, zeroed_rows = _without_row_guard(analysis, weights)
+    guarded, after_softmax = uncast(analysis, weights)
     unguarded = _without_nan_guard(analysis, guarded)
     result = _without_last_column(analysis, unguarded)
     softmax = analysis.producer(result, "Softmax", readers=1 if guarded is unguarded else 2)
@@ -224,10 +152,10 @@ def recognise(fusion: Fusion, node: ir.Node) -> ir.Value | None:
             return None
         scores, sink = parts
     merge = analysis.producer(scores, "Reshape", readers=1)
-    if (logits := _logits(analysis, operands(merge, 1)[0] if merge else scores)) is None:
+    if (logits := logits_of(analysis, operands(merge, 1)[0] if merge else scores)) is None:
         return None
 
-    narrowed = logits.narrowed | {"softmax": after_softmax}
+    narrowed = logits.narrowed | {"softmax": after_softmax | after_guard}
     types = set().union(*narrowed.values())
     query, turned_key = operands(logits.product, 2)
     ranks = {rank_of(x) for x in (query, turned_key, value)}
@@ -243,8 +171,12 @@ def recognise(fusion: Fusion, node: ir.Node) -> ir.Value | None:
         and only_splits_heads(analysis, split, merge, [query, turned_key, value])
     ):
         return None
+    if zeroed_rows is not None:
+        if split or sink or len(logits.masks) == MOST_MASKS:
+            return None
+        logits.masks.append(Mask(zeroed_rows, "fill_where", 0.0))  # any finite weights will do
     if dtype_of(query) == FLOAT32 and not narrowed["product"]:
-        (query, first), (turned_key, second) = (_unscaled_fully(analysis, x) for x in (query, turned_key))
+        (query, first), (turned_key, second) = (unscaled_fully(analysis, x) for x in (query, turned_key))
         logits.scale *= first * second
     heads, grouped = _heads(fusion, query, turned_key, value)
     options: dict[str, Any] = {
@@ -259,7 +191,8 @@ def recognise(fusion: Fusion, node: ir.Node) -> ir.Value | None:
     }
     masks = [mask.value for mask in logits.masks]
     if not (split and merge):
-        return fusion.node("SDPA", query, *heads, None, None, sink, *masks, domain=INTERNAL, **options)
+        y = fusion.node("SDPA", query, *heads, None, None, sink, *masks, domain=INTERNAL, **options)
+        return y if zeroed_rows is None else _zeroed(fusion, y, zeroed_rows)
     apart = [split_heads(fusion, x, split) for x in (query, *heads)]
     like = ir.val(
         str(node.outputs[0].name), value.dtype, [None, None, *(sizes_of(node.outputs[0]) or ())[-2:]]
