@@ -9,8 +9,9 @@ import sonnx_q
 from sonnx_q.compiler.pipeline import optimized
 from sonnx_q.graph.nodes import nodes_of
 from sonnx_q.graph.source import Source
+from sonnx_q.kernels.machine import Plan, Unsupported
 from tests.runtime import spellings
-from tests.runtime.plans import kernels_of
+from tests.runtime.plans import assert_same, by_definition, kernels_of
 from tests.support import run_onnxruntime
 
 UNFUSED = {"python", "softmax", "matmul", "reduce"}
@@ -43,6 +44,24 @@ def test_its_activation_is_one_node(spelling):
     op_types = {node.op_type for node in nodes_of(optimized(Source(spelling()[0]).model()))}
     assert len(op_types & {"Gelu", "Swish", "HardSwish"}) == 1
     assert not op_types & {"Erf", "Tanh", "Sigmoid", "Clip", "Identity"}
+
+
+@pytest.mark.parametrize("spelling", KERNELS, ids=lambda spelling: spelling.__name__)
+def test_every_step_can_fall_back(spelling, monkeypatch):
+    """Heads stay grouped, as they are when only attention falls back."""
+    model, feed = spelling()
+    add_step = Plan.add_step
+
+    def refuse_most(plan, kind, *more):
+        if kind not in (None, "grouped_heads", "if"):
+            raise Unsupported(kind)
+        return add_step(plan, kind, *more)
+
+    monkeypatch.setattr(Plan, "add_step", refuse_most)
+    rep = sonnx_q.prepare(model)
+    assert set(kernels_of(rep, feed)) <= {"python", "if"}
+    for actual, expected in zip(rep.run(feed), by_definition(model, feed), strict=True):
+        assert_same(actual, expected)
 
 
 def test_layers_share_their_positions():

@@ -110,6 +110,15 @@ def _repeating(analysis: Analysis, value: ir.Value | None) -> ir.Node | None:
     return reshape if source and rank_of(value) == 4 and rank_of(source.outputs[0]) in (5, None) else None
 
 
+def _grouped(fusion: Fusion, reshape: ir.Node, query: ir.Value) -> ir.Value:
+    [y] = reshape.outputs
+    batch, _, tokens, size = sizes_of(y) or ()
+    like = ir.val(str(y.name), y.dtype, [batch, None, tokens, size])  # its kernel may give fewer heads
+    return fusion.node(
+        "GroupedHeads", *reshape.inputs, query, domain=INTERNAL, like=like, **attributes(reshape)
+    )
+
+
 def _heads(
     fusion: Fusion, query: ir.Value, turned_key: ir.Value, value: ir.Value
 ) -> tuple[list[ir.Value], bool]:
@@ -119,12 +128,7 @@ def _heads(
     reshapes = [node for x in (key, value) if (node := _repeating(analysis, x))]
     heads = [(sizes_of(x) or (0, 0))[1] for x in (query, turned_key, value)]
     if len(reshapes) == 2 and len({n for n in heads if isinstance(n, int)}) <= 1:
-        return [
-            fusion.node(
-                "GroupedHeads", *node.inputs, query, domain=INTERNAL, like=node.outputs[0], **attributes(node)
-            )
-            for node in reshapes
-        ], True
+        return [_grouped(fusion, reshape, query) for reshape in reshapes], True
     if key is None:
         *leading, size, keys = sizes_of(turned_key) or ()
         order = (*range(len(leading)), len(leading) + 1, len(leading))
