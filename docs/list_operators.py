@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx
 
+import sonnx_q.eager.gradient_operator  # noqa: F401 (it needs the tape, and so is not among `ops`)
 from sonnx_q.graph.repair import newest_opset
 from sonnx_q.ops.registry import OPERATORS
 from sonnx_q.passes.functions import schema_with_body

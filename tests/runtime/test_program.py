@@ -138,6 +138,7 @@ def test_an_interrupt_stops_a_native_run():
     for _ in range(5000):
         value = plan.add_step("matmul", {}, [value, 0], 1, None)
     plan.seal([plan.add_step(None, {}, [value], 1, reached.append)])
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         plan.run([np.eye(1000, dtype=np.float32)])
