@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.compiler.rules.types import BYTES, FLOATS, NIBBLES
+from sonnx_q.compiler.rules.types import BYTES, NIBBLES
 from sonnx_q.compiler.rules.weights import blocked_matrix, dequantization_of
 from sonnx_q.errors import InvalidModelError
-from sonnx_q.formats.dtypes import FLOAT32, HALVES
+from sonnx_q.formats.dtypes import FLOAT32, FLOATS, HALVES
 from sonnx_q.graph.builder import Builder
 from sonnx_q.graph.nodes import dtype_of, error_context, nodes_of, operands
 from sonnx_q.graph.quantized import QuantizedTensor
 from sonnx_q.graph.shapes import rank_of, sizes_of, surely_covers
-from sonnx_q.ops.composing import ints, known_size, size_of
+from sonnx_q.ops.composing import cast_like, ints, known_size, size_of
 from sonnx_q.ops.registry import attributes
 from sonnx_q.passes.analysis import Analysis
 from sonnx_q.passes.constants import NOT_FOLDED
@@ -30,10 +30,6 @@ def _wide(g: Builder, x: ir.Value) -> ir.Value:
 
 def _by_channel(g: Builder, x: ir.Value, rank: int) -> ir.Value:
     return g("Reshape", x, np.array([-1] + [1] * (rank - 2)))
-
-
-def _like(g: Builder, y: ir.Value, x: ir.Value) -> ir.Value:
-    return y if y.dtype == x.dtype else g("Cast", y, to=int(x.dtype or 0))
 
 
 def _per_channel(node: ir.Node, analysis: Analysis) -> int:
@@ -53,7 +49,9 @@ def _batch_normalization(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Va
     gain = g("Div", scale, g("Sqrt", g("Add", variance, np.float32(attributes(node)["epsilon"]))))
     # The mean is not folded into the bias, which would cancel badly where it is large.
     centred = g("Sub", _wide(g, x), _by_channel(g, mean, rank))
-    return _like(g, g("Add", g("Mul", centred, _by_channel(g, gain, rank)), _by_channel(g, bias, rank)), x)
+    return cast_like(
+        g, g("Add", g("Mul", centred, _by_channel(g, gain, rank)), _by_channel(g, bias, rank)), x
+    )
 
 
 def _group_normalization(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
@@ -72,7 +70,7 @@ def _group_normalization(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Va
     if groups is not None:
         unit = g("Reshape", unit, g("Shape", x), allowzero=1)
     gain, shift = (_by_channel(g, _wide(g, p), rank) for p in (scale, bias))
-    return _like(g, g("Add", g("Mul", unit, gain), shift), x)
+    return cast_like(g, g("Add", g("Mul", unit, gain), shift), x)
 
 
 def _gemm(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
@@ -92,7 +90,7 @@ def _gemm(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
         total = g("Add", y, bias)
         # Add would let the bias enlarge the product, which Gemm forbids and this Reshape refuses.
         y = total if surely_covers(y, c) else g("Reshape", total, g("Shape", y), allowzero=1)
-    return _like(g, y, a)
+    return cast_like(g, y, a)
 
 
 def _gather(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
@@ -135,7 +133,7 @@ def _constant_of_shape(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Valu
 def _cast(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
     x, y = operands(node, 1)[0], node.outputs[0]
     if x.dtype == ir.DataType.INT64 and dtype_of(y) in HALVES:
-        return _like(g, _wide(g, x), y)
+        return cast_like(g, _wide(g, x), y)
     return None
 
 

@@ -26,6 +26,8 @@ UINT8 = np.dtype(np.uint8)
 INT4 = np.dtype(ml_dtypes.int4)
 UINT4 = np.dtype(ml_dtypes.uint4)
 HALVES = (FLOAT16, BFLOAT16)
+FLOATS = {FLOAT32, *HALVES}
+"""The float types that native steps take."""
 
 _BY_CODE = {int(code): code.numpy() for code in ir.DataType if code}
 _BY_DTYPE = {dtype: ir.DataType(code) for code, dtype in _BY_CODE.items()}

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -68,6 +68,12 @@ def entries_of(value: ir.Value | None) -> Array | None:
         return constant.astype(object)
     entries = value.meta.get("entries")
     return np.full([int(size) for size in sizes], None) if entries is None else entries
+
+
+def listed_entries(value: ir.Value | None) -> list[Any] | None:
+    """Those of a value with one axis, such as a Reshape's target."""
+    entries = entries_of(value)
+    return None if entries is None or entries.ndim != 1 else entries.tolist()
 
 
 def rank_of(value: ir.Value | None) -> int | None:

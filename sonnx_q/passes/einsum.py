@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from sonnx_q.formats.dtypes import FLOAT32, HALVES
+from sonnx_q.formats.dtypes import FLOATS
 from sonnx_q.graph.builder import Builder
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.shapes import Size, sizes_of
@@ -19,7 +19,7 @@ def as_matmul(g: Builder, constants: Constants, node: ir.Node) -> ir.Value | Non
     """[batch, rows, K] times [batch, K, columns]. None for diagonals, lone sums and broadcasts along K."""
     a, b = operands(node, 2)
     a_sizes, b_sizes = sizes_of(a), sizes_of(b)
-    if not a_sizes or not b_sizes or dtype_of(a) not in {FLOAT32, *HALVES}:
+    if not a_sizes or not b_sizes or dtype_of(a) not in FLOATS:
         return None
     terms, result = spelled_out(attributes(node)["equation"], [len(a_sizes), len(b_sizes)])
     left, right = (dict(zip(t, s, strict=False)) for t, s in zip(terms, (a_sizes, b_sizes), strict=True))

@@ -16,6 +16,7 @@ from sonnx_q.graph.shapes import (
     entries_of,
     is_zero_with,
     known_array,
+    listed_entries,
     new_symbol,
     product_of,
     quotient_of,
@@ -35,13 +36,8 @@ def follow(node: ir.Node, op: Operator) -> None:
         y.meta["entries"] = np.asarray(entries, object)
 
 
-def _list_of(value: ir.Value | None) -> list[Any] | None:
-    entries = entries_of(value)
-    return None if entries is None or entries.ndim != 1 else entries.tolist()
-
-
 def _reshaped(node: ir.Node) -> list[Size] | None:
-    sizes, target = sizes_of(node.inputs[0]), _list_of(node.inputs[1])
+    sizes, target = sizes_of(node.inputs[0]), listed_entries(node.inputs[1])
 
     def size(axis: int, entry: Any) -> Size:
         own = sizes[axis] if sizes is not None and axis < len(sizes) else None
@@ -70,7 +66,7 @@ def _expanded(node: ir.Node) -> list[Size] | None:
             return own
         return entry if isinstance(entry, int) or (own == 1 and entry is not None) else new_symbol()
 
-    sizes, target = sizes_of(node.inputs[0]), _list_of(node.inputs[1])
+    sizes, target = sizes_of(node.inputs[0]), listed_entries(node.inputs[1])
     if sizes is None or target is None:
         return None
     pairs = itertools.zip_longest(reversed(sizes), reversed(target), fillvalue=1)

@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from sonnx_q.compiler.registry import Lowering, Order, lowering
 from sonnx_q.compiler.rules.activations import activation_of
-from sonnx_q.compiler.rules.types import BOOL, CODES, FLOATS, INT32, INT64, WHOLE, WIDENING
+from sonnx_q.compiler.rules.types import BOOL, CODES, INT32, INT64, WHOLE, WIDENING
 from sonnx_q.compiler.step import Operand, Step
-from sonnx_q.formats.dtypes import E8M0, FLOAT32, HALVES, Array, DType, is_integer, numpy_type
+from sonnx_q.formats.dtypes import E8M0, FLOAT32, FLOATS, HALVES, Array, DType, is_integer, numpy_type
 from sonnx_q.formats.linear import spread
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.shapes import may_broadcast, sizes_of, surely_covers

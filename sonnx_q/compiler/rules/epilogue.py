@@ -22,9 +22,9 @@ from sonnx_q.compiler.rules.gemm import (
     gemm_of,
 )
 from sonnx_q.compiler.rules.quantized import QuantParams, dequantized, params_of, quantized
-from sonnx_q.compiler.rules.types import FLOATS, INT32
+from sonnx_q.compiler.rules.types import INT32
 from sonnx_q.compiler.step import Resources, Step
-from sonnx_q.formats.dtypes import FLOAT32, HALVES, DType, limits
+from sonnx_q.formats.dtypes import FLOAT32, FLOATS, HALVES, DType, limits
 from sonnx_q.graph.nodes import both_ways, dtype_of, operands
 from sonnx_q.graph.shapes import may_broadcast, rank_of, sizes_of
 from sonnx_q.kernels.gemm import Epilogue, Input, Operation

@@ -12,7 +12,7 @@ from sonnx_q.compiler.fingerprint import fingerprint
 from sonnx_q.compiler.registry import Lowering, NoKernel, lowering
 from sonnx_q.compiler.rules.pools import window_of
 from sonnx_q.compiler.rules.quantized import dequantized, params_of
-from sonnx_q.compiler.rules.types import BYTES, FLOATS, NIBBLES
+from sonnx_q.compiler.rules.types import BYTES, NIBBLES
 from sonnx_q.compiler.rules.weights import (
     as_signed,
     block_for,
@@ -20,7 +20,7 @@ from sonnx_q.compiler.rules.weights import (
     quantized_constant,
 )
 from sonnx_q.compiler.step import Operand, Resources, Step
-from sonnx_q.formats.dtypes import FLOAT32, Array
+from sonnx_q.formats.dtypes import FLOAT32, FLOATS, Array
 from sonnx_q.graph.nodes import dtype_of, error_context, operands
 from sonnx_q.graph.shapes import fixed_shape
 from sonnx_q.kernels import gemm

@@ -5,8 +5,9 @@ from typing import Any
 import onnx_ir as ir
 
 from sonnx_q.compiler.registry import Lowering, NoKernel, lowering
-from sonnx_q.compiler.rules.types import BYTES, FLOATS
+from sonnx_q.compiler.rules.types import BYTES
 from sonnx_q.compiler.step import Step
+from sonnx_q.formats.dtypes import FLOATS
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.kernels.windows import Window, pool
 from sonnx_q.ops.registry import attributes

@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from sonnx_q.formats.dtypes import E2M1, E4M3, E5M2, E8M0, FLOAT32, HALVES, INT4, INT8, UINT4, UINT8
+from sonnx_q.formats.dtypes import E2M1, E4M3, E5M2, E8M0, FLOATS, INT4, INT8, UINT4, UINT8
 
 MOST_AXES = 8
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 
-FLOATS = {FLOAT32, *HALVES}
 BYTES = {INT8, UINT8}
 NIBBLES = {E2M1, INT4, UINT4}
 CODES = {*BYTES, *NIBBLES, E4M3, E5M2, np.dtype(np.int16), np.dtype(np.uint16)}

@@ -7,8 +7,20 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.compiler.rules.types import BYTES, FLOATS, NIBBLES
-from sonnx_q.formats.dtypes import E4M3, FLOAT32, HALVES, INT4, INT8, UINT4, UINT8, Array, DType, is_integer
+from sonnx_q.compiler.rules.types import BYTES, NIBBLES
+from sonnx_q.formats.dtypes import (
+    E4M3,
+    FLOAT32,
+    FLOATS,
+    HALVES,
+    INT4,
+    INT8,
+    UINT4,
+    UINT8,
+    Array,
+    DType,
+    is_integer,
+)
 from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.graph.quantized import QuantizedTensor, Spread
 from sonnx_q.graph.shapes import fixed_shape

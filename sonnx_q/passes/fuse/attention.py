@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.formats.dtypes import FLOAT32, HALVES, onnx_type
+from sonnx_q.formats.dtypes import FLOAT32, FLOATS, onnx_type
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.shapes import entries_of, is_last_axis, rank_of, sizes_of
 from sonnx_q.kernels.attention import MOST_MASKS
@@ -19,8 +19,6 @@ from sonnx_q.passes.analysis import Analysis
 from sonnx_q.passes.fuse.fusion import Fusion
 from sonnx_q.passes.fuse.logits import Mask, logits_of, uncast, unscaled_fully
 from sonnx_q.passes.fuse.merged_heads import merge_heads, only_splits_heads, split_heads
-
-_FLOATS = {FLOAT32, *HALVES}
 
 
 def _without_nan_guard(analysis: Analysis, value: ir.Value) -> ir.Value:
@@ -163,7 +161,7 @@ def recognise(fusion: Fusion, node: ir.Node) -> ir.Value | None:
     types = set().union(*narrowed.values())
     query, turned_key = operands(logits.product, 2)
     ranks = {rank_of(x) for x in (query, turned_key, value)}
-    if len(types) > 1 or not {*types, dtype_of(value)} <= _FLOATS or ranks not in ({2}, {3}, {4}):
+    if len(types) > 1 or not {*types, dtype_of(value)} <= FLOATS or ranks not in ({2}, {3}, {4}):
         return None
     if analysis.is_constant(turned_key) or analysis.is_constant(value):  # weights have kernels of their own
         return None

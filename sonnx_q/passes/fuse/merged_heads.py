@@ -5,15 +5,14 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from sonnx_q.graph.nodes import operands
-from sonnx_q.graph.shapes import Size, entries_of, sizes_of
+from sonnx_q.graph.shapes import Size, listed_entries, sizes_of
 from sonnx_q.ops.composing import ints
 from sonnx_q.passes.analysis import Analysis
 from sonnx_q.passes.fuse.fusion import Fusion
 
 
 def _target(reshape: ir.Node) -> list[Size | None]:
-    entries = entries_of(reshape.inputs[1])
-    return [] if entries is None else entries.reshape(-1).tolist()
+    return listed_entries(reshape.inputs[1]) or []
 
 
 def _matrices(analysis: Analysis, x: ir.Value) -> Size | None:

@@ -4,14 +4,12 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from sonnx_q.formats.dtypes import FLOAT32, HALVES
+from sonnx_q.formats.dtypes import FLOATS
 from sonnx_q.graph.nodes import both_ways, dtype_of, operands
 from sonnx_q.graph.shapes import is_last_axis, sizes_of
 from sonnx_q.ops.registry import INTERNAL, attributes
 from sonnx_q.passes.analysis import Analysis
 from sonnx_q.passes.fuse.fusion import Fusion
-
-_FLOATS = {FLOAT32, *HALVES}
 
 
 class _Pairs(NamedTuple):
@@ -73,7 +71,7 @@ def _vary_along_channels(*tables: ir.Value) -> bool:
 def recognise_by_channel(fusion: Fusion, node: ir.Node) -> ir.Value | None:
     """x * cos + join(-b, a) * sin."""
     analysis = fusion.analysis
-    for straight, crossed in both_ways(node) if dtype_of(node.outputs[0]) in _FLOATS else ():
+    for straight, crossed in both_ways(node) if dtype_of(node.outputs[0]) in FLOATS else ():
         for x, cos in both_ways(analysis.producer(straight, "Mul")):
             for rotated, sin in both_ways(analysis.producer(crossed, "Mul")):
                 if (joined := _joined(analysis, rotated, x)) is None:
@@ -91,7 +89,7 @@ def recognise_by_channel(fusion: Fusion, node: ir.Node) -> ir.Value | None:
 def recognise_by_pair(fusion: Fusion, node: ir.Node) -> ir.Value | None:
     """concat(a * cos - b * sin, b * cos + a * sin)."""
     analysis, parts = fusion.analysis, _along_last_axis(node)
-    if parts is None or dtype_of(node.outputs[0]) not in _FLOATS:
+    if parts is None or dtype_of(node.outputs[0]) not in FLOATS:
         return None
     difference, total = analysis.producer(parts[0], "Sub"), analysis.producer(parts[1], "Add")
     if difference is None or total is None:
