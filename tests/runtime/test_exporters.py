@@ -75,4 +75,4 @@ def test_layers_share_their_positions():
         x = g.Add(x, y)
     model, feed = g.model({"x": g.weight(1, 5, 32), "last": np.int32([4]), "total": np.array(5, np.int32)}, x)
     used = Counter(kernels_of(sonnx_q.prepare(model), feed))
-    assert (used["attention"], used["range"], used["gather"]) == (3, 1, 2)
+    assert (used["attention"], used["range"], used["gather"]) == (3, 1, 3)  # cos, sin and a check

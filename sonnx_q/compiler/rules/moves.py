@@ -18,7 +18,7 @@ from sonnx_q.graph.shapes import entries_of, sizes_of
 from sonnx_q.graph.weights import bytes_of
 from sonnx_q.kernels import elementwise, moves
 from sonnx_q.kernels.kernel import Kernel
-from sonnx_q.ops.registry import attributes, find
+from sonnx_q.ops.registry import INTERNAL, attributes, find
 from sonnx_q.ops.registry import moves as only_moves
 from sonnx_q.passes.simplify import passed_on
 
@@ -102,6 +102,11 @@ def _identity(analysis: Lowering, node: ir.Node) -> Step | None:
     """These are left where they make an output."""
     x = passed_on(node)
     return None if x is None else Step(moves.IDENTITY, node.inputs, node.outputs[:1])
+
+
+@lowering("Require", domain=INTERNAL)
+def _require(analysis: Lowering, node: ir.Node) -> Step:
+    return Step(moves.gather(0), node.inputs, node.outputs)
 
 
 @lowering("Range")

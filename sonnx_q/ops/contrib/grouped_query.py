@@ -6,10 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.errors import InvalidModelError
-from sonnx_q.formats.dtypes import DType
+from sonnx_q.formats.dtypes import E4M3, DType
 from sonnx_q.graph.builder import Builder, Value
+from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.graph.shapes import new_symbol, sizes_of
-from sonnx_q.ops.arguments import choice
+from sonnx_q.ops.arguments import check_choice, choice
 from sonnx_q.ops.composing import (
     cast_like,
     ints,
@@ -19,9 +20,10 @@ from sonnx_q.ops.composing import (
     size_of,
     with_rank,
 )
+from sonnx_q.ops.contrib.cache_forms import Codes, Window, codes_of, window_of
 from sonnx_q.ops.contrib.fused import DOMAIN
-from sonnx_q.ops.contrib.multi_head import refuse
 from sonnx_q.ops.registry import INTERNAL, expansion
+from sonnx_q.ops.requirements import refuse, require
 from sonnx_q.ops.sdpa import (
     attend,
     attention_stages,
@@ -86,6 +88,97 @@ def _(node: ir.Node) -> None:
         node.outputs[0].shape = ir.Shape([*sizes[:2], new_symbol(), *sizes[3:]])
 
 
+def _check_masking(causal: int, window_size: int, has_window_cache: int, query_lengths: Value | None) -> None:
+    check_choice("causal", causal, (0, 1))
+    if not causal and (window_size != -1 or query_lengths):
+        raise InvalidModelError("local_window_size and query_seqlens need causal attention")
+    if has_window_cache and window_size < 1:
+        raise InvalidModelError(f"sliding_window_cache needs a local_window_size above 0, not {window_size}")
+
+
+def _check_pairs(**pairs: tuple[Value | None, Value | None]) -> None:
+    for name, (one, other) in pairs.items():
+        if (one is None) != (other is None):
+            raise InvalidModelError(f"{name} and the input after it must both be given, or neither")
+
+
+def _has_own_keys(query: Value, key: Value) -> bool:
+    """Whether the graph shows a key for each query. A layer that shares another's cache has no keys."""
+    queries, keys = sizes_of(query), sizes_of(key)
+    return queries is not None and keys is not None and queries[-2] == keys[-2]
+
+
+def _in_heads(
+    g: Builder, query: Value, key: Value | None, value: Value | None, heads: int, kv_heads: int
+) -> tuple[Value, ...]:
+    if kv_heads < 1 or heads < 1 or heads % kv_heads:
+        raise InvalidModelError(f"num_heads is {heads}; expected a multiple of kv_num_heads, {kv_heads}")
+    if key is None or value is None:
+        packed = split_heads(g, query, heads + 2 * kv_heads)
+        return g.many(3, "Split", packed, ints(heads, kv_heads, kv_heads), axis=1)
+    queries = split_heads(g, query, heads)
+    if _has_own_keys(query, key) or known_size(key, -1):
+        return queries, split_heads(g, key, kv_heads), split_heads(g, value, kv_heads)
+    shape = g("Concat", ints(0, 0, kv_heads), size_of(g, queries, 3), axis=0)  # no keys would leave a -1 open
+    return queries, *(g("Transpose", g("Reshape", x, shape), perm=(0, 2, 1, 3)) for x in (key, value))
+
+
+def _starts(g: Builder, lengths: Value, rows: Value, unpadded: Value | None) -> Value:
+    """Where the last `rows` of each sequence begin, or its last `unpadded` if the rest is padding."""
+    if unpadded is None:
+        return g("Max", g("Sub", lengths, rows), ints(0))  # a first prompt may be padded on the right
+    unpadded = g("Cast", unpadded, to=7)
+    holds = g(
+        "And", g("GreaterOrEqual", unpadded, ints(0)), g("LessOrEqual", unpadded, g("Min", rows, lengths))
+    )
+    message = "query_seqlens must be from 0 to the number of keys, and at most seqlens_k + 1"
+    return require(g, g("Sub", lengths, unpadded), holds, message)
+
+
+def _given_places(g: Builder, places: Value, tokens: Value, total: Value | None) -> Value:
+    """A first prompt, whose `tokens` are the `total`, counts on from the first entry of position_ids."""
+    places = g("Slice", places, ints(0), tokens, ints(1))
+    if total is None:
+        return places
+    counted = g("Add", g("Slice", places, ints(0, 0), ints(1, 1)), positions(g, tokens))
+    return g("Where", g("Equal", tokens, total), counted, places)
+
+
+def _cached(
+    g: Builder,
+    past: Value | None,
+    new: Value,
+    starts: Value,
+    total: Value,
+    codes: Codes | None,
+    window: Window | None,
+) -> tuple[Value, Value]:
+    """The `total` rows to attend to, and the present cache."""
+    cache = stored = codes.encode(g, new) if codes else new
+    if codes and codes.dtype == E4M3:  # which ONNX's Slice and Where do not take
+        past, cache = past and g("Cast", past, to=1), g("Cast", cache, to=1)
+    if past is not None:
+        if len({dtype_of(past), dtype_of(cache)} - {None}) > 1:
+            raise InvalidModelError(f"the cache is {dtype_of(past)}, but its new rows are {dtype_of(cache)}")
+        room = g("Add", total, ints(1)) if window else total
+        cache = g("KVAppend", past, cache, starts, room, domain=INTERNAL)
+    # A shared cache is read where it lies.
+    rows = g("Slice", past if past and known_size(new, 2) == 0 else cache, ints(0), total, ints(2))
+    present = window.present(g, cache) if window else cache
+    return (codes.decode(g, rows), cast_like(g, present, stored)) if codes else (rows, present)
+
+
+def _with_scores(g: Builder, stage: int, inputs: list[Any], options: dict[str, Any]) -> tuple[Value, Value]:
+    """The output, and the scores before or after the softmax. Keys that a query cannot see score 0."""
+    query, keys, _, first, end, *_ = inputs
+    stages, columns = attention_stages(g, *inputs, **options), positions(g, size_of(g, keys, 2))
+    is_seen = g("Less", columns, end)
+    if first is not None:
+        is_seen = g("And", is_seen, g("GreaterOrEqual", columns, first))
+    scores = choice("qk_output", stage, {1: stages.logits, 2: stages.weights})
+    return stages.output, cast_like(g, g("Where", is_seen, scores, number_like(g, 0, scores)), query)
+
+
 @expansion("GroupQueryAttention", domain=DOMAIN)
 def group_query_attention(
     g: Builder,
@@ -125,36 +218,55 @@ def group_query_attention(
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
 ) -> tuple[Value | None, ...]:
-    refuse(
-        query_seqlens=query_lengths,
-        sliding_window_cache=sliding_window_cache,
-        **{"a quantized cache": key_scale or value_scale or {k_quant_type, v_quant_type} != {"NONE"}},
-    )
-    counts = (num_heads, kv_num_heads, kv_num_heads)
-    if key is None or value is None:
-        query, key, value = g.many(3, "Split", split_heads(g, query, sum(counts)), ints(*counts), axis=1)
-    else:
-        query, key, value = (split_heads(g, x, n) for x, n in zip((query, key, value), counts, strict=True))
+    _check_masking(causal, local_window_size, sliding_window_cache, query_lengths)
+    _check_pairs(key=(key, value), past_key=(past_key, past_value), q_norm_weight=(query_norm, key_norm))
+    query, key, value = _in_heads(g, query, key, value, num_heads, kv_num_heads)
     if query_norm is not None:
         query = g("RMSNormalization", query, query_norm, epsilon=q_norm_epsilon or qk_norm_epsilon)
         key = g("RMSNormalization", key, key_norm, epsilon=k_norm_epsilon or qk_norm_epsilon)
 
     tokens, total = size_of(g, query, 2), g("Reshape", g("Cast", total, to=7), ints(1))
+    added = tokens if _has_own_keys(query, key) else size_of(g, key, 2)
     lengths = g("Add", g("Reshape", g("Cast", last_places, to=7), ints(-1)), ints(1))
-    starts = g("Max", g("Sub", lengths, tokens), ints(0))  # a first prompt may be padded on the right
+    if past_key is None:
+        lengths = require(
+            g, lengths, g("LessOrEqual", lengths, added), "seqlens_k counts a past, but there is none"
+        )
+    starts = _starts(g, lengths, tokens, query_lengths)
+    appends_at = starts if added is tokens else _starts(g, lengths, added, query_lengths)
     own_places = g("Add", g("Unsqueeze", starts, ints(1)), positions(g, tokens))
     if do_rotary:
         if cos is None or sin is None:
             raise InvalidModelError("do_rotary needs cos_cache and sin_cache")
-        query, key = (
-            _rotated(g, x, places or own_places, cos, sin, rotary_interleaved) for x in (query, key)
-        )
+        if places is not None:
+            places = _given_places(g, places, tokens, None if query_lengths else total)
+        places = places or own_places
+        key_places = places if added is tokens else g("Slice", places, ints(0), added, ints(1))
+        query = _rotated(g, query, places, cos, sin, rotary_interleaved)
+        key = _rotated(g, key, key_places, cos, sin, rotary_interleaved)
 
-    key, value = (
-        new if past is None else g("KVAppend", past, new, starts, total, domain=INTERNAL)
-        for past, new in ((past_key, key), (past_value, value))
-    )
-    keys, values = (g("Slice", x, ints(0), total, ints(2)) for x in (key, value))
+    window = None
+    if sliding_window_cache:
+        if past_key is None:
+            raise InvalidModelError("sliding_window_cache needs past_key and past_value")
+        refuse(**{"qk_output with sliding_window_cache": qk_output})
+        if added is not tokens:
+            lengths = require(
+                g, lengths, g("Equal", added, tokens), "a sliding-window cache cannot be shared"
+            )
+        window = window_of(g, past_key, local_window_size, starts, tokens, lengths)
+        # From here on, positions count from the first row of the staged cache.
+        appends_at, lengths = (g("Sub", x, window.dropped) for x in (starts, lengths))
+        own_places = g("Sub", own_places, g("Unsqueeze", window.dropped, ints(1)))
+        total, bias = window.staged, bias and window.columns(g, bias)
+    elif past_key is not None and added is not tokens:
+        fits = g("LessOrEqual", g("Sub", total, added), size_of(g, past_key, 2))
+        total = require(g, total, fits, "total_sequence_length is more than the past and the new keys hold")
+
+    key_codes = codes_of(g, "k", past_key, key_scale, k_quant_type, kv_cache_bit_width, kv_num_heads)
+    value_codes = codes_of(g, "v", past_value, value_scale, v_quant_type, kv_cache_bit_width, kv_num_heads)
+    keys, present_key = _cached(g, past_key, key, appends_at, total, key_codes, window)
+    values, present_value = _cached(g, past_value, value, appends_at, total, value_codes, window)
 
     first, end = None, g("Reshape", lengths, ints(-1, 1, 1, 1))
     if causal:
@@ -165,9 +277,10 @@ def group_query_attention(
     elif smooth_softmax == 1:
         sink = g.constant(np.float32(0))
     inputs: list[Any] = [query, keys, values, first, end, sink, *([bias] if bias else [])]
-    options: dict[str, Any] = {"scale": scale or None, "softcap": softcap, "grouped": 1}
-    if not qk_output:
-        return join_heads(g, attend(g, *inputs, **options)), key, value, None
-    stages = attention_stages(g, *inputs, **options)
-    shown = choice("qk_output", qk_output, {1: stages.logits, 2: stages.weights})
-    return join_heads(g, stages.output), key, value, cast_like(g, shown, query)
+    options: dict[str, Any] = {"scale": scale or None, "softcap": max(softcap, 0.0), "grouped": 1}
+    if bias or not local_window_size:
+        options["empty_rows"] = "zero_if_masked"
+    y, shown = (
+        _with_scores(g, qk_output, inputs, options) if qk_output else (attend(g, *inputs, **options), None)
+    )
+    return join_heads(g, cast_like(g, y, query) if value_codes else y), present_key, present_value, shown

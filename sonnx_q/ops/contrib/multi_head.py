@@ -5,19 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from sonnx_q.errors import UnsupportedError
 from sonnx_q.graph.builder import Builder, Operand, Value
 from sonnx_q.ops.composing import ints, plus, positions, size_of, with_rank
 from sonnx_q.ops.contrib.fused import DOMAIN
 from sonnx_q.ops.contrib.narrow_weights import matmul_integer_to_float
 from sonnx_q.ops.registry import expansion
+from sonnx_q.ops.requirements import refuse
 from sonnx_q.ops.sdpa import attend, attention_stages, exclusion, join_heads, split_heads
-
-
-def refuse(**features: Any) -> None:
-    """Inputs and attributes that are valid, but not implemented, must be absent or zero."""
-    if used := [name for name, given in features.items() if given]:
-        raise UnsupportedError(f"{', '.join(used)} is not implemented")
 
 
 def _unmasked(g: Builder, mask: Value, key: Value, has_starts: bool) -> Value:

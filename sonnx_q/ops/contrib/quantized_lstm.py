@@ -8,9 +8,9 @@ from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.composing import ints, plus, positions, size_of
 from sonnx_q.ops.contrib.fused import DOMAIN
-from sonnx_q.ops.contrib.multi_head import refuse
 from sonnx_q.ops.contrib.narrow_weights import dynamic_quantize_matmul
 from sonnx_q.ops.registry import expansion
+from sonnx_q.ops.requirements import refuse
 
 _BACKWARDS = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}
 

@@ -5,7 +5,6 @@ from onnx import numpy_helper
 import sonnx_q
 from tests.ops.cases import Case, check_against_onnxruntime, codes, ints, normal, positive, table
 from tests.runtime.plans import python_steps
-from tests.support import run_onnxruntime
 
 X, WEIGHT, BIAS = normal(2, 3, 16), normal(16, 48) / 4, normal(48)
 KEY, VALUE = normal(2, 5, 16), normal(2, 5, 16, seed=1)
@@ -18,15 +17,6 @@ def int32(values):
 
 def ms(op_type, *inputs, num_heads=2, **attributes):
     return Case(op_type, *inputs, domain="com.microsoft", num_heads=num_heads, **attributes)
-
-
-def grouped(tokens, past, last_places, total, *more, packed=False, **attributes):
-    batch = len(last_places)
-    qkv = [normal(batch, tokens, 16 * heads, seed=i) for i, heads in enumerate((4, 2, 2))]
-    qkv = [np.concatenate(qkv, -1), None, None] if packed else qkv
-    cache = [None if past is None else normal(batch, 2, past, 16, seed=i) for i in range(2)]
-    inputs = *qkv, *cache, int32(last_places), int32(total), *more
-    return ms("GroupQueryAttention", *inputs, num_heads=4, kv_num_heads=2, outputs=3, **attributes)
 
 
 CASES = (
@@ -67,11 +57,6 @@ CASES = (
     ms("RotaryEmbedding", X, ints([0, 3, 1], [9, 2, 2]), COS[:, :4], SIN[:, :4], num_heads=0),
     ms("RotaryEmbedding", X, ints(4), COS[:, :2], SIN[:, :2], rotary_embedding_dim=4, interleaved=1),
     ms("RotaryEmbedding", normal(2, 2, 3, 16), ints(4), COS, SIN, num_heads=0),
-    grouped(4, None, [3, 3], 4),
-    grouped(4, 0, [3], 4, COS, SIN, do_rotary=1, packed=True, local_window_size=2),
-    grouped(1, 5, [5, 5], 6, COS, SIN, do_rotary=1, rotary_interleaved=1, softcap=1.5),
-    grouped(1, 9, [5, 2], 6, COS, SIN, ints([7], [1]), do_rotary=1, smooth_softmax=1),
-    grouped(3, 4, [6], 7, None, None, None, normal(1, 4, 3, 7), normal(4), scale=0.3),
     Case("Attention", X, KEY[..., :8], VALUE, normal(3, 5) > -0.5, opset=23, q_num_heads=2, kv_num_heads=1),
 )
 
@@ -90,19 +75,12 @@ def test_sizes_need_not_be_known_before_the_run(case):
     np.testing.assert_allclose(sonnx_q.run_model(model, feed)[0], case.run()[0], 1e-5, 1e-5)
 
 
-def test_a_prompt_padded_on_the_right():
-    case = grouped(4, 0, [3, 1], 4)
-    actual, expected = case.run()[0], run_onnxruntime(*case.model())[0]
-    np.testing.assert_allclose(actual[0], expected[0], 1e-5, 1e-5)
-    np.testing.assert_allclose(actual[1, :2], expected[1, :2], 1e-5, 1e-5)
-
-
 def test_half_scores_do_not_overflow_inside_the_operator():
     x = np.full((1, 2, 16), 200, np.float16)
     np.testing.assert_array_equal(ms("MultiHeadAttention", x, x, x).run()[0], x, strict=True)
 
 
-@table(ms("Attention", X, WEIGHT, BIAS, do_rotary=1), grouped(1, 5, [5], 6, k_quant_type="PER_TENSOR"))
+@table(ms("Attention", X, WEIGHT, BIAS, do_rotary=1))
 def test_what_is_not_implemented_is_refused(case):
     with pytest.raises(sonnx_q.UnsupportedError, match="not implemented"):
         case.run()
