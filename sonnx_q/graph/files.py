@@ -12,6 +12,7 @@ from typing import BinaryIO
 import onnx
 
 from sonnx_q.errors import InputError
+from sonnx_q.graph.protos import stored_tensors
 
 _MOST_INLINE_BYTES = 2**31 - 2**27  # protobuf's limit, less room for the graph
 _SMALLEST_EXTERNAL = 1024
@@ -52,7 +53,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 def save_model(model: onnx.ModelProto, path: Path) -> list[Path]:
     """Give the files written. If the weights need a file of their own, `model` is left referring to it."""
-    large = [x for x in _tensors(model.graph) if len(x.raw_data) >= _SMALLEST_EXTERNAL]
+    large = [x for x in stored_tensors(model.graph) if len(x.raw_data) >= _SMALLEST_EXTERNAL]
     if sum(len(x.raw_data) for x in large) <= _MOST_INLINE_BYTES:
         with replacing(path) as file:
             file.write(model.SerializeToString())
@@ -85,12 +86,3 @@ def _move_out(tensors: Iterable[onnx.TensorProto], path: Path) -> None:
             offset, length = file.tell(), file.write(tensor.raw_data)
             onnx.external_data_helper.set_external_data(tensor, path.name, offset, length)
             tensor.ClearField("raw_data")
-
-
-def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        if attribute.HasField("t"):
-            yield attribute.t
-        elif attribute.HasField("g"):
-            yield from _tensors(attribute.g)

@@ -89,3 +89,12 @@ def restore_map_types(model: onnx.ModelProto) -> None:
         for entry in [entry for entry in value.metadata_props if entry.key == _HIDDEN_TYPE]:
             value.type.ParseFromString(bytes.fromhex(entry.value))
             value.metadata_props.remove(entry)
+
+
+def stored_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        elif attribute.HasField("g"):
+            yield from stored_tensors(attribute.g)

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from sonnx_q.errors import InputError, InvalidModelError, SonnxError
 from sonnx_q.graph.nodes import describe
-from sonnx_q.graph.protos import readable
+from sonnx_q.graph.protos import readable, stored_tensors
 from sonnx_q.graph.repair import repair
 from sonnx_q.graph.weights import WeightFile, byte_count, detached
 from sonnx_q.graph.wire import split_weights
@@ -88,6 +88,13 @@ class Source:
         repair(model)
         return model
 
+    def external_locations(self) -> set[str]:
+        """The files that the model names for its weights, whether or not they are there."""
+        tensors = stored_tensors(self._proto.graph)
+        return {
+            entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"
+        }
+
     def _keep_input_types(self, graph: ir.Graph) -> None:
         """Where an input is also an output, onnx-ir keeps the output's declaration."""
         for declared, value in zip(self._proto.graph.input, graph.inputs, strict=True):
@@ -135,11 +142,7 @@ class Source:
         if self._file is None or self._folder is None:
             raise InvalidModelError(f"{what}, but a ModelProto has no folder; give the model's path instead")
         path = Path(os.path.normpath(self._folder / location))
-        # Model hubs keep a folder of links, which all lead into one other folder.
-        folders = (self._folder, self._file.path.parent)
-        if not path.is_relative_to(self._folder) or not any(
-            map(Path(os.path.realpath(path)).is_relative_to, folders)
-        ):
+        if not path.is_relative_to(self._folder) or not _stays_with(path, self._folder, self._file.path):
             raise InvalidModelError(f"{what}, which is outside the model's folder")
         try:
             if not path.is_file():
@@ -150,3 +153,18 @@ class Source:
             return WeightFile(path, hold_open=len(self._external) < _MOST_HELD_OPEN)
         except OSError as error:
             raise InvalidModelError(f"{what}, which cannot be read: {error.strerror}") from error
+
+
+def _stays_with(data: Path, folder: Path, real_model: Path) -> bool:
+    """Whether the links of a path in `folder` lead no further than a store of files such as a hub's cache:
+
+    REPOSITORY/snapshots/REVISION/NAME -> REPOSITORY/blobs/ETAG, which may lead on to blobs/XX/HASH.
+    """
+    real = Path(os.path.realpath(data))
+    if real.is_relative_to(folder) or real.is_relative_to(real_model.parent):
+        return True
+    repository = next((each.parent for each in folder.parents if each.name == "snapshots"), None)
+    if repository is None or not repository.name.startswith("models--"):
+        return False
+    shared_blob = repository.parent / "blobs" / real.name[:2] / real.name
+    return real in (repository / "blobs" / real.name, shared_blob)

@@ -142,6 +142,27 @@ def test_a_folder_of_links_as_model_hubs_keep(tmp_path):
     np.testing.assert_array_equal(sonnx_q.run_model(tmp_path / "snapshot/m.onnx", [W])[0], 2 * W)
 
 
+@pytest.mark.parametrize("model_is_shared", [False, True])
+@pytest.mark.parametrize(
+    ("data", "loads"),
+    [("blobs/cd/cdef", True), ("models--a--b/blobs/cdef", True), ("token", False), ("blobs/token", False)],
+)
+def test_a_hub_cache_whose_repositories_share_blobs(tmp_path, model_is_shared, data, loads):
+    snapshot, blobs = tmp_path / "models--a--b/snapshots/0/onnx", tmp_path / "models--a--b/blobs"
+    for folder in (snapshot, blobs, tmp_path / "blobs/ab", tmp_path / "blobs/cd"):
+        folder.mkdir(parents=True)
+    model = saved_with_external_data(tmp_path / "blobs/ab" if model_is_shared else blobs, location="w.bin")
+    (tmp_path / data).write_bytes(W.tobytes())
+    for name, target in {"m.onnx": model, "w.bin": tmp_path / data}.items():
+        (blobs / f"etag-{name}").symlink_to(target)
+        (snapshot / name).symlink_to(f"../../../blobs/etag-{name}")
+    if loads:
+        np.testing.assert_array_equal(sonnx_q.run_model(snapshot / "m.onnx", [W])[0], 2 * W)
+    else:
+        with pytest.raises(InvalidModelError, match="outside the model's folder"):
+            sonnx_q.prepare(snapshot / "m.onnx")
+
+
 def test_a_proto_has_no_folder_for_external_data(tmp_path):
     model = onnx.load(saved_with_external_data(tmp_path, location="w.bin"), load_external_data=False)
     with pytest.raises(InvalidModelError, match="give the model's path"):
