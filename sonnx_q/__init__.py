@@ -12,6 +12,7 @@ if TYPE_CHECKING:
         autocast,
         autograd,
         device,
+        generation,
         initializer,
         layer,
         model,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
         sonnx,
         tensor,
     )
+    from sonnx_q.generation.model import LanguageModel
     from sonnx_q.quantization.ptq.api import quantize
     from sonnx_q.report.comparison import compare
     from sonnx_q.sonnx.backend import prepare, run_model, run_node, supports_device
@@ -32,12 +34,14 @@ if TYPE_CHECKING:
 __all__ = [
     "InputError",
     "InvalidModelError",
+    "LanguageModel",
     "SonnxError",
     "UnsupportedError",
     "autocast",
     "autograd",
     "compare",
     "device",
+    "generation",
     "initializer",
     "layer",
     "model",
@@ -59,7 +63,8 @@ __all__ = [
 
 sys.meta_path.insert(0, MovedModules())
 
-_HOMES_OF_FUNCTIONS = {
+_HOMES = {
+    "LanguageModel": "generation.model",
     "compare": "report.comparison",
     "prepare": "sonnx.backend",
     "quantize": "quantization.ptq.api",
@@ -75,8 +80,8 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
         """Import on first use, so that `sonnx-q --help` does not wait for NumPy and ONNX."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        home = importlib.import_module(f"{__name__}.{_HOMES_OF_FUNCTIONS.get(name, name)}")
-        globals()[name] = found = getattr(home, name) if name in _HOMES_OF_FUNCTIONS else home
+        home = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+        globals()[name] = found = getattr(home, name) if name in _HOMES else home
         return found
 
 

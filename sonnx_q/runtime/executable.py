@@ -21,7 +21,7 @@ _MOST_PROGRAMS = 8
 
 
 @contextmanager
-def _without_garbage_collection() -> Iterator[None]:
+def without_garbage_collection() -> Iterator[None]:
     """Compiling makes many small objects that all stay alive. Searching them takes a tenth of its time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -32,15 +32,19 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+def check_options(threads: int | None, precision: str) -> None:
+    if precision not in ("exact", "fast"):
+        raise InputError(f"precision is {precision!r}; expected 'exact' or 'fast'")
+    if threads is not None and not (isinstance(threads, int | np.integer) and threads > 0):
+        raise InputError(f"threads is {threads!r}; expected a positive integer or None")
+
+
 class Executable:
     """One plan serves all declared outputs. Inner values and overridden initializers get their own."""
 
-    @_without_garbage_collection()
+    @without_garbage_collection()
     def __init__(self, source: Source, threads: int | None, precision: str) -> None:
-        if precision not in ("exact", "fast"):
-            raise InputError(f"precision is {precision!r}; expected 'exact' or 'fast'")
-        if threads is not None and not (isinstance(threads, int | np.integer) and threads > 0):
-            raise InputError(f"threads is {threads!r}; expected a positive integer or None")
+        check_options(threads, precision)
         self._source, self._fast = source, precision == "fast"
         model = source.model(inner_types=False)
         self.ports = {str(value.name): Port(value) for value in model.graph.inputs}

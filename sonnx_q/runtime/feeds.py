@@ -22,6 +22,10 @@ class Port:
         self._rank = None if self.shape is None else len(self.shape)
         self._fixed = [(axis, n) for axis, n in enumerate(self.shape or ()) if isinstance(n, int) and n >= 0]
 
+    def size(self, axis: int) -> int | None:
+        """None where it is open."""
+        return dict(self._fixed).get(axis % self._rank) if self._rank else None
+
     def accept(self, given: Any) -> Any:
         if type(given) is not np.ndarray or self.dtype is None or given.dtype != self.dtype:
             given = self._converted(given, self.type)

@@ -1,0 +1,63 @@
+"""The files that run in front of a decoder: an encoder, or a table of embeddings that was exported apart."""
+
+from typing import Any
+
+import numpy as np
+
+from sonnx_q.errors import InputError, UnsupportedError
+from sonnx_q.formats.dtypes import Array
+from sonnx_q.generation import roles
+from sonnx_q.generation.roles import Key, Piece, key_of
+from sonnx_q.graph.source import Source
+from sonnx_q.runtime.executable import Executable
+from sonnx_q.runtime.feeds import Port
+
+
+class Companion:
+    """Its outputs are the decoder's inputs of the same names."""
+
+    def __init__(self, source: Source, threads: int | None, precision: str) -> None:
+        self._executable = Executable(source, threads, precision)
+        self._ports = [self._executable.ports[name] for name in self._executable.input_names]
+        self.keys = [key_of(name) for name in self._executable.output_names]
+        others = [port for port in self._ports if port.name not in roles.FILLERS]
+        reads_tokens = any(port.name in roles.TOKENS for port in self._ports)
+        self.features = None if reads_tokens or not others else others.pop(0)
+        if unknown := [port for port in others if not _may_be_empty(port)]:
+            raise UnsupportedError(f"{source.label}: cannot fill in the input {unknown[0].name!r}")
+        self._empty = {port.name: _nothing(port) for port in others}
+
+    def run(self, piece: Piece, **features: Array) -> dict[Key, Any]:
+        fillers = ((port, roles.FILLERS[port.name]) for port in self._ports if port.name in roles.FILLERS)
+        feed = {port.name: roles.filled(filler, piece, port) for port, filler in fillers}
+        outputs = self._executable.run(feed | self._empty | features, self._executable.output_names)
+        return dict(zip(self.keys, outputs, strict=True))
+
+
+def _may_be_empty(port: Port) -> bool:
+    """The embeddings of a multimodal model take the features of any number of images or sounds."""
+    return port.name.endswith("_features") and bool(port.shape) and port.size(0) is None
+
+
+def _nothing(port: Port) -> Array:
+    return np.zeros([port.size(axis) or 0 for axis in range(len(port.shape or ()))], port.dtype)
+
+
+class Encoder(Companion):
+    @property
+    def given(self) -> list[Key]:
+        return [*self.keys, *map(key_of, (roles.ENCODER_MASK, *roles.ENCODER_STATES))]
+
+    def encoded(self, source: Array) -> dict[Key, Any]:
+        """From the token ids or the features of one sequence."""
+        if self.features is None:
+            values = self.run(Piece(source[None], np.zeros(1, np.int64), pads_left=False, rows=0))
+        else:
+            batch = source[None] if source.ndim + 1 == len(self.features.shape or ()) else source
+            if batch.ndim == 0 or len(batch) != 1:
+                raise InputError(f"the features have shape {source.shape}; expected those of one sequence")
+            piece = Piece(np.zeros(batch.shape[:2], np.int64), np.zeros(1, np.int64), pads_left=False, rows=0)
+            values = self.run(piece, **{self.features.name: batch.astype(self.features.dtype)})
+        states = values[self.keys[0]]
+        values |= dict.fromkeys(map(key_of, roles.ENCODER_STATES), states)
+        return values | {key_of(roles.ENCODER_MASK): np.ones(states.shape[:2], np.int64)}
