@@ -4,10 +4,10 @@ usage: python -m models.llama [PROMPT] [--model HuggingFaceTB/SmolLM2-135M-Instr
 """
 
 import argparse
-import itertools
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 import sonnx_q
 from models import published
 from sonnx_q import autograd, layer, model
+from sonnx_q.cli.generating import chat
 from sonnx_q.tensor import Tensor
 
 Config = Mapping[str, Any]
@@ -133,77 +134,40 @@ def export(net: Llama) -> onnx.ModelProto:
     for past, present in zip(cache, longer, strict=True):
         present.name = str(past.name).replace("past", "present")
     axes = (
-        {x: {1: "new"} for x in (ids, logits)}
-        | {x: {2: "seen"} for x in cache}
-        | {x: {2: "total"} for x in longer}
+        {x: {0: "batch", 1: "new"} for x in (ids, logits)}
+        | {x: {0: "batch", 2: "seen"} for x in cache}
+        | {x: {0: "batch", 2: "total"} for x in longer}
     )
     return sonnx_q.to_onnx(inputs, outputs, "llama", axes)
 
 
-class Generator:
-    """Greedy decoding from an exported file. The cache holds everything that has been read or written."""
-
-    def __init__(self, file: Path | onnx.ModelProto, config: Config) -> None:
-        self._rep = sonnx_q.prepare(file)
-        self._cache = [np.zeros(_cache_shape(config, 0), np.float32)] * (2 * config["num_hidden_layers"])
-        self._unread: list[int] = []
-
-    def continuation(self, ids: Sequence[int]) -> Iterator[int]:
-        self._unread += ids
-        while True:
-            logits, *self._cache = self._rep.run([np.array([self._unread], np.int64), *self._cache])
-            self._unread = [int(logits[0, -1].argmax())]
-            yield self._unread[0]
-
-
-def chat(generator: Generator, tokenizer: Any, prompts: Iterator[str], most_tokens: int) -> None:
-    """In the ChatML format, which SmolLM2 was tuned on."""
-    from tokenizers.decoders import DecodeStream
-
-    end = tokenizer.token_to_id("<|im_end|>")
-    if end is None:
-        raise sonnx_q.UnsupportedError("the model's tokenizer has no <|im_end|>, so it does not speak ChatML")
-    opening = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>"
-    for prompt in prompts:
-        text = f"{opening}\n<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
-        stream, opening = DecodeStream(skip_special_tokens=True), "<|im_end|>"
-        for token in itertools.islice(generator.continuation(tokenizer.encode(text).ids), most_tokens):
-            if token == end:
-                opening = ""
-                break
-            print(stream.step(tokenizer, token) or "", end="", flush=True)
-        print()
-
-
-def _typed_prompts() -> Iterator[str]:
-    while True:
-        try:
-            yield input("> ")
-        except EOFError:
-            return
+def _answer(folder: str, prompt: str, most_tokens: int) -> None:
+    messages = [{"role": "user", "content": prompt}]
+    for text in sonnx_q.LanguageModel(folder).generate(messages, max_tokens=most_tokens):
+        print(text, end="", flush=True)
+    print()
 
 
 def main() -> None:
-    from tokenizers import Tokenizer
-
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("prompt", nargs="?", help="answer this and stop, instead of reading prompts")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name, or a folder")
     parser.add_argument("--file", type=Path, help="the ONNX file, which is written unless it exists")
     parser.add_argument("--tokens", type=int, default=200, help="the most tokens in one answer")
     arguments = parser.parse_args()
-    config = published.config(arguments.model)
-    tokenizer = Tokenizer.from_file(str(published.file(arguments.model, "tokenizer.json")))
     with tempfile.TemporaryDirectory() as scratch:
         file = arguments.file or Path(scratch, "llama_nvfp4.onnx")
         if not file.exists():
             print(f"Exporting {arguments.model} with NVFP4 weights", file=sys.stderr)
-            onnx.save(
-                export(from_published(config, published.weights(arguments.model)).fake_quantize("nvfp4")),
-                file,
-            )
-        prompts = iter([arguments.prompt]) if arguments.prompt else _typed_prompts()
-        chat(Generator(file, config), tokenizer, prompts, arguments.tokens)
+            net = from_published(published.config(arguments.model), published.weights(arguments.model))
+            onnx.save(export(net.fake_quantize("nvfp4")), file)
+        Path(scratch, "model.onnx").symlink_to(file.resolve())
+        for path in published.settings(arguments.model):
+            shutil.copy(path, scratch)
+        if arguments.prompt:
+            _answer(scratch, arguments.prompt, arguments.tokens)
+        else:
+            chat(scratch, None, None, "exact", None, {"max_tokens": arguments.tokens})
 
 
 if __name__ == "__main__":

@@ -23,6 +23,15 @@ def config(model: str) -> dict[str, Any]:
     return json.loads(file(model, "config.json").read_text())
 
 
+def settings(model: str) -> list[Path]:
+    """The configuration, the tokenizer and the chat template."""
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.jinja"]
+    folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=patterns))
+    return [path for pattern in patterns for path in folder.glob(pattern)]
+
+
 def weights(model: str) -> dict[str, NDArray[Any]]:
     from safetensors.numpy import load_file
 

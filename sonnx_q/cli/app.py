@@ -20,12 +20,30 @@ BatchSize = Annotated[
 ]
 Threads = Annotated[int | None, Option(min=1, metavar="N", help="By default, one for each usable CPU.")]
 Precision = Annotated[
-    Literal["exact", "fast"], Option(help="fast rounds activations to int8 where they meet 4-bit weights.")
+    Literal["exact", "fast"], Option(help="fast rounds activations against narrow weights, and KV caches.")
 ]
 Exclude = Annotated[
     list[str] | None,
     Option(metavar="GLOB", help="Leave nodes of this name or operator type as they are. May be repeated."),
 ]
+LanguageModel = Annotated[str, Argument(metavar="MODEL", help="A folder, a hub name or an .onnx file.")]
+Variant = Annotated[
+    str | None, Option(metavar="NAME", help="One of the folder's files, such as model_q4.onnx.")
+]
+System = Annotated[str | None, Option(metavar="TEXT", help="The system message.")]
+MaxTokens = Annotated[int | None, Option(min=0, metavar="N", help="The most new tokens.")]
+Temperature = Annotated[float | None, Option(min=0, metavar="T", help="0 is greedy.")]
+TopK = Annotated[int | None, Option(min=0, metavar="K", help="Draw from the K likeliest tokens.")]
+TopP = Annotated[
+    float | None, Option(min=0, max=1, metavar="P", help="Draw from the likeliest tokens that add up to P.")
+]
+MinP = Annotated[
+    float | None,
+    Option(min=0, max=1, metavar="P", help="Draw from tokens at least P times as likely as the best."),
+]
+Penalty = Annotated[float | None, Option(metavar="X", help="Above 1, tokens seen before become less likely.")]
+Seed = Annotated[int | None, Option(min=0, metavar="N", help="For the same text in each run.")]
+Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End before this. May be repeated.")]
 
 app = typer.Typer(
     add_completion=False,
@@ -60,6 +78,7 @@ def _print_version(asked: bool) -> None:
         "quantize model.onnx calibration/ --scheme int8 -o int8.onnx",
         "compare model.onnx int8.onnx test/ --html report.html",
         "bench int8.onnx",
+        "chat folder/",
     )
 )
 def _top(
@@ -67,7 +86,7 @@ def _top(
         bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Inspect, run, quantize, compare and time ONNX models."""
+    """Inspect, run, quantize, compare and time ONNX models, and generate text with them."""
 
 
 @app.command(epilog=_examples("inspect model.onnx", "inspect model.onnx --json | jq .unsupported"))
@@ -218,15 +237,23 @@ def compare(
 
 @app.command(
     epilog=_examples(
-        "bench model.onnx feed.npz --threads 4", "bench model.onnx --size batch=8 --size sequence=128"
+        "bench model.onnx feed.npz --threads 4",
+        "bench model.onnx --size batch=8 --size sequence=128",
+        "bench folder/ --context 2048 --precision fast",
     )
 )
 def bench(
-    model: Model,
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="An ONNX file, or a language model's folder or name.")
+    ],
     data: OptionalData = None,
     size: Annotated[
         list[str] | None, Option(metavar="AXIS=N", help="Size of a named axis of the random inputs.")
     ] = None,
+    context: Annotated[
+        int | None, Option(min=1, metavar="N", help="Tokens in a language model's prompt. By default, 128.")
+    ] = None,
+    file: Variant = None,
     runs: Annotated[
         int | None, Option(min=1, metavar="N", help="By default, as many as fit in a second, and at least 5.")
     ] = None,
@@ -237,8 +264,79 @@ def bench(
 ) -> None:
     """Time a model, and show where the time goes.
 
-    It runs on the first feed of the data, or else on random inputs.
+    It runs on the first feed of the data, or else on random inputs. Without data or --size, a language model
+    is timed on a prompt, and on one token after it.
     """
-    from sonnx_q.cli.timing import bench_model
+    from sonnx_q.cli.timing import bench_any
 
-    show(bench_model(model, data or [], batch_size, size or [], runs, threads, precision), json)
+    show(bench_any(model, data or [], batch_size, size or [], context, file, runs, threads, precision), json)
+
+
+@app.command(
+    epilog=_examples(
+        "generate folder/ 'Once upon a time' --max-tokens 100 --temperature 0.7",
+        "generate folder/ --chat --precision fast < question.txt",
+        "generate whisper/ --features mel.npy",
+    )
+)
+def generate(
+    model: LanguageModel,
+    prompt: Annotated[str | None, Argument(metavar="PROMPT", help="By default, the standard input.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message.")] = False,
+    system: System = None,
+    features: Annotated[
+        Path | None, Option(metavar="FILE", help="An .npy file for an encoder that takes no text.")
+    ] = None,
+    prefix: Annotated[str | None, Option(metavar="TEXT", help="What the decoder starts with.")] = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: Penalty = None,
+    seed: Seed = None,
+    stop: Stop = None,
+    file: Variant = None,
+    threads: Threads = None,
+    precision: Precision = "exact",
+    json: Json = False,
+) -> None:
+    """Continue a text with a language model.
+
+    Settings that are left out have the folder's values.
+    """
+    from sonnx_q.cli import generating
+
+    asked = generating.prompt_of(prompt, chat, system, features)
+    options = generating.options_of(
+        max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed, stop
+    )
+    generating.generate(model, file, threads, precision, asked, options | {"prefix": prefix}, json)
+
+
+@app.command(epilog=_examples("chat folder/", "chat folder/ --system 'Answer in French.' --precision fast"))
+def chat(
+    model: LanguageModel,
+    system: System = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: Penalty = None,
+    seed: Seed = None,
+    stop: Stop = None,
+    file: Variant = None,
+    threads: Threads = None,
+    precision: Precision = "exact",
+) -> None:
+    """Talk to a language model, a line at a time.
+
+    Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D ends it.
+    """
+    from sonnx_q.cli import generating
+
+    options = generating.options_of(
+        max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed, stop
+    )
+    generating.chat(model, file, threads, precision, system, options)

@@ -17,6 +17,10 @@ _AS_FLAGS = {
     "`calibration`, an iterable of feeds": "calibration data",
     "`activations=False`": "--no-activations",
     "`activations`": "--activations",
+    "choose a `file`": "choose one with --file",
+    "`prefix`": "--prefix",
+    "top_p is": "--top-p is",
+    "repetition_penalty is": "--repetition-penalty is",
     "max_error ": "--max-error ",
     "block_size is": "--block-size is",
     "no block_size": "no --block-size",
@@ -33,12 +37,15 @@ class Result(NamedTuple):
 
 
 def show(result: Result, as_json: bool) -> None:
-    text = json.dumps(result.facts, allow_nan=False) if as_json else result.text
+    write((json.dumps(result.facts, allow_nan=False) if as_json else result.text) + "\n")
+
+
+def write(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
-def _say(level: str, message: str) -> None:
+def say(level: str, message: str) -> None:
     from sonnx_q.report.text import printable  # late, since it brings NumPy and ONNX
 
     for in_python, as_flag in _AS_FLAGS.items():
@@ -48,7 +55,7 @@ def _say(level: str, message: str) -> None:
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _say(record.levelname.lower(), record.getMessage())
+        say(record.levelname.lower(), record.getMessage())
 
 
 @contextmanager
@@ -61,7 +68,7 @@ def reporting_errors() -> Iterator[None]:
     except Exception as error:
         if os.environ.get("SONNX_Q_TRACEBACK"):
             raise
-        _say("error", _explained(error))
+        say("error", _explained(error))
         sys.exit(1)
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,28 +11,36 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.cli.terminal import Result
-from sonnx_q.errors import InputError
+from sonnx_q.errors import InputError, UnsupportedError
+from sonnx_q.generation import LanguageModel
 from sonnx_q.graph.source import Source
 from sonnx_q.kernels.machine import default_threads, instruction_set
 from sonnx_q.report.text import printable, table
 from sonnx_q.runtime.feed_files import Feed, FeedFiles, error_context
+from sonnx_q.runtime.profile import Profile
 from sonnx_q.runtime.random_feeds import random_feeds
 from sonnx_q.sonnx.rep import Rep
 
-_OPEN_SIZE = 16
+_OPEN_SIZE, _PROMPT = 16, 128
 _SECONDS, _FEWEST_RUNS, _WARM_UPS = 1.0, 5, 2
 _ROWS_SHOWN = 8
 _RANDOM = "random inputs (give data or --size to change them)"
 
 
 def time_runs(rep: Rep, inputs: Mapping[str, Any], runs: int | None = None) -> list[float]:
-    """Seconds for each run. There is no progress bar, since drawing it would disturb them."""
-    for _ in range(_WARM_UPS):
-        rep.run(inputs)
+    return _time_calls(lambda: rep.run(inputs), runs)
+
+
+def _time_calls(
+    call: Callable[[], object], runs: int | None, warm_ups: int = _WARM_UPS, fewest: int = _FEWEST_RUNS
+) -> list[float]:
+    """Seconds for each. There is no progress bar, since drawing it would disturb them."""
+    for _ in range(warm_ups):
+        call()
     seconds: list[float] = []
     deadline = time.perf_counter() + (0 if runs else _SECONDS)
-    while (start := time.perf_counter()) < deadline or len(seconds) < (runs or _FEWEST_RUNS):
-        rep.run(inputs)
+    while (start := time.perf_counter()) < deadline or len(seconds) < (runs or fewest):
+        call()
         seconds.append(time.perf_counter() - start)
     return seconds
 
@@ -41,7 +50,32 @@ def conditions(threads: int | None = None) -> str:
     return f"{threads} thread{'s' * (threads > 1)}, {instruction_set()}"
 
 
-def bench_model(
+def bench_any(
+    model: str,
+    paths: Sequence[Path],
+    batch_size: int | None,
+    sizes: Sequence[str],
+    context: int | None,
+    file: str | None,
+    runs: int | None,
+    threads: int | None,
+    precision: str,
+) -> Result:
+    if paths and sizes:
+        raise InputError("--size shapes random inputs, so it cannot be used with data")
+    is_file = Path(model).is_file() or model.endswith(".onnx")
+    if paths or sizes:
+        if context or file:
+            raise InputError("--context and --file are for language models, which take no data or --size")
+    elif context or file or not is_file:
+        return _bench_language_model(model, file, context, runs, threads, precision)
+    elif any("past" in str(x.name) for x in Source(model).model(inner_types=False).graph.inputs):
+        with suppress(UnsupportedError):
+            return _bench_language_model(model, file, context, runs, threads, precision)
+    return _bench_model(Path(model), paths, batch_size, sizes, runs, threads, precision)
+
+
+def _bench_model(
     path: Path,
     paths: Sequence[Path],
     batch_size: int | None,
@@ -50,8 +84,6 @@ def bench_model(
     threads: int | None,
     precision: str,
 ) -> Result:
-    if paths and sizes:
-        raise InputError("--size shapes random inputs, so it cannot be used with data")
     start = time.perf_counter()
     rep = Rep(source := Source(path), threads, precision)
     preparing = time.perf_counter() - start
@@ -61,6 +93,49 @@ def bench_model(
     with error_context(feed.source):
         seconds, profile = time_runs(rep, feed.inputs, runs), rep.profile(feed.inputs)
     shapes = {name: list(x.shape) for name, x in feed.inputs.items() if isinstance(x, np.ndarray)}
+    return _result(feed.source, shapes, preparing, seconds, profile, threads, precision)
+
+
+def _bench_language_model(
+    source: str, file: str | None, length: int | None, runs: int | None, threads: int | None, precision: str
+) -> Result:
+    start = time.perf_counter()
+    lm = LanguageModel(source, threads, precision, file=file)
+    preparing, random = time.perf_counter() - start, np.random.default_rng(0)
+    length = length or min(_PROMPT, (lm.context_length or _PROMPT + 1) - 1)
+    *prompt, token = random.integers(lm.vocabulary_size or 2, size=length + 1).tolist()
+    if lm.source_shape in (None, (None,)):
+        context = lm.context(prompt if lm.source_shape else None)
+    else:
+        context = lm.context(
+            random.standard_normal([n or _PROMPT for n in lm.source_shape or ()], np.float32)
+        )
+
+    def feed_after(kept: int, ids: list[int]) -> None:
+        context.rewind(kept)
+        context.feed(ids)
+
+    reading = statistics.median(_time_calls(lambda: feed_after(0, prompt), runs, warm_ups=1, fewest=1))
+    seconds = _time_calls(lambda: feed_after(length, [token]), runs)
+    context.rewind(length)
+    where, shapes = f"one token after {length} random ones", {"input_ids": [1, 1]}
+    facts, text = _result(where, shapes, preparing, seconds, context.profile([token]), threads, precision)
+    rate = 1 / facts["seconds"]["median"]
+    return Result(
+        facts | {"prompt_tokens": length, "prompt_seconds": reading, "tokens_per_second": rate},
+        f"{text}\nPrompt: {length / reading:.0f} tokens a second. Then {rate:.1f} tokens a second.",
+    )
+
+
+def _result(
+    source: str,
+    shapes: Mapping[str, list[int]],
+    preparing: float,
+    seconds: list[float],
+    profile: Profile,
+    threads: int | None,
+    precision: str,
+) -> Result:
     spread = {"median": statistics.median(seconds), "fastest": min(seconds), "slowest": max(seconds)}
     facts = {
         "inputs": shapes,
@@ -73,7 +148,7 @@ def bench_model(
         "profile": [step._asdict() for step in profile],
     }
     parts = [
-        printable(f"On {feed.source}:"),
+        printable(f"On {source}:"),
         table(["input", "shape"], [], [*shapes.items()], _ROWS_SHOWN),
         "\n".join(map(printable, str(profile).split("\n"))),
         f"Prepared in {preparing:.2f} s. {len(seconds)} runs with {conditions(threads)}, {precision}:\n"

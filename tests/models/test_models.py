@@ -1,6 +1,5 @@
-import itertools
-
 import numpy as np
+import onnx
 import pytest
 
 import sonnx_q
@@ -36,14 +35,14 @@ def test_the_digits_are_learnt_in_every_format():
 
 
 @pytest.mark.parametrize("weights", [None, "nvfp4"])
-def test_llama_writes_from_its_cache_what_it_would_without_one(weights):
-    net, ids = llama.Llama(LLAMA), [3, 1, 4, 1, 5]
+def test_llama_writes_from_its_cache_what_it_would_without_one(weights, tmp_path):
+    net, prompts = llama.Llama(LLAMA), [[3, 1, 4, 1, 5], [9, 2, 6, 5, 3]]
     net = net.fake_quantize(weights) if weights else net
-    generator = llama.Generator(llama.export(net), LLAMA)
-    written = list(itertools.islice(generator.continuation(ids), 3))
-    more = list(itertools.islice(generator.continuation([9]), 2))
-    logits = net.forward(Tensor(data=[[*ids, *written, 9, *more]]), *net.placeholders(seen=0)[1:])[0]
-    assert logits.data[0].argmax(1)[[4, 5, 6, 8, 9]].tolist() == written + more
+    onnx.save(llama.export(net), tmp_path / "llama.onnx")
+    written = sonnx_q.LanguageModel(tmp_path).generate_batch(prompts, max_tokens=4)
+    for ids, generation in zip(prompts, written, strict=True):
+        logits = net.forward(Tensor(data=[ids + generation.tokens]), *net.placeholders(seen=0)[1:])[0]
+        assert logits.data[0].argmax(1)[4:8].tolist() == generation.tokens
 
 
 def test_variants_and_incomplete_checkpoints_are_refused():
