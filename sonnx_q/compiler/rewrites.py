@@ -15,7 +15,7 @@ from sonnx_q.graph.nodes import dtype_of, error_context, nodes_of, operands
 from sonnx_q.graph.quantized import QuantizedTensor
 from sonnx_q.graph.shapes import rank_of, sizes_of, surely_covers
 from sonnx_q.ops.composing import cast_like, ints, known_size, size_of
-from sonnx_q.ops.registry import attributes
+from sonnx_q.ops.registry import INTERNAL, attributes
 from sonnx_q.passes.analysis import Analysis
 from sonnx_q.passes.constants import NOT_FOLDED
 from sonnx_q.passes.normalize import normalize_node
@@ -114,10 +114,12 @@ def _gather(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
             return None
         if along_rows:
             block, parameters = width, [p and g("Unsqueeze", p, np.array([1])) for p in parameters]
-        parameters = [p and g("Gather", p, indices) for p in parameters]
+        parameters = [p and g("Gather", p, indices, domain=node.domain) for p in parameters]
+    elif node.domain:  # its rows of zeros need scales of zero
+        return None
     else:
         block = 0
-    rows = g("Gather", codes, indices)
+    rows = g("Gather", codes, indices, domain=node.domain)
     return g(
         "DequantizeLinear", rows, *parameters, axis=-1, block_size=block, output_dtype=attrs["output_dtype"]
     )
@@ -163,6 +165,7 @@ _REWRITES: dict[tuple[str, str], Callable[[Builder, Analysis, ir.Node], ir.Value
     ("", "Gemm"): _gemm,
     ("", "GroupNormalization"): _group_normalization,
     ("", "InstanceNormalization"): _group_normalization,
+    (INTERNAL, "Gather"): _gather,
     ("com.microsoft", "QLinearGlobalAveragePool"): _global_average,
 }
 

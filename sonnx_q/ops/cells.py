@@ -32,7 +32,7 @@ _OPERATORS = (
 _NAMES = {name.lower(): name for name in (*_OPERATORS, "Affine", "ScaledTanh")}
 
 
-def _activation(name: str, given: dict[str, list[float]]) -> Activation:
+def _with_parameters(name: str, given: dict[str, list[float]]) -> tuple[str, dict[str, Any]]:
     """Takes from `given` the alpha and the beta that this function has a use for."""
     check_choice("an activation", name := _NAMES.get(name.lower(), name), _NAMES.values())
     defaults = (
@@ -45,7 +45,18 @@ def _activation(name: str, given: dict[str, list[float]]) -> Activation:
     }
     if None in values.values():
         raise InvalidModelError(f"{name} needs an activation_alpha and an activation_beta")
+    return name, values
 
+
+def parameters_of(
+    names: Sequence[str], alphas: Sequence[float] | None, betas: Sequence[float] | None
+) -> list[tuple[str, dict[str, Any]]]:
+    """Each activation's proper name and its attributes."""
+    given = {"alpha": list(alphas or ()), "beta": list(betas or ())}
+    return [_with_parameters(name, given) for name in names]
+
+
+def _activation(name: str, values: dict[str, Any]) -> Activation:
     def affine(x: Array) -> tuple[Array, Pullback]:
         return values["alpha"] * x + values["beta"], lambda dy: values["alpha"] * dy
 
@@ -64,8 +75,7 @@ def _activation(name: str, given: dict[str, list[float]]) -> Activation:
 def activations_named(
     names: Sequence[str], alphas: Sequence[float] | None, betas: Sequence[float] | None
 ) -> list[Activation]:
-    given = {"alpha": list(alphas or ()), "beta": list(betas or ())}
-    return [_activation(name, given) for name in names]
+    return [_activation(*named) for named in parameters_of(names, alphas, betas)]
 
 
 @dataclass

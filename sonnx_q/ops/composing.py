@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array, onnx_type
 from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.graph.nodes import dtype_of
@@ -41,6 +42,18 @@ def times(g: Builder, x: Value, factor: float) -> Value:
     return x if factor == 1 else g("Mul", x, number_like(g, factor, x))
 
 
+def activated(g: Builder, name: str, x: Value, **parameters: Any) -> Value:
+    """By a standard activation, or by one that ONNX has dropped and that attributes still name."""
+    if name not in ("Affine", "ScaledTanh", "ParametricSoftplus"):
+        return g(name, x, **parameters)
+    alpha, beta = parameters.get("alpha"), parameters.get("beta")
+    if alpha is None or beta is None:
+        raise InvalidModelError(f"{name} needs an activation_alpha and an activation_beta")
+    if name == "Affine":
+        return g("Add", times(g, x, alpha), number_like(g, beta, x))
+    return times(g, g("Tanh" if name == "ScaledTanh" else "Softplus", times(g, x, beta)), alpha)
+
+
 def or_one(g: Builder, scale: Value) -> Value:
     return g("Where", g("Equal", scale, number_like(g, 0, scale)), number_like(g, 1, scale), scale)
 
@@ -48,6 +61,12 @@ def or_one(g: Builder, scale: Value) -> Value:
 def known_size(x: Value, axis: int) -> int | None:
     sizes = sizes_of(x)
     return size if sizes is not None and isinstance(size := sizes[axis], int) else None
+
+
+def has_same_size(x: Value, other: Value, axis: int) -> bool:
+    """Whether the graph shows that they are equally long in every run."""
+    own, others = sizes_of(x), sizes_of(other)
+    return own is not None and others is not None and own[axis] == others[axis]
 
 
 def size_of(g: Builder, x: Value, axis: int) -> Value:

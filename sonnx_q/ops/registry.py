@@ -45,6 +45,7 @@ class Form:
         self._most_inputs = sum(
             math.inf if p.kind == p.VAR_POSITIONAL else p.kind == p.POSITIONAL_OR_KEYWORD for p in parameters
         )
+        self._operands = [p for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD][1:]  # after a builder
         self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
 
     def check(self, attributes: Mapping[str, Any]) -> None:
@@ -56,6 +57,14 @@ class Form:
     def check_input_count(self, count: int) -> None:
         if count > self._most_inputs:
             raise InvalidModelError(f"it has {count} inputs; expected at most {self._most_inputs}")
+
+    def check_operands(self, inputs: Sequence[ir.Value | None]) -> None:
+        """Those of an expansion, which says by its annotations which it cannot do without."""
+        if len(inputs) >= self._most_inputs:
+            raise InvalidModelError(f"it has {len(inputs)} inputs; expected at most {len(self._operands)}")
+        for position, parameter in enumerate(self._operands):
+            if parameter.annotation is ir.Value and (position >= len(inputs) or inputs[position] is None):
+                raise InvalidModelError(f"input {position} ({parameter.name}) is required")
 
     def __call__(
         self, inputs: Sequence[Any], attributes: Mapping[str, Any], output_count: int

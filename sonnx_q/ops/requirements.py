@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.errors import InputError, UnsupportedError
+from sonnx_q.errors import InputError, InvalidModelError, UnsupportedError
 from sonnx_q.formats.dtypes import Array, DType
 from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.graph.shapes import sizes_of
@@ -17,6 +17,12 @@ def refuse(**features: Any) -> None:
     """Inputs and attributes that are valid, but not implemented, must be absent or zero."""
     if used := [name for name, given in features.items() if given]:
         raise UnsupportedError(f"{', '.join(used)} is not implemented")
+
+
+def check_pairs(**pairs: tuple[Value | None, Value | None]) -> None:
+    for name, (one, other) in pairs.items():
+        if (one is None) != (other is None):
+            raise InvalidModelError(f"{name} and the input after it must both be given, or neither")
 
 
 def require(g: Builder, x: Value, holds: Value, message: str) -> Value:

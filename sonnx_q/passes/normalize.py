@@ -74,6 +74,7 @@ def normalize_node(
     form.check(attributes)
     is_kept = (op.domain, op.name) in keep and all(x is None or dtype_of(x) is not None for x in node.inputs)
     if upgrade is not None or (op.expands and not is_kept):
+        form.check_operands(node.inputs)
         builder = (
             Builder(node, again) if upgrade or computed is None else SharingBuilder(node, again, computed)
         )

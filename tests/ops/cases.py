@@ -68,7 +68,7 @@ _WEIGHTS_AND_ZEROS = {
 }
 
 
-def _with_unsigned_weights(case):
+def with_unsigned_weights(case):
     """The same product. Without VNNI, ONNX Runtime's sums of uint8 times int8 saturate."""
     weights, zeros = _WEIGHTS_AND_ZEROS.get(case.op_type, (0, 0))
     if not weights or (case.inputs[0].dtype, case.inputs[weights].dtype) != (np.uint8, np.int8):
@@ -83,7 +83,7 @@ def _with_unsigned_weights(case):
 
 def check_against_onnxruntime(case, steps=0):
     """Floats agree to rounding error, and integers to within `steps`."""
-    oracle = run_onnxruntime(*_with_unsigned_weights(case).model())
+    oracle = run_onnxruntime(*with_unsigned_weights(case).model())
     for actual, expected in zip(case.run(), oracle, strict=True):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         if expected.dtype.kind == "f":

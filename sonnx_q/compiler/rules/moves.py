@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,16 @@ _KERNELS: dict[str, Callable[[dict[str, Any]], Kernel]] = {
 }
 
 
+def _gather_or_zeros(table: Array, indices: Array, axis: int = 0) -> Array:
+    """For the indices that the kernel does not take. A composition could not gather the narrowest types."""
+    is_inside = (-table.shape[axis] <= indices) & (indices < table.shape[axis])
+    rows = np.array(np.take(table, np.where(is_inside, indices, 0), axis))
+    rows[(*[slice(None)] * (axis % table.ndim), ~is_inside)] = 0
+    return rows
+
+
 @lowering("Gather")
+@lowering("Gather", domain=INTERNAL)
 def _gather_nibbles(analysis: Lowering, node: ir.Node) -> Step | None:
     """A table of 4-bit codes stays as the file has it, two to a byte."""
     table, indices = operands(node, 2)
@@ -58,11 +68,18 @@ def _gather_nibbles(analysis: Lowering, node: ir.Node) -> Step | None:
         return bytes_of(stored).reshape(int(sizes[0]), -1)
 
     def fallback(octets: Array, rows: Array) -> Array:
-        picked = find("Gather")(octets, rows)
+        picked = (_gather_or_zeros if node.domain else find("Gather"))(octets, rows)
         return ir.PackedTensor(picked.reshape(-1), stored.dtype, shape=(*rows.shape, int(sizes[1]))).numpy()
 
     operand = Derived((fingerprint(analysis, table), "nibbles"), packed)
     return Step(moves.gather_nibbles(dtype), [operand, indices], node.outputs, (node, fallback))
+
+
+@lowering("Gather", domain=INTERNAL)
+def _gather_any_index(analysis: Lowering, node: ir.Node) -> Step:
+    axis = attributes(node)["axis"]
+    kernel = moves.gather(axis) if dtype_of(node.inputs[0]) in MOVABLE else None
+    return Step(kernel, node.inputs, node.outputs, (node, partial(_gather_or_zeros, axis=axis)))
 
 
 @lowering("Reshape")

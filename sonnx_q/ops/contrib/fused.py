@@ -7,8 +7,9 @@ from sonnx_q.errors import UnsupportedError
 from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.graph.shapes import sizes_of
 from sonnx_q.ops.arguments import choice
-from sonnx_q.ops.composing import cast_like, number_like, plus, times, widened
+from sonnx_q.ops.composing import activated, cast_like, number_like, plus, times, widened
 from sonnx_q.ops.registry import expansion
+from sonnx_q.ops.windows import Sizes
 
 DOMAIN = "com.microsoft"
 
@@ -16,7 +17,8 @@ DOMAIN = "com.microsoft"
 _PARAMETERS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "HardSwish", "Softplus", "Softsign"), ()),
     **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
-    "HardSigmoid": ("alpha", "beta"),
+    **dict.fromkeys(("HardSigmoid", "ScaledTanh", "ParametricSoftplus"), ("alpha", "beta")),
+    "Celu": ("alpha",),
     "Selu": ("alpha", "gamma"),
 }
 
@@ -31,24 +33,48 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    **attributes: Any,
+    auto_pad: str = "NOTSET",
+    dilations: Sizes | None = None,
+    group: int = 1,
+    kernel_shape: Sizes | None = None,
+    pads: Sizes | None = None,
+    strides: Sizes | None = None,
 ) -> Value:
-    y = plus(g, g("Conv", x, weight, bias, **attributes), residual)
+    placing: dict[str, Any] = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
+    inputs = (operand and widened(g, operand) for operand in (x, weight, bias))
+    y = plus(g, g("Conv", *inputs, group=group, kernel_shape=kernel_shape, **placing), residual)
     if activation == "Clip":
-        return g("Clip", y, *(number_like(g, bound, y) for bound in activation_params))
-    if not activation:
-        return y
-    parameters: dict[str, Any] = dict(
-        zip(choice("activation", activation, _PARAMETERS), activation_params, strict=False)
-    )
-    return g(activation, y, **parameters)
+        y = g("Clip", y, *(number_like(g, bound, y) for bound in activation_params))
+    elif activation:
+        names = choice("activation", activation, _PARAMETERS)
+        y = activated(g, activation, y, **dict(zip(names, activation_params, strict=False)))
+    return cast_like(g, y, x)
 
 
 @expansion("FusedGemm", domain=DOMAIN)
-def fused_gemm(g: Builder, *inputs: Value | None, activation: str, **attributes: Any) -> Value:
-    names = choice("activation", activation, _PARAMETERS)
-    parameters = {name: attributes.pop(f"activation_{name}", None) for name in names}
-    return g(activation, g("Gemm", *inputs, **attributes), **parameters)
+def fused_gemm(
+    g: Builder,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    inputs = (operand and widened(g, operand) for operand in (a, b, c))
+    y = g("Gemm", *inputs, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    if activation:
+        given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+        y = activated(
+            g, activation, y, **{n: given[n] for n in choice("activation", activation, _PARAMETERS)}
+        )
+    return cast_like(g, y, a)
 
 
 def _transposed(g: Builder, x: Value, swaps_last: int, moves_first: int) -> Value:
@@ -85,7 +111,11 @@ def fused_matmul(
     return cast_like(g, times(g, g("MatMul", widened(g, left), widened(g, right)), alpha), a)
 
 
-expansion("TransposeMatMul", domain=DOMAIN)(fused_matmul.form.function)
+@expansion("TransposeMatMul", domain=DOMAIN)
+def transpose_matmul(
+    g: Builder, a: Value, b: Value, *, alpha: float = 1.0, transA: int = 0, transB: int = 0
+) -> Value:
+    return fused_matmul(g, a, b, alpha=alpha, transA=transA, transB=transB)
 
 
 @expansion("Gelu", domain=DOMAIN)
@@ -95,14 +125,16 @@ def gelu(g: Builder, x: Value) -> Value:
 
 @expansion("BiasGelu", domain=DOMAIN)
 def bias_gelu(g: Builder, x: Value, bias: Value) -> Value:
-    return g("Gelu", g("Add", x, bias))
+    return cast_like(g, g("Gelu", plus(g, widened(g, x), bias)), x)
 
 
 @expansion("FastGelu", domain=DOMAIN)
 def fast_gelu(g: Builder, x: Value, bias: Value | None = None) -> Value:
-    return g("Gelu", plus(g, x, bias), approximate="tanh")
+    total = x if bias is None else plus(g, widened(g, x), bias)
+    return cast_like(g, g("Gelu", total, approximate="tanh"), x)
 
 
 @expansion("QuickGelu", domain=DOMAIN)
 def quick_gelu(g: Builder, x: Value, *, alpha: float = 1.702) -> Value:
-    return g("Mul", x, g("Sigmoid", times(g, x, alpha)))
+    wide = widened(g, x)
+    return cast_like(g, g("Mul", wide, g("Sigmoid", times(g, wide, alpha))), x)

@@ -1,4 +1,4 @@
-"""ONNX Runtime's attention for language models: GroupQueryAttention and RotaryEmbedding."""
+"""ONNX Runtime's attention for language models: GroupQueryAttention."""
 
 from typing import Any
 
@@ -13,58 +13,24 @@ from sonnx_q.graph.shapes import new_symbol, sizes_of
 from sonnx_q.ops.arguments import check_choice, choice
 from sonnx_q.ops.composing import (
     cast_like,
+    has_same_size,
     ints,
     known_size,
     number_like,
     positions,
     size_of,
-    with_rank,
 )
 from sonnx_q.ops.contrib.cache_forms import Codes, Window, codes_of, window_of
 from sonnx_q.ops.contrib.fused import DOMAIN
+from sonnx_q.ops.contrib.rotary import rotated
 from sonnx_q.ops.registry import INTERNAL, expansion
-from sonnx_q.ops.requirements import refuse, require
+from sonnx_q.ops.requirements import check_pairs, refuse, require
 from sonnx_q.ops.sdpa import (
     attend,
     attention_stages,
     join_heads,
     split_heads,
 )
-
-
-def _rotated(
-    g: Builder, heads: Value, places: Value, cos: Value, sin: Value, interleaved: int, width: int = 0
-) -> Value:
-    width = width or 2 * (known_size(cos, -1) or 0)
-    return g("RotaryEmbedding", heads, cos, sin, places, interleaved=interleaved, rotary_embedding_dim=width)
-
-
-@expansion("RotaryEmbedding", domain=DOMAIN)
-def rotary_embedding(
-    g: Builder,
-    x: Value,
-    places: Value,
-    cos: Value,
-    sin: Value,
-    *,
-    interleaved: int = 0,
-    is_packed_batching: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-) -> Value:
-    refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
-    x, rank = with_rank(g, x, 3)
-    if rank == 3 and num_heads:
-        x = split_heads(g, x, num_heads)
-    elif rank == 3:
-        shape = g("Concat", ints(0, 0, -1), g("Mul", size_of(g, cos, -1), ints(2)), axis=0)
-        x = g("Transpose", g("Reshape", x, shape), perm=(0, 2, 1, 3))
-    places, places_rank = with_rank(g, places, 2)
-    if places_rank < 2:  # the position of the first token
-        places = g("Unsqueeze", g("Add", places, positions(g, size_of(g, x, 2))), ints(0))
-    y = _rotated(g, x, places, cos, sin, interleaved, rotary_embedding_dim)
-    return join_heads(g, y) if rank == 3 else y
 
 
 @expansion("KVAppend", domain=INTERNAL)
@@ -96,18 +62,6 @@ def _check_masking(causal: int, window_size: int, has_window_cache: int, query_l
         raise InvalidModelError(f"sliding_window_cache needs a local_window_size above 0, not {window_size}")
 
 
-def _check_pairs(**pairs: tuple[Value | None, Value | None]) -> None:
-    for name, (one, other) in pairs.items():
-        if (one is None) != (other is None):
-            raise InvalidModelError(f"{name} and the input after it must both be given, or neither")
-
-
-def _has_own_keys(query: Value, key: Value) -> bool:
-    """Whether the graph shows a key for each query. A layer that shares another's cache has no keys."""
-    queries, keys = sizes_of(query), sizes_of(key)
-    return queries is not None and keys is not None and queries[-2] == keys[-2]
-
-
 def _in_heads(
     g: Builder, query: Value, key: Value | None, value: Value | None, heads: int, kv_heads: int
 ) -> tuple[Value, ...]:
@@ -117,7 +71,7 @@ def _in_heads(
         packed = split_heads(g, query, heads + 2 * kv_heads)
         return g.many(3, "Split", packed, ints(heads, kv_heads, kv_heads), axis=1)
     queries = split_heads(g, query, heads)
-    if _has_own_keys(query, key) or known_size(key, -1):
+    if has_same_size(query, key, 1) or known_size(key, -1):
         return queries, split_heads(g, key, kv_heads), split_heads(g, value, kv_heads)
     shape = g("Concat", ints(0, 0, kv_heads), size_of(g, queries, 3), axis=0)  # no keys would leave a -1 open
     return queries, *(g("Transpose", g("Reshape", x, shape), perm=(0, 2, 1, 3)) for x in (key, value))
@@ -140,8 +94,8 @@ def _given_places(g: Builder, places: Value, tokens: Value, total: Value | None)
     places = g("Slice", places, ints(0), tokens, ints(1))
     if total is None:
         return places
-    counted = g("Add", g("Slice", places, ints(0, 0), ints(1, 1)), positions(g, tokens))
-    return g("Where", g("Equal", tokens, total), counted, places)
+    counts, start = positions(g, tokens), g("Slice", places, ints(0, 0), ints(1, 1))
+    return g("Add", g("Where", g("Equal", tokens, total), start, g("Sub", places, counts)), counts)
 
 
 def _cached(
@@ -214,19 +168,19 @@ def group_query_attention(
     rotary_interleaved: int = 0,
     scale: float | None = None,
     sliding_window_cache: int = 0,
-    smooth_softmax: int = 0,
+    smooth_softmax: int = -1,
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
-) -> tuple[Value | None, ...]:
+) -> tuple[Value, Value, Value, Value | None]:
     _check_masking(causal, local_window_size, sliding_window_cache, query_lengths)
-    _check_pairs(key=(key, value), past_key=(past_key, past_value), q_norm_weight=(query_norm, key_norm))
+    check_pairs(key=(key, value), past_key=(past_key, past_value), q_norm_weight=(query_norm, key_norm))
     query, key, value = _in_heads(g, query, key, value, num_heads, kv_num_heads)
     if query_norm is not None:
         query = g("RMSNormalization", query, query_norm, epsilon=q_norm_epsilon or qk_norm_epsilon)
         key = g("RMSNormalization", key, key_norm, epsilon=k_norm_epsilon or qk_norm_epsilon)
 
     tokens, total = size_of(g, query, 2), g("Reshape", g("Cast", total, to=7), ints(1))
-    added = tokens if _has_own_keys(query, key) else size_of(g, key, 2)
+    added = tokens if has_same_size(query, key, 2) else size_of(g, key, 2)  # none, if the cache is shared
     lengths = g("Add", g("Reshape", g("Cast", last_places, to=7), ints(-1)), ints(1))
     if past_key is None:
         lengths = require(
@@ -242,8 +196,8 @@ def group_query_attention(
             places = _given_places(g, places, tokens, None if query_lengths else total)
         places = places or own_places
         key_places = places if added is tokens else g("Slice", places, ints(0), added, ints(1))
-        query = _rotated(g, query, places, cos, sin, rotary_interleaved)
-        key = _rotated(g, key, key_places, cos, sin, rotary_interleaved)
+        query = rotated(g, query, places, cos, sin, rotary_interleaved)
+        key = rotated(g, key, key_places, cos, sin, rotary_interleaved)
 
     window = None
     if sliding_window_cache:

@@ -1,11 +1,15 @@
 """ONNX Runtime's layer norms, with the additions and embeddings that it fuses into them."""
 
+from typing import Any
+
 import numpy as np
 
+from sonnx_q.errors import InvalidModelError
 from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.ops.composing import cast_like, ints, number_like, plus, positions, size_of, widened, with_rank
 from sonnx_q.ops.contrib.fused import DOMAIN
 from sonnx_q.ops.registry import expansion
+from sonnx_q.ops.requirements import require
 
 
 def _is_asked(g: Builder, position: int) -> bool:
@@ -26,7 +30,7 @@ def simplified_layer_norm(
     if not _is_asked(g, 1):
         return y, None
     x, end = (x, 0) if axis < 0 else with_rank(g, x, axis + 1)
-    return y, _inverse_rms(g, x, range(axis, end), epsilon)
+    return y, g("Cast", _inverse_rms(g, x, range(axis, end), epsilon), to=stash_type or 1)
 
 
 expansion("SimplifiedLayerNormalization", domain=DOMAIN)(simplified_layer_norm.form.function)
@@ -42,33 +46,53 @@ def skip_layer_norm(
     bias: Value | None = None,
     *,
     epsilon: float = 1e-12,
-) -> tuple[Value | None, ...]:
-    total = plus(g, x, bias, skip)
-    if _is_asked(g, 1) or _is_asked(g, 2):
-        return *g.many(3, "LayerNormalization", total, scale, shift, epsilon=epsilon), total
-    return g("LayerNormalization", total, scale, shift, epsilon=epsilon), None, None, total
+) -> tuple[Value, Value | None, Value | None, Value]:
+    total = plus(g, widened(g, x), bias, skip)
+    inputs = total, cast_like(g, scale, total), shift and cast_like(g, shift, total)
+    if not (_is_asked(g, 1) or _is_asked(g, 2)):
+        return (
+            cast_like(g, g("LayerNormalization", *inputs, epsilon=epsilon), x),
+            None,
+            None,
+            cast_like(g, total, x),
+        )
+    y, mean, inverse = g.many(3, "LayerNormalization", *inputs, epsilon=epsilon)
+    return cast_like(g, y, x), mean, inverse, cast_like(g, total, x)
 
 
 @expansion("SkipSimplifiedLayerNormalization", domain=DOMAIN)
 def skip_simplified_layer_norm(
     g: Builder, x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12
-) -> tuple[Value | None, ...]:
-    total = plus(g, x, bias, skip)
-    y = g("RMSNormalization", total, scale, epsilon=epsilon)
+) -> tuple[Value, Value | None, Value | None, Value]:
+    total = plus(g, widened(g, x), bias, skip)
+    y = cast_like(g, g("RMSNormalization", total, cast_like(g, scale, total), epsilon=epsilon), x)
     if not (_is_asked(g, 1) or _is_asked(g, 2)):
-        return y, None, None, total
-    inverse = _inverse_rms(g, total, range(-1, 0), epsilon)
-    return y, g("ConstantOfShape", g("Shape", inverse)), inverse, total
+        return y, None, None, cast_like(g, total, x)
+    inverse = g("Cast", _inverse_rms(g, total, range(-1, 0), epsilon), to=1)
+    return y, g("ConstantOfShape", g("Shape", inverse)), inverse, cast_like(g, total, x)
+
+
+def _rows(g: Builder, table: Value, indices: Value, name: str) -> Value:
+    """Gather would count a negative index from the end."""
+    is_valid = g("GreaterOrEqual", indices, number_like(g, 0, indices))
+    return g("Gather", table, require(g, indices, is_valid, f"{name} has an entry below 0"))
 
 
 def _looked_up(
-    g: Builder, ids: Value, segments: Value | None, places: Value | None, *tables: Value | None
-) -> list[Value | None]:
-    """The rows of the word, position and segment tables."""
-    indices = (ids, places or positions(g, size_of(g, ids, 1)), segments)
-    return [
-        table and index and g("Gather", table, index) for table, index in zip(tables, indices, strict=True)
-    ]
+    g: Builder, ids: Value, segments: Value | None, places: Value | None, *tables: Any
+) -> tuple[Value, Value, Value | None]:
+    """The rows of the word, position and segment tables. Without `segments`, all tokens are in the first."""
+    word_table, position_table, segment_table = tables
+    words = _rows(g, word_table, ids, "input_ids")
+    if places is None:
+        places = g("Gather", position_table, positions(g, size_of(g, ids, 1)))
+    else:
+        places = _rows(g, position_table, places, "position_ids")
+    if segments is None:
+        return words, places, segment_table and g("Gather", segment_table, np.int64(0))
+    if segment_table is None:
+        raise InvalidModelError("segment_ids needs segment_embedding")
+    return words, places, _rows(g, segment_table, segments, "segment_ids")
 
 
 def _lengths(g: Builder, ids: Value, mask: Value | None) -> Value | None:
@@ -94,23 +118,44 @@ def embed_layer_norm(
     *,
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
-) -> tuple[Value | None, ...]:
+) -> tuple[Value, Value | None, Value]:
     words, *others = _looked_up(g, ids, segments, places, word_table, position_table, segment_table)
-    assert words is not None
-    total = plus(g, words, *others)
-    return g("LayerNormalization", total, scale, shift, epsilon=epsilon), _lengths(g, ids, mask), total
+    total = plus(g, widened(g, words), *others)
+    y = g("LayerNormalization", total, *(cast_like(g, x, total) for x in (scale, shift)), epsilon=epsilon)
+    return cast_like(g, y, words), _lengths(g, ids, mask), cast_like(g, total, words)
 
 
 @expansion("QEmbedLayerNormalization", domain=DOMAIN)
 def quantized_embed_layer_norm(
-    g: Builder, ids: Value, segments: Value | None, *inputs: Value | None, epsilon: float = 1e-12
-) -> tuple[Value | None, ...]:
-    """`inputs` are three tables, the norm's scale and shift, a mask, five scales and five zero points."""
-    codes = [*_looked_up(g, ids, segments, None, *inputs[:3]), *inputs[3:5]]
-    words, places, parts, scale, shift = (
-        x and g("DequantizeLinear", x, step, zero)
-        for x, step, zero in zip(codes, inputs[6:11], inputs[11:], strict=True)
+    g: Builder,
+    ids: Value,
+    segments: Value | None,
+    word_table: Value,
+    position_table: Value,
+    segment_table: Value | None,
+    scale: Value,
+    shift: Value,
+    mask: Value | None,
+    word_step: Value,
+    position_step: Value,
+    segment_step: Value | None,
+    scale_step: Value,
+    shift_step: Value,
+    word_zero: Value,
+    position_zero: Value,
+    segment_zero: Value | None,
+    scale_zero: Value,
+    shift_zero: Value,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Value, Value | None]:
+    words, places, parts = _looked_up(g, ids, segments, None, word_table, position_table, segment_table)
+    total = plus(
+        g,
+        g("DequantizeLinear", words, word_step, word_zero),
+        g("DequantizeLinear", places, position_step, position_zero),
+        parts and g("DequantizeLinear", parts, segment_step, segment_zero),
     )
-    assert words is not None
-    y = g("LayerNormalization", plus(g, words, places, parts), scale, shift, epsilon=epsilon)
-    return y, _lengths(g, ids, inputs[5])
+    scale = g("DequantizeLinear", scale, scale_step, scale_zero)
+    shift = g("DequantizeLinear", shift, shift_step, shift_zero)
+    return g("LayerNormalization", total, scale, shift, epsilon=epsilon), _lengths(g, ids, mask)

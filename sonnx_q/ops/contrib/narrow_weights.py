@@ -6,15 +6,15 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.errors import InvalidModelError, UnsupportedError
-from sonnx_q.formats.dtypes import Array, is_float
+from sonnx_q.formats.dtypes import Array, DType, is_float
 from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.shapes import sizes_of
 from sonnx_q.graph.weights import VIEW_OF
-from sonnx_q.ops.arguments import choice
-from sonnx_q.ops.composing import cast_like, ints, plus
+from sonnx_q.ops.arguments import axis_of, choice
+from sonnx_q.ops.composing import cast_like, ints, number_like, plus, size_of
 from sonnx_q.ops.contrib.fused import DOMAIN
-from sonnx_q.ops.registry import expansion
+from sonnx_q.ops.registry import INTERNAL, attributes, expansion
 
 _CODE_TYPES = {2: ir.DataType.UINT2, 4: ir.DataType.UINT4, 8: ir.DataType.UINT8}
 
@@ -32,7 +32,8 @@ def matmul_integer_to_float(
 ) -> Value:
     sums = g("Cast", g("MatMulInteger", a, b, a_zero, b_zero), to=1)
     scale = g("Mul", cast_like(g, a_scale, sums), cast_like(g, b_scale, sums))
-    return cast_like(g, plus(g, g("Mul", sums, scale), bias), a_scale)
+    y = cast_like(g, plus(g, g("Mul", sums, scale), bias), a_scale)
+    return g("Reshape", y, ints()) if sizes_of(sums) == () else y  # a scale may be a list of one
 
 
 @expansion("DynamicQuantizeMatMul", domain=DOMAIN)
@@ -111,6 +112,11 @@ def matmul_n_bits(
     """`accuracy_level` permits rounding `a`, and does not ask for it: here `precision` decides."""
     if weight_prepacked:
         raise UnsupportedError("the weight is prepacked for a GPU")
+    if block_size < 1:
+        raise InvalidModelError(f"block_size is {block_size}; expected a size above 0")
+    if 0 in (sizes_of(b) or ()):  # a projection that is left out
+        shape = g("Concat", g("Shape", a, end=-1), ints(N), axis=0)
+        return plus(g, g("Expand", number_like(g, 0, a), shape), bias)
     blocks = (N, -(-K // block_size))
     codes, scales = _unpacked(g, b, bits, (N, K)), _shaped(g, scales, blocks)
     has_float_zeros = zero_points is not None and is_float(dtype_of(zero_points))
@@ -121,10 +127,38 @@ def matmul_n_bits(
     if block_of is None and not has_float_zeros:
         weight = g("DequantizeLinear", codes, scales, zeros, axis=1, block_size=block_size)
     else:
-        which: Value | Array = block_of or np.arange(K) // block_size
+        which: Value | Array = np.arange(K) // block_size
+        if block_of is not None:  # which may go on to the end of the last block
+            which = g("Slice", block_of, ints(0), ints(K))
         zeros, steps = (g("Gather", cast_like(g, x, a), which, axis=1) for x in (zeros, scales))
         weight = g("Mul", g("Sub", cast_like(g, codes, a), zeros), steps)
     return plus(g, g("MatMul", a, g("Transpose", weight, perm=(1, 0))), bias)
+
+
+@expansion("Gather", domain=INTERNAL)
+def gather_or_zeros(g: Builder, table: Value, indices: Value, *, axis: int = 0) -> Value:
+    """ONNX's Gather, but an index out of range gives zeros."""
+    rank = len(_static_shape(table, "the table"))
+    axis, indices = axis_of(axis, rank), g("Cast", indices, to=7)
+    size = g("Reshape", size_of(g, table, axis), ints())
+    is_inside = g("And", g("Less", indices, size), g("GreaterOrEqual", indices, g("Neg", size)))
+    rows = g("Gather", table, g("Where", is_inside, indices, np.int64(0)), axis=axis)
+    if axis < rank - 1:
+        is_inside = g("Unsqueeze", is_inside, ints(*range(axis + 1 - rank, 0)))
+    return g("Where", is_inside, rows, number_like(g, 0, rows))
+
+
+@gather_or_zeros.types
+def _(table: DType | None, indices: DType | None, *, axis: int) -> list[DType | None]:
+    return [table]
+
+
+@gather_or_zeros.shapes
+def _(node: ir.Node) -> None:
+    table, indices = map(sizes_of, operands(node, 2))
+    if table and indices is not None:
+        axis = axis_of(attributes(node)["axis"], len(table))
+        node.outputs[0].shape = ir.Shape([*table[:axis], *indices, *table[axis + 1 :]])
 
 
 @expansion("GatherBlockQuantized", domain=DOMAIN)
@@ -150,4 +184,4 @@ def gather_block_quantized(
     if sizes_of(scales) != tuple(blocks):
         scales = g("Expand", scales, ints(*blocks))
     values = g("DequantizeLinear", table, scales, zero_points, axis=quantize_axis, block_size=block_size)
-    return g("Gather", values, indices, axis=gather_axis)
+    return g("Gather", values, indices, domain=INTERNAL, axis=gather_axis)

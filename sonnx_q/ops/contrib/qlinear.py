@@ -33,10 +33,8 @@ def dequantize_linear(
     return g("DequantizeLinear", x, scale, zero_point, axis=axis)
 
 
-def _quantized(g: Builder, y: Value, scale: Operand, zero_point: Operand, like: Value) -> Value:
+def _quantized(g: Builder, y: Value, scale: Value, zero_point: Operand, like: Value) -> Value:
     """Without a zero point, the result has the type of the operator's input."""
-    if scale is None:
-        raise InvalidModelError("the output's scale is required")
     if zero_point is None:
         dtype = dtype_of(like)
         zero_point = g("CastLike", np.uint8(0), like) if dtype is None else np.zeros((), dtype)
@@ -144,14 +142,16 @@ def qgemm(
     b_scale: Value,
     b_zero: Operand = None,
     c: Value | None = None,
-    y_scale: Operand = None,
+    y_scale: Value | None = None,
     y_zero: Operand = None,
     *,
     alpha: float = 1.0,
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    """C is added to the integer sums. Without an output scale the result stays float."""
+    """C is added to the integer sums. Without both an output scale and its zero point the result is float."""
+    if y_scale is None and y_zero is not None:
+        raise InvalidModelError("y_zero_point needs y_scale")
     left = g("DequantizeLinear", a, a_scale, a_zero)
     right = g("DequantizeLinear", b, b_scale, b_zero, axis=0 if transB else 1)
     if c is not None:
@@ -161,7 +161,7 @@ def qgemm(
         else:  # one bias for columns of different scales
             c = g("Mul", g("Cast", c, to=1), scale)
     y = g("Gemm", left, right, c, alpha=alpha, beta=alpha, transA=transA, transB=transB)
-    return y if y_scale is None and y_zero is None else _quantized(g, y, y_scale, y_zero, a)
+    return y if y_scale is None or y_zero is None else g("QuantizeLinear", y, y_scale, y_zero)
 
 
 def _to_channels_first(g: Builder, x: Value, rank: int) -> Value:
@@ -179,16 +179,28 @@ def qlinear_conv(
     x_scale: Value,
     x_zero: Value,
     w: Value,
-    *rest: Value,
+    w_scale: Value,
+    w_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
     channels_last: int = 0,
-    **attributes: Any,
+    dilations: Sizes | None = None,
+    group: int = 1,
+    kernel_shape: Sizes | None = None,
+    pads: Sizes | None = None,
+    strides: Sizes | None = None,
 ) -> Value:
-    if not channels_last:
-        return g("QLinearConv", x, x_scale, x_zero, w, *rest, **attributes)
-    if (sizes := sizes_of(w) or sizes_of(x)) is None:
+    rank = len(sizes_of(w) or sizes_of(x) or ())
+    if channels_last and not rank:
         raise UnsupportedError("channels_last needs the rank of the input or the filters to be known")
-    y = g("QLinearConv", _to_channels_first(g, x, len(sizes)), x_scale, x_zero, w, *rest, **attributes)
-    return _to_channels_last(g, y, len(sizes))
+    placing: dict[str, Any] = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
+    x = _to_channels_first(g, x, rank) if channels_last else x
+    inputs = x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias
+    y = g("QLinearConv", *inputs, group=group, kernel_shape=kernel_shape, **placing)
+    return _to_channels_last(g, y, rank) if channels_last else y
 
 
 @expansion("QLinearAveragePool", domain=_DOMAIN)

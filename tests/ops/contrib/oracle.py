@@ -5,11 +5,11 @@ import onnx
 import pytest
 
 import sonnx_q
-from tests.ops.cases import Case
+from tests.ops.cases import Case, with_unsigned_weights
 from tests.runtime.plans import by_definition
 from tests.support import model_of, run_onnxruntime
 
-TOLERANCES = {2: 4e-3, 4: 1e-5, 8: 1e-7}
+TOLERANCES = {2: 4e-3, 4: 1e-5, 8: 1e-12}
 
 
 def int32(values):
@@ -31,7 +31,7 @@ def halved(case, keep=()):
 
 
 def expected_of(case):
-    model, feed = case.model()
+    model, feed = with_unsigned_weights(case).model()
     if case.op_type.endswith("MultiHeadAttention"):  # ONNX Runtime cannot infer the type of the scores
         for y in model.graph.output:
             y.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(case.inputs[0].dtype)
@@ -79,6 +79,11 @@ def check(case, expected=None, steps=0, open_sizes=True):
     expected = expected_of(case) if expected is None else expected
     for way, actual in results_of(case, open_sizes):
         assert_close(actual, expected, steps, way)
+
+
+def errors(*rows):
+    """A table of cases, each with a part of the message that it must fail with."""
+    return pytest.mark.parametrize(("case", "message"), rows, ids=[message for _, message in rows])
 
 
 def check_error(case, message):

@@ -8,6 +8,7 @@ from tests.ops.contrib.oracle import (
     assert_close,
     check,
     check_error,
+    errors,
     expected_of,
     halved,
     int32,
@@ -23,14 +24,14 @@ OPTIONAL = ("cos", "sin", "places", "bias", "sink", "k_scale", "v_scale", "q_nor
 SCALES = (12, 13)
 
 
-def grouped(tokens, past, lengths, total=None, keys=None, packed=False, seed=0, outputs=3, **more):
-    """Four heads of 16 on two of keys. `past` is a number of rows, or the caches themselves."""
+def grouped(tokens, past, lengths, total=None, keys=None, size=16, packed=False, seed=0, outputs=3, **more):
+    """Four heads on two of keys. `past` is a number of rows, or the caches themselves."""
     batch, keys = len(lengths), tokens if keys is None else keys
-    shapes = (tokens, 64), (keys, 32), (keys, 32)
+    shapes = (tokens, 4 * size), (keys, 2 * size), (keys, 2 * size)
     qkv = [normal(batch, *shape, seed=3 * seed + i) for i, shape in enumerate(shapes)]
     qkv = [np.concatenate(qkv, -1), None, None] if packed else qkv
     if not isinstance(past, list):
-        past = [None if past is None else normal(batch, 2, past, 16, seed=i) for i in range(2)]
+        past = [None if past is None else normal(batch, 2, past, size, seed=i) for i in range(2)]
     optional = [more.pop(name, None) for name in OPTIONAL]
     while optional and optional[-1] is None:
         optional.pop()
@@ -60,6 +61,7 @@ PLAIN = (
     grouped(2, 3, [5], causal=0, softcap=-1.0),
     grouped(3, 9, [3, 3], **ROTARY),
     grouped(3, 9, [7], cos=COS, sin=SIN),
+    grouped(2, 3, [5], size=32, **ROTARY),
     grouped(1, 5, [6, 6], rotary_interleaved=1, softcap=1.5, **ROTARY),
     grouped(1, 9, [6, 3], places=ints([7], [1]), smooth_softmax=1, **ROTARY),
     grouped(3, 0, [3, 3], places=ints([2, 7, 1], [5, 5, 0]), **ROTARY),
@@ -196,30 +198,26 @@ def test_a_float8_cache():
     check(case, [y, *((x / step).astype(fp8) for x in caches)])
 
 
-@pytest.mark.parametrize(
-    ("case", "message"),
-    [
-        (
-            grouped(1, 3, [2], local_window_size=4, sliding_window_cache=1),
-            r"at least local_window_size \(4\)",
-        ),
-        (grouped(1, 0, [1], local_window_size=1, sliding_window_cache=1), "at least local_window_size"),
-        (grouped(1, 3, [2], sliding_window_cache=1), "local_window_size above 0"),
-        (grouped(1, None, [1], local_window_size=2, sliding_window_cache=1), "needs past_key"),
-        (grouped(1, 3, [2], keys=0, local_window_size=2, sliding_window_cache=1), "cannot be shared"),
-        (grouped(1, 3, [4], keys=0), "more than the past and the new keys hold"),
-        (grouped(1, None, [4]), "there is none"),
-        (grouped(1, 3, [4], causal=0, local_window_size=2), "need causal"),
-        (grouped(2, 9, [4], unpadded=int32([3])), "query_seqlens must be"),
-        (grouped(1, 3, [4], q_norm=normal(16)), "must both be given"),
-        (grouped(1, 3, [4], kv_num_heads=3), "multiple of kv_num_heads"),
-        (grouped(1, 3, [4], do_rotary=1), "needs cos_cache"),
-        (grouped(1, 3, [4], k_quant_type="PER_TENSOR"), "needs k_scale"),
-        (grouped(1, lengths=[4], **quantized(8, "PER_TOKEN", 1, 3)), "k_quant_type is 'PER_TOKEN'"),
-        (grouped(1, lengths=[4], **quantized(8, "PER_TENSOR", 1, 3) | {"past": 3}), "cache of 8 bits is"),
-        (grouped(1, quantized(8, "PER_TENSOR", 1, 3)["past"], [4]), "the cache is int8"),
-    ],
-    ids=lambda x: x if isinstance(x, str) else "",
+@errors(
+    (
+        grouped(1, 3, [2], local_window_size=4, sliding_window_cache=1),
+        r"at least local_window_size \(4\)",
+    ),
+    (grouped(1, 0, [1], local_window_size=1, sliding_window_cache=1), "at least local_window_size"),
+    (grouped(1, 3, [2], sliding_window_cache=1), "local_window_size above 0"),
+    (grouped(1, None, [1], local_window_size=2, sliding_window_cache=1), "needs past_key"),
+    (grouped(1, 3, [2], keys=0, local_window_size=2, sliding_window_cache=1), "cannot be shared"),
+    (grouped(1, 3, [4], keys=0), "more than the past and the new keys hold"),
+    (grouped(1, None, [4]), "there is none"),
+    (grouped(1, 3, [4], causal=0, local_window_size=2), "need causal"),
+    (grouped(2, 9, [4], unpadded=int32([3])), "query_seqlens must be"),
+    (grouped(1, 3, [4], q_norm=normal(16)), "must both be given"),
+    (grouped(1, 3, [4], kv_num_heads=3), "multiple of kv_num_heads"),
+    (grouped(1, 3, [4], do_rotary=1), "needs cos_cache"),
+    (grouped(1, 3, [4], k_quant_type="PER_TENSOR"), "needs k_scale"),
+    (grouped(1, lengths=[4], **quantized(8, "PER_TOKEN", 1, 3)), "k_quant_type is 'PER_TOKEN'"),
+    (grouped(1, lengths=[4], **quantized(8, "PER_TENSOR", 1, 3) | {"past": 3}), "cache of 8 bits is"),
+    (grouped(1, quantized(8, "PER_TENSOR", 1, 3)["past"], [4]), "the cache is int8"),
 )
 def test_bad_input(case, message):
     check_error(case, message)

@@ -7,12 +7,9 @@ from onnx import helper
 from onnxruntime import quantization
 
 import sonnx_q
-from tests.ops.cases import Case, check_against_onnxruntime, check_refused, codes, normal, positive, table
+from tests.ops.cases import check_against_onnxruntime, check_refused, codes, normal, positive, table
+from tests.ops.contrib.oracle import check, check_error, expected_of, ms
 from tests.support import model_of, run_onnxruntime
-
-
-def contrib(op_type, *inputs, **attributes):
-    return Case(op_type, *inputs, domain="com.microsoft", **attributes)
 
 
 def cases(dtype):
@@ -26,19 +23,35 @@ def cases(dtype):
         codes(np.int16, 4).astype(np.int32),
     )
     return [
-        *(contrib(name, *x, other[0][0, 0], *other[1:], *y) for name in ("QLinearAdd", "QLinearMul")),
-        contrib("QLinearSigmoid", *x, *unit),
-        contrib("QLinearLeakyRelu", *x[:2], None, *y, alpha=0.2),
-        *(contrib("QLinearSoftmax", *x, *unit, axis=1, attributes={"opset": opset}) for opset in (11, 13)),
-        contrib("QLinearConcat", *y, *x, *other, axis=-2),
-        contrib("QLinearWhere", normal(6, 1) > 0, *x, *other, *y),
-        *(contrib("QGemm", *a, *b, c, *y, alpha=0.1, transA=t, transB=1 - t) for t in (0, 1)),
-        contrib("QGemm", *a, *b, c[:1], alpha=0.5),
-        contrib("QGemm", *a, b[0], np.float32(0.01), np.int8(3), c[:, None]),
-        contrib("QGemm", *a, *b),
-        contrib("QuantizeLinear", normal(2, 4), positive(4) / 50, codes(dtype, 4) // 4),
-        contrib("DequantizeLinear", a[0], positive(4), codes(dtype, 4), axis=0),
-        contrib(
+        *(ms(name, *x, other[0][0, 0], *other[1:], *y) for name in ("QLinearAdd", "QLinearMul")),
+        ms("QLinearSigmoid", *x, *unit),
+        ms("QLinearLeakyRelu", *x[:2], None, *y, alpha=0.2),
+        *(ms("QLinearSoftmax", *x, *unit, axis=1, attributes={"opset": opset}) for opset in (11, 13)),
+        ms("QLinearConcat", *y, *x, *other, axis=-2),
+        ms("QLinearWhere", normal(6, 1) > 0, *x, *other, *y),
+        *(ms("QGemm", *a, *b, c, *y, alpha=0.1, transA=t, transB=1 - t) for t in (0, 1)),
+        ms("QGemm", *a, *b, c[:1], alpha=0.5),
+        ms("QGemm", *a, b[0], np.float32(0.01), np.int8(3), c[:, None]),
+        ms("QGemm", *a, *b),
+        ms("QLinearAdd", *x, *other, y[0]),
+        ms("QuantizeLinear", normal(2, 4), y[0]),
+        ms("QuantizeLinear", normal(2, 4), positive(2) / 5000, np.int16([3, -9]), axis=-2),
+        ms("DequantizeLinear", c, y[0]),
+        ms(
+            "QLinearConv",
+            *x,
+            codes(dtype, 5, 1, 2, 2),
+            positive(5) / 999,
+            np.zeros(5, dtype),
+            *y,
+            group=5,
+            pads=[1, 0, 0, 1],
+            strides=[2, 1],
+            dilations=[1, 2],
+        ),
+        ms("QuantizeLinear", normal(2, 4), positive(4) / 50, codes(dtype, 4) // 4),
+        ms("DequantizeLinear", a[0], positive(4), codes(dtype, 4), axis=0),
+        ms(
             "QLinearConv",
             *x,
             codes(np.int8, 4, 3, 2, 2),
@@ -49,9 +62,7 @@ def cases(dtype):
             channels_last=1,
         ),
         *(
-            contrib(
-                "QLinearAveragePool", *x, *y, kernel_shape=(3, 2), strides=(2, 1), channels_last=last, **more
-            )
+            ms("QLinearAveragePool", *x, *y, kernel_shape=(3, 2), strides=(2, 1), channels_last=last, **more)
             for last in (0, 1)
             for more in (
                 {"pads": (1, 0, 1, 1), "count_include_pad": 1},
@@ -64,7 +75,7 @@ def cases(dtype):
 
 @table(*cases(np.uint8), *cases(np.int8))
 def test_within_a_step_of_onnxruntime(case):
-    check_against_onnxruntime(case, steps=1)
+    check(case, steps=1)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
@@ -74,14 +85,14 @@ def test_within_a_step_of_onnxruntime(case):
 def test_the_global_pool_equals_onnxruntime_even_at_ties(dtype, channels_last, shape, y_scale):
     parameters = np.float32(0.1), dtype(101), np.float32(y_scale), dtype(3)
     check_against_onnxruntime(
-        contrib("QLinearGlobalAveragePool", codes(dtype, *shape), *parameters, channels_last=channels_last)
+        ms("QLinearGlobalAveragePool", codes(dtype, *shape), *parameters, channels_last=channels_last)
     )
 
 
 def test_the_pool_rounds_before_an_odd_zero_point_and_leaves_out_the_overhang():
     one = np.float32(1)
     attributes = {"kernel_shape": (2,), "strides": (2,), "ceil_mode": 1, "count_include_pad": 1}
-    case = contrib(
+    case = ms(
         "QLinearAveragePool", np.uint8([[[0, 1, 100]]]), one, np.uint8(0), one, np.uint8(1), **attributes
     )
     np.testing.assert_array_equal(case.run()[0], [[[1, 101]]])
@@ -89,17 +100,23 @@ def test_the_pool_rounds_before_an_odd_zero_point_and_leaves_out_the_overhang():
 
 def test_without_zero_points_the_output_has_the_type_of_the_input():
     one = np.float32(1)
-    case = contrib("QLinearAveragePool", np.int8([[[-7, -9]]]), one, None, one, kernel_shape=(2,))
+    case = ms("QLinearAveragePool", np.int8([[[-7, -9]]]), one, None, one, kernel_shape=(2,))
     np.testing.assert_array_equal(case.run()[0], np.int8([[[-8]]]), strict=True)
+
+
+def test_qgemm_quantizes_only_with_both_a_scale_and_a_zero_point():
+    x = codes(np.uint8, 4, 4), np.float32(0.01), np.uint8(120)
+    check(ms("QGemm", *x, *x, None, np.float32(0.5)), expected_of(ms("QGemm", *x, *x)))
+    check_error(ms("QGemm", *x, *x, None, None, np.uint8(3)), "y_zero_point needs y_scale")
 
 
 def test_the_global_pool_refuses_scales_by_channel():
     x, zero = codes(np.uint8, 1, 2, 3), np.uint8(0)
-    check_refused(contrib("QLinearGlobalAveragePool", x, positive(2), zero, positive(), zero), "x_scale")
+    check_refused(ms("QLinearGlobalAveragePool", x, positive(2), zero, positive(), zero), "x_scale")
 
 
 def test_the_pool_refuses_dilations():
-    case = contrib(
+    case = ms(
         "QLinearAveragePool",
         codes(np.uint8, 1, 1, 5),
         positive(),
