@@ -13,6 +13,7 @@ from sonnx_q.graph.builder import Inserter
 from sonnx_q.graph.edit import Names, discard
 from sonnx_q.graph.nodes import attributes_of, make_attributes, nodes_of
 from sonnx_q.ops.contrib.fused_marker import fused
+from sonnx_q.ops.registry import INTERNAL
 from sonnx_q.passes.constants import Constants
 
 
@@ -84,6 +85,15 @@ def restore(graph: ir.Graph, opset: int | None, decompose: bool) -> None:
         for old, new in repacked.items():
             if old.name not in graph.initializers:
                 new.name = old.name
+    _make_checks_standard(graph)
+
+
+def _make_checks_standard(graph: ir.Graph) -> None:
+    """In a file, a decomposition's check is a Gather that fails in the same runs, without the message."""
+    for node in nodes_of(graph):
+        if (node.domain, node.op_type) == (INTERNAL, "Require"):
+            node.domain, node.op_type = "", "Gather"
+            node.attributes.clear()
 
 
 def dissolve(marker: ir.Node) -> None:

@@ -80,6 +80,16 @@ def test_the_parts_can_be_asked_for():
     onnx.checker.check_model(back, full_check=True)
 
 
+def test_parts_that_check_their_inputs_are_standard_too():
+    feed = {"x": normal(0, 2, 3, 8), "ends": np.int32([3, 2])}
+    model = model_of([contrib("MultiHeadAttention", "x,x,x,,ends", "y", num_heads=2)], feed)
+    back = exported(sonnx.SONNXModel(model), feed, decompose=True)
+    onnx.checker.check_model(back, full_check=True)
+    assert [x.domain for x in back.opset_import] == [""]
+    with pytest.raises(sonnx_q.InputError):
+        sonnx_q.run_model(back, feed | {"ends": np.int32([3, -1])})
+
+
 @pytest.mark.parametrize(("opset", "count"), [(None, 1), (23, 1), (21, 0)])
 def test_a_standard_operator_is_decomposed_for_an_opset_that_lacks_it(opset, count):
     feed = {"x": normal(0, 1, 2, 3, 4)}
