@@ -77,7 +77,7 @@ def _in_heads(
     return queries, *(g("Transpose", g("Reshape", x, shape), perm=(0, 2, 1, 3)) for x in (key, value))
 
 
-def _starts(g: Builder, lengths: Value, rows: Value, unpadded: Value | None) -> Value:
+def starts_of(g: Builder, lengths: Value, rows: Value, unpadded: Value | None = None) -> Value:
     """Where the last `rows` of each sequence begin, or its last `unpadded` if the rest is padding."""
     if unpadded is None:
         return g("Max", g("Sub", lengths, rows), ints(0))  # a first prompt may be padded on the right
@@ -186,8 +186,8 @@ def group_query_attention(
         lengths = require(
             g, lengths, g("LessOrEqual", lengths, added), "seqlens_k counts a past, but there is none"
         )
-    starts = _starts(g, lengths, tokens, query_lengths)
-    appends_at = starts if added is tokens else _starts(g, lengths, added, query_lengths)
+    starts = starts_of(g, lengths, tokens, query_lengths)
+    appends_at = starts if added is tokens else starts_of(g, lengths, added, query_lengths)
     own_places = g("Add", g("Unsqueeze", starts, ints(1)), positions(g, tokens))
     if do_rotary:
         if cos is None or sin is None:

@@ -228,6 +228,26 @@ def qlinear_average_pool(
     return _to_channels_last(g, y, rank) if channels_last else y
 
 
+@expansion("NhwcMaxPool", domain=_DOMAIN)
+def nhwc_max_pool(
+    g: Builder,
+    x: Value,
+    *,
+    kernel_shape: Sizes,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sizes | None = None,
+    pads: Sizes | None = None,
+    strides: Sizes | None = None,
+) -> Value:
+    rank = len(kernel_shape) + 2
+    placing: dict[str, Any] = {"auto_pad": auto_pad, "ceil_mode": ceil_mode, "pads": pads, "strides": strides}
+    y = g(
+        "MaxPool", _to_channels_first(g, x, rank), kernel_shape=kernel_shape, dilations=dilations, **placing
+    )
+    return _to_channels_last(g, y, rank)
+
+
 def _pooled_sums(
     x: Array, x_scale: Array, x_zero: Array, y_scale: Array, channels_last: int
 ) -> tuple[Array, Array]:
