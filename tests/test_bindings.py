@@ -46,6 +46,20 @@ SEEDS = [
     ),
     ("attention", {"rounded": "float16", "round_softmax": 1}, [IMAGE.astype(np.float16)] * 3),
     ("gather_elements", {"axis": 1}, [normal(2, 3), ints(0, -1).reshape(2, 1)]),
+    ("scatter_elements", {"axis": 1}, [normal(2, 3), ints(0, -1).reshape(2, 1), normal(2, 1)]),
+    ("top_k", {"axis": 1, "largest": 1}, [IMAGE, ints(2)]),
+    (
+        "grouped_gemm",
+        BLOCKS | {"experts": 2},
+        [normal(2, 1, 32), ints(0, 1, 1, 0).reshape(2, 2), normal(2, 3), normal(2, 2)],
+    ),
+    (
+        "dequantize_codebook",
+        {"codebook": normal(16), "shape": (3, 7), "block": 16},
+        [codes(np.uint8, 11), normal(2)],
+    ),
+    ("linear_attention", {"scale": 0.5}, [IMAGE, IMAGE, IMAGE, normal(1, 5, 5, 5), IMAGE, normal(1, 4, 5)]),
+    ("causal_convolution", {"dilation": 2, "silu": 1}, [IMAGE[0], normal(2, 5), normal(5), normal(4, 2, 5)]),
     ("gather_nd", {"batch_dims": 1}, [IMAGE, ints(3, -1).reshape(1, 1, 2)]),
     ("gather_nibbles", {"type": "int4"}, [codes(np.uint8, 3, 5), ints(0, -1)]),
     (
@@ -182,6 +196,8 @@ def run(target, kind, settings, inputs, outputs=1):
     if "weights" in settings:
         packing = {name: settings.pop(name) for name in PACKING & settings.keys()}
         settings["weights"] = _native.PackedWeights(engine, packing)
+    if kind == "grouped_gemm":
+        settings |= dict.fromkeys(("weights_0", "weights_1"), settings.pop("weights", None))
     numbers, outputs = (
         [-1 if x is None else i for i, x in enumerate(inputs)],
         outputs + ("carried" in settings),

@@ -26,10 +26,14 @@ Gemm::Gemm(const Settings& settings)
     : weights_(settings.object<Weights>("weights")),
       epilogue_(make_epilogue(settings, *weights_)),
       w4a8_(settings.flag("w4a8")) {
-  if (weights_->target != &settings.context.kernels) throw BadSetting("the weights are packed for another target");
-  const BlockFormat& format = weights_->format;
-  const bool nibbles = format.codes == Type::e2m1 || format.codes == Type::u4;
-  require(!w4a8_ || (nibbles && (format.block == 16 || format.block == 32)), "4-bit weights in blocks of 16 or 32");
+  check_weights(settings.context, *weights_, w4a8_);
+}
+
+void check_weights(const Context& context, const Weights& weights, bool w4a8) {
+  if (weights.target != &context.kernels) throw BadSetting("the weights are packed for another target");
+  const BlockFormat& format = weights.format;
+  const bool nibbles = format.codes == Type::e2m1 || (format.codes == Type::u4 && !format.codebook);
+  require(!w4a8 || (nibbles && (format.block == 16 || format.block == 32)), "4-bit weights in blocks of 16 or 32");
 }
 
 int32_t Gemm::zero_of(const Values& v) {

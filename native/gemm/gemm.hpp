@@ -40,6 +40,8 @@ class Gemm {
   bool w4a8_;
 };
 
+// For the makers of steps: that `run_gemm` can take these weights.
+void check_weights(const Context& context, const Weights& weights, bool w4a8);
 void run_gemm(Context& context, const Weights& weights, const Rows& rows, bool w4a8, const Epilogue& epilogue);
 
 }  // namespace sonnx

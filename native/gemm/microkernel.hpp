@@ -25,6 +25,7 @@ struct BlockFormat {
   int zero;          // if not, the zero point of all u4 codes
   int block;         // a multiple of 8
   int64_t block_bytes;
+  const float* codebook = nullptr;  // if not null, the values of the 16 u4 codes
 };
 
 // acc[r][c] (+)= sum over k of A[r][k] * B[k][c]. Row r of A is its segments, end to end.

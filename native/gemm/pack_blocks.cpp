@@ -143,6 +143,8 @@ void Weights::pack_blocks(const Settings& settings, const Tensor& given) {
     format.zero_points = !nibbles || !is_uniform(context, all);
     format.zero = format.zero_points ? 0 : raised + *all.as<int8_t>();
   }
+  format.codebook = reinterpret_cast<const float*>(by_column(settings, "codebook", Type::f32, 16));
+  require(!format.codebook || (type == Type::u4 && !zeros.data), "a codebook for uint4 without zero points");
 
   width = context.kernels.gemv.nr;
   require(width <= kWidest, "a narrower panel");

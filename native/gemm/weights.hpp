@@ -14,6 +14,7 @@ namespace sonnx {
 //   block              rows to a block
 //   scales             [blocks, columns] floats, or e4m3 under a float32 "global_scale"
 //   zero_points        [blocks, columns] int8
+//   codebook           16 float32 that uint4 codes stand for, in place of zero points
 //   dequantized_type   what a dequantized weight is rounded to
 //   packed_type        if `weights` is uint8 with two codes of this type in a byte, the first in its low half,
 //   packed_axis        along this axis: 2 or 3

@@ -54,6 +54,7 @@ enum class Reduction : uint8_t { sum, max, min, absmax };
 
 struct Epilogue;
 struct Accumulators;
+struct Recurrence;
 
 // (a, b) becomes (a cos - b sin, b cos + a sin), for pairs that are neighbours or lie `pairs` apart.
 struct Rotation {
@@ -109,6 +110,11 @@ struct Kernels {
   // NaN if any value is.
   float (*absmax_of_rows)(const char* from, Type, int64_t rows, int64_t row_stride, int64_t count);
 
+  void (*linear_attention)(const Recurrence&);
+  // to[c] = bias[c] + the sum over t of taps[t][c] * weights[t][c], and then SiLU if it `activates`. Bias may be null.
+  void (*convolve_taps)(const float* const* taps, int64_t tap_count, Strided weights, const float* bias, bool activates,
+                        int64_t channels, float* to);
+
   // sums[c] += the sum over r of a[r][c] * b[r][c].
   void (*add_column_products)(Strided a, Strided b, int64_t rows, int64_t columns, float* sums);
   // Four rows, for the columns of two dense matrices: the means of x and z, the variances of x, and the covariances.
@@ -148,6 +154,7 @@ void add_gemm_w4a8(Kernels&);
 void add_elementwise(Kernels&);
 void add_rows(Kernels&);
 void add_attention(Kernels&);
+void add_recurrence(Kernels&);
 void add_columns(Kernels&);
 void add_windows(Kernels&);
 void add_transposes(Kernels&);

@@ -27,6 +27,7 @@ Kernels table() {
   add_elementwise(kernels);
   add_rows(kernels);
   add_attention(kernels);
+  add_recurrence(kernels);
   add_columns(kernels);
   add_windows(kernels);
   add_transposes(kernels);

@@ -57,21 +57,36 @@ Step scatter_nd(const Settings&) {
   };
 }
 
+// Calls `visit(i, element)` with the element of `x` that entry i of the dense `indices` names along an axis.
+template <class Visit> void each_element(const Tensor& x, const Tensor& indices, int axis, Visit visit) {
+  require(indices.rank() == x.rank(), "indices of the data's rank");
+  for (int i = 0; i < x.rank(); ++i) require(i == axis || indices.shape[i] <= x.shape[i], "indices within the data");
+  Dims strides = x.strides;
+  strides[axis] = 0;
+  const int64_t width = indices.shape[-1], count = indices.count();
+  for (int64_t first = 0; first < count; first += width) {
+    for (int64_t i = first, offset = offset_of(first, indices.shape, strides); i < first + width;
+         ++i, offset += strides[-1])
+      visit(i, x.at(offset + checked_index(indices.integer(i), x.shape[axis]) * x.strides[axis]));
+  }
+}
+
 Step gather_elements(const Settings& settings) {
-  return [given = settings.integer("axis")](Context& context, Values& v) {
-    const Tensor &x = v[0], indices = context.dense(v[1]);
-    const int axis = x.axis(given);
-    require(indices.rank() == x.rank(), "indices of the data's rank");
-    for (int i = 0; i < x.rank(); ++i) require(i == axis || indices.shape[i] <= x.shape[i], "indices within the data");
-    const Tensor y = context.allocate(x.type, indices.shape);
-    Dims strides = x.strides;
-    strides[axis] = 0;
-    const int64_t size = size_of(x.type), width = y.shape[-1], count = y.count();
-    for (int64_t first = 0; first < count; first += width) {
-      for (int64_t i = first, offset = offset_of(first, y.shape, strides); i < first + width;
-           ++i, offset += strides[-1])
-        std::memcpy(y.at(i), x.at(offset + checked_index(indices.integer(i), x.shape[axis]) * x.strides[axis]), size);
-    }
+  return [axis = settings.integer("axis")](Context& context, Values& v) {
+    const Tensor &x = v[0], y = context.allocate(x.type, v[1].shape);
+    each_element(x, context.dense(v[1]), x.axis(axis),
+                 [&](int64_t i, const char* element) { std::memcpy(y.at(i), element, size_of(x.type)); });
+    v.set(y);
+  };
+}
+
+// Without a reduction. Of updates to one place, the last stays.
+Step scatter_elements(const Settings& settings) {
+  return [axis = settings.integer("axis")](Context& context, Values& v) {
+    const Tensor y = context.copied(v[0]), updates = context.dense(v[2]);
+    require(updates.type == y.type && updates.shape == v[1].shape, "an update for each index");
+    each_element(y, context.dense(v[1]), y.axis(axis),
+                 [&](int64_t i, char* element) { std::memcpy(element, updates.at(i), size_of(y.type)); });
     v.set(y);
   };
 }
@@ -114,6 +129,7 @@ Step trilu(const Settings& settings) {
 const StepKind kinds[] = {{"gather_nd", gather_nd},
                           {"scatter_nd", scatter_nd},
                           {"gather_elements", gather_elements},
+                          {"scatter_elements", scatter_elements},
                           {"tensor_scatter", tensor_scatter},
                           {"trilu", trilu}};
 

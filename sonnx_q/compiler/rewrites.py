@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from sonnx_q.compiler.rules.bnb4 import bnb4_source, bnb4_weights
 from sonnx_q.compiler.rules.types import BYTES, NIBBLES
 from sonnx_q.compiler.rules.weights import blocked_matrix, dequantization_of
 from sonnx_q.errors import InvalidModelError
@@ -14,7 +15,7 @@ from sonnx_q.graph.builder import Builder
 from sonnx_q.graph.nodes import dtype_of, error_context, nodes_of, operands
 from sonnx_q.graph.quantized import QuantizedTensor
 from sonnx_q.graph.shapes import rank_of, sizes_of, surely_covers
-from sonnx_q.ops.composing import cast_like, ints, known_size, size_of
+from sonnx_q.ops.composing import cast_like, ints, known_size, or_one, size_of
 from sonnx_q.ops.registry import INTERNAL, attributes
 from sonnx_q.passes.analysis import Analysis
 from sonnx_q.passes.constants import NOT_FOLDED
@@ -71,6 +72,15 @@ def _group_normalization(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Va
         unit = g("Reshape", unit, g("Shape", x), allowzero=1)
     gain, shift = (_by_channel(g, _wide(g, p), rank) for p in (scale, bias))
     return cast_like(g, g("Add", g("Mul", unit, gain), shift), x)
+
+
+def _lp_normalization(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
+    x, attrs = operands(node, 1)[0], attributes(node)
+    if dtype_of(x) not in FLOATS or attrs["p"] not in (1, 2) or not rank_of(x):
+        return None
+    wide = _wide(g, x)
+    total = g("ReduceSum", g("Mul", wide, wide) if attrs["p"] == 2 else g("Abs", wide), ints(attrs["axis"]))
+    return cast_like(g, g("Div", wide, or_one(g, g("Sqrt", total) if attrs["p"] == 2 else total)), x)
 
 
 def _gemm(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
@@ -165,6 +175,7 @@ _REWRITES: dict[tuple[str, str], Callable[[Builder, Analysis, ir.Node], ir.Value
     ("", "Gemm"): _gemm,
     ("", "GroupNormalization"): _group_normalization,
     ("", "InstanceNormalization"): _group_normalization,
+    ("", "LpNormalization"): _lp_normalization,
     (INTERNAL, "Gather"): _gather,
     ("com.microsoft", "QLinearGlobalAveragePool"): _global_average,
 }
@@ -183,6 +194,8 @@ def _keep_narrow(analysis: Analysis, node: ir.Node) -> None:
             transposed = bool(attributes(node).get("transB"))
             if position == 0 or isinstance(blocked_matrix(analysis, weight, transposed), str):
                 found.node.meta[NOT_FOLDED] = True
+        elif (source := bnb4_source(analysis, weight)) and not bnb4_weights(analysis, weight):
+            source.meta[NOT_FOLDED] = True
 
 
 def _normalize(node: ir.Node) -> Sequence[ir.Value]:

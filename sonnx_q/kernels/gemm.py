@@ -50,18 +50,25 @@ def blocked_weights(
     global_scale: np.float32 | None = None,
     zero_points: Array | None = None,
     dequantized_type: DType | None = None,
+    codebook: Array | None = None,
 ) -> Weights:
     """A [K, N] matrix that stays in its type. Each `block` rows have a row of scales and of int8 zero points.
 
     Scales are floats, or E4M3 under `global_scale`. Both they and the zero points may broadcast.
+    A `codebook` has the values of the 16 codes of uint4.
     """
-    settings: dict[str, Any] = {"kind": "blocks", "block": block}
+    settings: dict[str, Any] = {"kind": "blocks", "block": block, "codebook": codebook}
     settings |= {"scales": scales, "global_scale": global_scale, "zero_points": zero_points}
     settings["dequantized_type"] = None if dequantized_type is None else dequantized_type.name
     if isinstance(codes, NibblePairs):
         settings |= {"packed_type": codes.dtype.name, "packed_axis": 2 + codes.axis}
         codes = codes.pairs
     return Weights(settings | {"weights": codes[None, None]})
+
+
+def dequantize_codebook(codebook: Array, shape: tuple[int, int], block: int) -> Kernel:
+    """Of bytes, with the first code in the high half, and a scale for each block of the flattened matrix."""
+    return Kernel("dequantize_codebook", {"codebook": codebook, "shape": shape, "block": block})
 
 
 def is_depthwise(w_shape: tuple[int, ...], groups: int) -> bool:

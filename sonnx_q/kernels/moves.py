@@ -45,6 +45,10 @@ def gather_nibbles(dtype: DType) -> Kernel:
     return Kernel("gather_nibbles", {"type": dtype.name})
 
 
+def scatter_elements(axis: int) -> Kernel:
+    return Kernel("scatter_elements", {"axis": axis})
+
+
 def gather_elements(axis: int) -> Kernel:
     return Kernel("gather_elements", {"axis": axis})
 

@@ -11,6 +11,7 @@ struct NibbleValues {
   explicit NibbleValues(const BlockFormat& format) {
     for (int i = 0; i < 16; ++i)
       values[i] = format.codes == Type::e2m1 ? kE2m1[i] : static_cast<float>(i - format.zero);
+    if (format.codebook) std::memcpy(values, format.codebook, sizeof values);
   }
 };
 

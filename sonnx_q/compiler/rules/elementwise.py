@@ -63,6 +63,7 @@ _OTHERS = {
     "Pow",
     "PRelu",
     "Relu",
+    "Softplus",
     "Swish",
     "Where",
 }
@@ -158,6 +159,11 @@ class _Chain:
                 return do("clip", line, number(0), number(1))
             case "Swish":
                 return do("mul", x, do("sigmoid", do("mul", x, number(attrs["alpha"]))))
+            case "Softplus":  # log1p(e) is log(u) + (e - (u - 1)) / u, where u is 1 + e as it was rounded
+                small, one = do("exp", do("neg", do("abs", x))), number(1)
+                u = do("add", small, one)
+                log1p = do("add", do("log", u), do("div", do("sub", small, do("sub", u, one)), u))
+                return do("add", do("max", x, number(0)), log1p)
             case "IsNaN":
                 return do("equal", do("equal", x, x), number(0))
             case "Not":

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from sonnx_q.compiler.fingerprint import fingerprint
 from sonnx_q.compiler.registry import Lowering, NoKernel, lowering
+from sonnx_q.compiler.rules.bnb4 import bnb4_weights
 from sonnx_q.compiler.rules.pools import window_of
 from sonnx_q.compiler.rules.quantized import dequantized, params_of
 from sonnx_q.compiler.rules.types import BYTES, NIBBLES
@@ -174,6 +175,9 @@ def _try_integers(analysis: Analysis, node: ir.Node, call: GemmCall, w: ir.Value
 
 def _try_blocks(analysis: Analysis, node: ir.Node, call: GemmCall, w: ir.Value, fast: bool) -> str:
     """Keeps a matrix in its own type, or says why it is widened."""
+    if weights := bnb4_weights(analysis, w):
+        call.weights, call.detail = weights, "bnb4"
+        return ""
     matrix = blocked_matrix(analysis, w, bool(attributes(node).get("transB")))
     if not isinstance(matrix, str):
         w4a8 = fast and matrix.dtype in NIBBLES and matrix.block >= 16

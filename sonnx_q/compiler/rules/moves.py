@@ -32,6 +32,7 @@ _KERNELS: dict[str, Callable[[dict[str, Any]], Kernel]] = {
     "GatherElements": lambda attrs: moves.gather_elements(attrs["axis"]),
     "GatherND": lambda attrs: moves.gather_nd(attrs["batch_dims"]),
     "Reshape": lambda attrs: moves.reshape(attrs["allowzero"]),
+    "ScatterElements": lambda attrs: moves.scatter_elements(attrs["axis"]),
     "ScatterND": lambda attrs: moves.SCATTER_ND,
     "Shape": lambda attrs: moves.shape(attrs["start"], attrs["end"]),
     "Slice": lambda attrs: moves.SLICE,

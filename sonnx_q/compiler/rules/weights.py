@@ -120,7 +120,7 @@ def blocked_matrix(analysis: Analysis, value: ir.Value, transposed: bool) -> Blo
         and analysis.array(zero_point).astype(FLOAT32).any()
     ):
         return "float weights have a zero point"
-    if weights.dtype == E4M3 and _has_nan(weights.codes()):
+    if weights.dtype == E4M3 and has_nan(weights.codes()):
         return "the weights hold NaN"
 
     def laid_out(short_blocks: bool) -> Weights:
@@ -146,7 +146,7 @@ def blocked_matrix(analysis: Analysis, value: ir.Value, transposed: bool) -> Blo
     return BlockedMatrix(_TWO_BITS.get(weights.dtype, weights.dtype), block, laid_out)
 
 
-def _has_nan(e4m3: Array) -> bool:
+def has_nan(e4m3: Array) -> bool:
     return bool(((e4m3.view(np.uint8) & 0x7F) == 0x7F).any())
 
 
@@ -164,6 +164,6 @@ def _scales(
             and abs(factor) < 1e30
         ):
             scales = weights.parameter(outer.codes, scale_indices)
-            if not _has_nan(scales):
+            if not has_nan(scales):
                 return scales, np.float32(factor)
     return weights.parameter(scale, scale_indices).astype(FLOAT32, copy=False), None
