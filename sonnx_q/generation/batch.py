@@ -33,7 +33,7 @@ def kind_of(decoder: Decoder, state: State) -> Hashable:
         for key, x in state.values.items()
         if key not in decoder.caches and not (roles.is_from_encoder(key) and roles.ENCODER_MASK in names)
     ]
-    return None if may_pad else int(state.seen[0]), tuple(shapes)
+    return None if may_pad else int(state.seen[0]), tuple(shapes), decoder.crosses_switch(0, state.seen[0])
 
 
 class Batch:

@@ -74,7 +74,7 @@ class Context:
                 earlier = {**self._state.values, **self._checkpoints.get(kept, {})}
                 self._state = (
                     self._decoder.cut(self._state._replace(values=earlier), kept)
-                    if kept
+                    if kept and not self._decoder.crosses_switch(kept, self._state.seen[0])
                     else self._decoder.start(self._encoded)
                 )
             del self._ids[length:]
@@ -94,19 +94,20 @@ class Context:
                     f"{len(new)} more after {len(self)} tokens is past the model's context length of "
                     f"{decoder.context_length}; rewind, or start a new context"
                 )
+            checkpoints = self._checkpoints
+            if decoder.crosses_switch(state.seen[0], total):
+                state, checkpoints = decoder.start(self._encoded), {}
             pending, wanted = self._ids[state.seen[0] :] + new, len(new) if all_rows else 1
             by_token, found = wanted > 1 and not decoder.graph.gives_rows, []
             while pending:
                 size = 1 if by_token else self._piece_size(state, len(pending))
                 piece, pending = pending[:size], pending[size:]
                 rows = min(size, wanted - len(pending))
-                logits, state = decoder.step(state, np.array([piece]), max(rows, 1))
+                logits, state = decoder.step(state, np.array([piece]), max(rows, 1), len(pending))
                 found += [logits[0]] * (rows > 0)
             if decoder.opaque and len(new) > 1:
-                checkpoint = {key: state.values[key] for key in decoder.opaque}
-                self._checkpoints = dict(
-                    [*self._checkpoints.items(), (total, checkpoint)][-_MOST_CHECKPOINTS:]
-                )
+                checkpoints = checkpoints | {total: {key: state.values[key] for key in decoder.opaque}}
+            self._checkpoints = dict([*checkpoints.items()][-_MOST_CHECKPOINTS:])
             self._ids += new
             if not decoder.is_stateless:
                 self._state = state
@@ -130,8 +131,10 @@ def state_of(context: Context) -> State:
     return context._state
 
 
-def may_speculate(context: Context) -> bool:
-    return context._decoder.may_speculate(context._encoded)
+def may_speculate(context: Context, count: int) -> bool:
+    """Whether the next token and `count` guesses may be fed as one piece."""
+    decoder, length = context._decoder, len(context) + 1
+    return not decoder.crosses_switch(length, length + count) and decoder.may_speculate(context._encoded)
 
 
 def belongs_to(context: object, decoder: Decoder) -> bool:

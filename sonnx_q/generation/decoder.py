@@ -77,13 +77,15 @@ class Decoder:
 
     def wrapped(self, key: Key, value: Any) -> Any:
         """A KV cache comes back as an array from a branch that does not append."""
-        if key not in self.caches or isinstance(value, KvCache):
+        if key not in self.graph.carried or isinstance(value, KvCache):
             return value
-        return self.caches[key].holding(self.graph.weights.engine, value)
+        port, cache, _ = self.graph.carried[key]
+        array = value.astype(port.dtype, copy=False)
+        return cache.holding(self.graph.weights.engine, array) if cache else array
 
-    def step(self, state: State, ids: Array, rows: int = 1) -> tuple[Array, State]:
+    def step(self, state: State, ids: Array, rows: int = 1, to_follow: int = 0) -> tuple[Array, State]:
         """Logits of [batch, rows, vocabulary] for the last positions of `ids`, which is [batch, new]."""
-        piece = Piece(ids, state.seen, self.pads_left, rows)
+        piece = Piece(ids, state.seen, self.pads_left, rows, to_follow)
         graph = self.graph if piece.past else self._first
         logits, outputs = graph.run(piece, self._values(state, piece))
         # Later runs give placeholders for the encoder's keys and values.
@@ -103,6 +105,11 @@ class Decoder:
         """One sequence's KV caches, as they were at `length`. A run on them overwrites what followed."""
         shorter = {key: state.values[key].prefix(length) for key in self.caches}
         return State({**state.values, **shorter}, np.array([length]))
+
+    def crosses_switch(self, length: int, other: int) -> bool:
+        """Whether the keys of a sequence of one length are of no use at the other, as under LongRoPE."""
+        switch = self.graph.rotary_switch
+        return switch is not None and (length > switch) != (other > switch)
 
     def takes_prompts(self) -> bool:
         """Whether the first run may have several tokens."""

@@ -43,16 +43,16 @@ class Request:
         """By one token or, after a good guess, by several. If it is interrupted, it may be called again."""
         began, is_prompt = time.perf_counter(), len(self.ids) == self.prompt_length
         if self.context is None:
-            context, self.ids = self._begin()
-            self.prompt_length = len(self.ids)
-            self._detokenizer = Detokenizer(self._tokenizer, self.ids) if self._tokenizer else None
+            context, prompt = self._begin()
+            if not self.ids:
+                self._detokenizer = Detokenizer(self._tokenizer, prompt) if self._tokenizer else None
+                self.ids, self.prompt_length = prompt, len(prompt)
             self.context = context
         context, known = self.context, len(self.ids)
         context.rewind(_shared_length(context.tokens, self.ids[:-1]))
         unread = self.ids[len(context) :]
         guess = self._lookup.guess(self.ids)[: self._room() - 1] if self._lookup and len(unread) == 1 else []
-        if guess and not may_speculate(context):
-            self._lookup, guess = None, []
+        guess = guess if guess and may_speculate(context, len(guess)) else []
         rows = context.feed_all(unread + guess) if guess else [context.feed(unread)]
         for logits, guessed in zip(rows, [*guess, None], strict=True):
             if self.choose(logits) != guessed or self.finish_reason:
@@ -67,23 +67,27 @@ class Request:
             if self._lookup:
                 self._lookup.record(bool(guess), len(self.ids) - known, seconds)
 
+    def finish(self) -> None:
+        while not self.finish_reason:
+            self.advance()
+
     def choose(self, logits: Array) -> int:
         settings, is_first = self._settings, len(self.ids) == self.prompt_length
         suppressed = settings.suppressed + settings.suppressed_at_first * is_first
         logits[[token for token in suppressed if token < len(logits)]] = -np.inf
         token = settings.sampling.token(logits, self.ids, self._random)
         if token in settings.end_tokens:
-            self._finish("end_token")
+            self._end("end_token")
             return token
         self.ids.append(token)
         if self._detokenizer and (text := self._stops.passed(self._detokenizer.add(token))):
             self.pieces.append(text)
         if self._stops.is_found:
-            self._finish("stop")
+            self._end("stop")
         elif self._room() <= 0:
             is_full = self._context_length is not None and len(self.ids) > self._context_length
             is_done = len(self.ids) - self.prompt_length == settings.max_tokens
-            self._finish("context_length" if is_full and not is_done else "max_tokens")
+            self._end("context_length" if is_full and not is_done else "max_tokens")
         return token
 
     def _room(self) -> int:
@@ -96,7 +100,7 @@ class Request:
         ]
         return min((end for end in ends if end is not None), default=2**62) - len(self.ids)
 
-    def _finish(self, reason: str) -> None:
+    def _end(self, reason: str) -> None:
         self.finish_reason = reason
         self.pieces += filter(None, [self._stops.held])
         if reason == "context_length":
@@ -109,14 +113,22 @@ def _shared_length(a: list[int], b: list[int]) -> int:
 
 
 def finish_together(decoder: Decoder, requests: Sequence[Request]) -> int:
-    """Prompts are read one by one, since they fill the GEMMs alone. Gives the number of batches formed."""
+    """Prompts are read one by one, since they fill the GEMMs alone. Gives the number of batches formed.
+
+    A sequence that must be read again leaves its batch unfinished.
+    """
+
+    def stays(request: Request) -> bool:
+        length = len(request.ids)
+        return not request.finish_reason and not decoder.crosses_switch(length - 1, length)
+
     kinds: dict[Hashable, list[Request]] = defaultdict(list)
     for request in requests:
         if not request.finish_reason:
             request.advance()
-        if not request.finish_reason and request.context is not None:
+        if stays(request) and request.context is not None:
             kinds[kind_of(decoder, state_of(request.context))].append(request)
-    for active in kinds.values():
+    for active in (group for group in kinds.values() if len(group) > 1):
         batch = Batch(decoder, [state_of(each.context) for each in active if each.context is not None])
         for request in active:
             request.context = None
@@ -124,7 +136,7 @@ def finish_together(decoder: Decoder, requests: Sequence[Request]) -> int:
             began = time.perf_counter()
             for request, logits in zip(active, batch.feed([each.ids[-1] for each in active]), strict=True):
                 request.choose(logits)
-            rows = [row for row, request in enumerate(active) if not request.finish_reason]
+            rows = [row for row, request in enumerate(active) if stays(request)]
             if 0 < len(rows) < len(active):
                 batch.keep(rows)
             seconds = time.perf_counter() - began

@@ -64,9 +64,10 @@ def _listed(folder: Path) -> set[str]:
     }
 
 
-def _chosen(folder: Path, names: Collection[str], file: str | None) -> Files:
+def _chosen(folder: Path, names: Collection[str], file: str | None, label: str = "") -> Files:
     config = Config(folder)
-    listed = ", ".join(sorted(names)) or "no .onnx file"
+    if not names:
+        raise InputError(f"{label or folder} holds no .onnx file; export the model to ONNX first")
     wanted = file or config.genai_file("decoder")
     if wanted is not None:
         candidates = [wanted, f"onnx/{wanted}"]
@@ -75,7 +76,9 @@ def _chosen(folder: Path, names: Collection[str], file: str | None) -> Files:
         candidates += names if len(names) == 1 else []
     if (decoder := next((name for name in candidates if name in names), None)) is None:
         problem = f"has no {wanted}" if wanted else "has no decoder of a usual name"
-        raise InputError(f"{folder} {problem}; it holds {listed}" + ", so choose a `file`" * bool(names))
+        raise InputError(
+            f"{label or folder} {problem}; it holds {', '.join(sorted(names))}, so choose a `file`"
+        )
     if decoder == config.genai_file("decoder"):
         encoder, embedding = (config.genai_file(part) for part in ("encoder", "embedding"))
         if missing := {encoder, embedding} - {None, *names}:
@@ -105,7 +108,8 @@ def _downloaded(repository: str, subfolder: str, file: str | None) -> Files:
         except Exception:  # offline, the cache may have all that is needed
             return _chosen(root / subfolder, _listed(root / subfolder), file)
         inside = [name.removeprefix(prefix) for name in remote if name.startswith(prefix)]
-        files = _chosen(root / subfolder, {name for name in inside if name.endswith(".onnx")}, file)
+        models = {name for name in inside if name.endswith(".onnx")}
+        files = _chosen(root / subfolder, models, file, label=f"{repository}/{subfolder}".rstrip("/"))
         for name in files.names:
             path = hub.hf_hub_download(repository, prefix + name, revision=root.name)
             for location in Source(path).external_locations():

@@ -10,7 +10,7 @@ from sonnx_q.compiler.pipeline import optimized
 from sonnx_q.compiler.registry import Lowering
 from sonnx_q.errors import UnsupportedError
 from sonnx_q.formats.dtypes import FLOATS, Array
-from sonnx_q.generation import roles
+from sonnx_q.generation import adapt, roles
 from sonnx_q.generation.limits import most_positions
 from sonnx_q.generation.roles import Key, Piece, key_of
 from sonnx_q.generation.states import Carried, batch_axis_of, paired
@@ -24,7 +24,7 @@ from sonnx_q.runtime.feeds import Port
 from sonnx_q.runtime.program import Program
 from sonnx_q.runtime.weights import SharedWeights
 
-_FIRST_ROW = "first row~"
+_FIRST_ROW, _FINAL_LENGTH = "first row~", "final length~"
 _QUANTIZING_ALL_ROWS_AT_ONCE = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
 
 
@@ -37,9 +37,7 @@ class DecoderGraph:
         self.ports = {str(x.name): Port(x) for x in model.graph.inputs if x.const_value is None}
         self.mixes_rows = any(node.op_type in _QUANTIZING_ALL_ROWS_AT_ONCE for node in all_nodes(model))
         declared_outputs = [Port(y) for y in model.graph.outputs]
-        _keep_whole_windows(model)
-        graph = optimized(model)
-        self.fillers = {name: roles.FILLERS[name] for name in self.ports if name in roles.FILLERS}
+        graph = self._adapted(model)
         self._find_states(graph, given)
         self._find_tokens(given)
         self._logits = self._find_logits(graph, declared_outputs)
@@ -59,6 +57,22 @@ class DecoderGraph:
         self.keys = {name: key_of(name) for name in self.ports}
         self.weights = SharedWeights(threads)
         self.program = Program(Lowering(graph, precision == "fast"), self.weights)
+
+    def _adapted(self, model: ir.Model) -> ir.Graph:
+        names = [str(y.name) for y in model.graph.outputs]
+        adapt.keep_whole_windows(model)
+        graph = optimized(model)
+        adapt.drop_state_casts(graph, names)
+        for y, name in zip(graph.outputs, names, strict=True):
+            y.name = name
+        for x in graph.inputs:
+            self.ports[str(x.name)].dtype = dtype_of(x)
+        self.fillers = {name: roles.FILLERS[name] for name in self.ports if name in roles.FILLERS}
+        self.rotary_switch = adapt.rotary_switch(graph, final := ir.Value(name=_FINAL_LENGTH))
+        if self.rotary_switch:
+            self.ports[_FINAL_LENGTH] = Port(final)
+            self.fillers[_FINAL_LENGTH] = lambda piece, port: piece.total + piece.to_follow
+        return graph
 
     def _find_states(self, graph: ir.Graph, given: Collection[Key]) -> None:
         caches = {cache.past: cache for cache in kv_caches(graph) if cache.past.name not in self.fillers}
@@ -137,13 +151,3 @@ class DecoderGraph:
 def _only_matrix_of_integers(values: Collection[ir.Value]) -> ir.Value | None:
     found = [x for x in values if x.dtype in (ir.DataType.INT64, ir.DataType.INT32) and rank_of(x) in (1, 2)]
     return found[0] if len(found) == 1 else None
-
-
-def _keep_whole_windows(model: ir.Model) -> None:
-    """A cache that forgets what has left the window could not be rewound. The window applies all the same."""
-    for node in all_nodes(model):
-        if node.op_type == "GroupQueryAttention" and node.attributes.get_int("sliding_window_cache"):
-            del node.attributes["sliding_window_cache"]
-            for past in node.inputs[3:5]:
-                if past is not None and past.is_graph_input() and past.shape is not None:
-                    past.shape = ir.Shape([None if axis == 2 else n for axis, n in enumerate(past.shape)])

@@ -123,17 +123,17 @@ class LanguageModel:
         if isinstance(prompts, str) or not isinstance(prompts, Sequence | np.ndarray):
             raise InputError(f"expected a list of prompts, not {type(prompts).__name__}")
         requests = [self._request(prompt, options, row) for row, prompt in enumerate(prompts)]
-        generations = [Generation(request, lambda: self._tokenizer) for request in requests]
         reason = obstacle(self._decoder)
-        for first in range(0, 0 if reason else len(requests), _MOST_IN_A_BATCH):
-            if finish_together(self._decoder, requests[first : first + _MOST_IN_A_BATCH]) > 1:
-                reason = "it cannot mask the padding of shorter ones"
+        for first in range(0, len(requests), _MOST_IN_A_BATCH):
+            group = requests[first : first + _MOST_IN_A_BATCH]
+            if not obstacle(self._decoder) and finish_together(self._decoder, group) > 1:
+                reason = "their lengths differ, and it has no inputs to make up for that"
+            for request in group:
+                request.finish()
+                request.context = None  # or the results would hold their KV caches
         if reason and len(requests) > 1:
             log.warning("the model cannot take these prompts as one batch, since %s", reason)
-        for generation, request in zip(generations, requests, strict=True):
-            generation.finish()
-            request.context = None  # or the results would hold their KV caches
-        return generations
+        return [Generation(request, lambda: self._tokenizer) for request in requests]
 
     def _read(self, prompt: Prompt, options: Options) -> list[int] | Array:
         """Token ids, or an encoder's features."""

@@ -40,6 +40,8 @@ class Piece(NamedTuple):
     pads_left: bool
     rows: int
     """How many of the last positions need logits."""
+    to_follow: int = 0
+    """Tokens of the same prompt in later runs."""
 
     @property
     def past(self) -> int:

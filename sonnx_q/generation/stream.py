@@ -27,8 +27,7 @@ class Generation(Iterator[str]):
 
     def finish(self) -> Self:
         """Compute all the rest. For a prompt of token ids, this needs no tokenizer."""
-        while not self.finish_reason:
-            self._request.advance()
+        self._request.finish()
         return self
 
     @property

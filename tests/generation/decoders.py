@@ -9,19 +9,23 @@ from onnx import numpy_helper
 from tests.texts import parsed
 
 VOCABULARY, POSITIONS, WIDTH, HEADS, SIZE, LAYERS, WINDOW = 300, 700, 16, 2, 8, 2, 5
+SWITCH = 300
 _random = np.random.default_rng(0)
 _shapes = {"words": (VOCABULARY, WIDTH), "places": (POSITIONS, WIDTH), "head": (WIDTH, VOCABULARY)}
 _shapes |= {f"w{name}{i}": (WIDTH, WIDTH) for name in "qkv" for i in range(LAYERS)}
+_shapes |= {"far_places": (POSITIONS, WIDTH)}
 W = {
     n: _random.normal(0, 0.3 if n[0] == "w" and n != "words" else 1, s).astype("f")
     for n, s in _shapes.items()
 }
 
 
-def truth(ids, *, window=None, conv=False, source=None):
+def truth(ids, *, window=None, conv=False, source=None, switch=np.inf):
     """Logits for every position. `conv` adds half the token before, and a source its mean embedding."""
     w = {name: x.astype(float) for name, x in W.items()}
     x, back = w["words"][ids] + w["places"][: len(ids)], np.subtract.outer(*[range(len(ids))] * 2)
+    if len(ids) > switch:
+        x = w["words"][ids] + w["far_places"][: len(ids)]
     if conv:
         x = x + 0.5 * np.pad(x, [(1, 0), (0, 0)])[:-1]
     if source is not None:
@@ -100,7 +104,8 @@ def spelled(
 
 
 def grouped(x="x0", attributes=""):
-    text = """sums = ReduceSum<keepdims = 0>(attention_mask, ax1)  ends = Sub(sums, one)  lasts = Cast<to = 6>(ends)
+    text = """sums = ReduceSum<keepdims = 0>(attention_mask, ax1)
+        ends = Sub(sums, one)  lasts = Cast<to = 6>(ends)
         ms = Shape(attention_mask)  width = Gather(ms, one)  total = Cast<to = 6>(width)\n"""
     for i in range(LAYERS):
         text += "".join(f"{n}{i} = MatMul({x}, w{n}{i})\n" for n in "qkv")
@@ -153,6 +158,16 @@ def hybrid(folder):
     inputs, outputs = [IDS, MASK, PLACES, *PAST, past], [LOGITS, *PRESENT, present]
     save(folder / "model.onnx", inputs, outputs, embedded() + body + grouped("mixed"))
     return {"conv": True}
+
+
+def longrope(folder):
+    """Past a length, all positions take another table."""
+    long, short = (f"() => (float[n, w] t) {{ t = Identity({name}) }}" for name in ("far_places", "places"))
+    body = f"""shape = Shape(attention_mask)  length = Gather(shape, one)
+        limit = Constant<value_int = {SWITCH}>()  is_long = Greater(length, limit)
+        table = If(is_long) <then_branch = a {long}, else_branch = b {short}>
+        e = Gather(words, input_ids)  p = Gather(table, position_ids)  x0 = Add(e, p)\n"""
+    save(folder / "model.onnx", [IDS, MASK, PLACES, *PAST], [LOGITS, *PRESENT], body + grouped())
 
 
 def optimum(folder):

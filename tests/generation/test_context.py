@@ -3,7 +3,9 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
+from onnxruntime.transformers import float16
 
 from sonnx_q import InputError, LanguageModel, UnsupportedError
 from sonnx_q.generation.decoder import Decoder
@@ -62,6 +64,36 @@ def test_a_token_makes_no_copy_of_the_cache(tmp_path, layout):
     context.feed([1])
     assert len(before) == 4
     assert all(map(np.shares_memory, before, [cache.view() for cache in context._state.values.values()]))
+
+
+def test_tables_that_switch_by_length(tmp_path):
+    decoders.longrope(tmp_path)
+    lm, ids, switch = LanguageModel(tmp_path), TOKENS[0], decoders.SWITCH
+    context = lm.context()
+    for kept, length in [(0, 310), (310, 311), (290, 299), (299, 300), (300, 301), (280, 305), (302, 303)]:
+        context.rewind(kept)
+        assert_close(context.feed(ids[kept:length]), truth(ids[:length], switch=switch)[-1])
+    prompts = [ids[:n] for n in (290, 298, 300, 301, 305)]
+    for prompt, generation in zip(prompts, lm.generate_batch(prompts, max_tokens=5), strict=True):
+        assert generation.tokens == decoders.greedy(prompt, 5, switch=switch)
+
+
+def test_a_half_precision_cache_is_not_converted_in_each_run(tmp_path):
+    decoders.optimum(tmp_path)
+    model = onnx.load(tmp_path / "model.onnx")
+    onnx.save(float16.convert_float_to_float16(model, keep_io_types=True), tmp_path / "model.onnx")
+    context, wanted = LanguageModel(tmp_path).context(), truth(TOKENS[0][:21])[-1]
+    context.feed(TOKENS[0][:20])
+    assert np.linalg.norm(context.feed(TOKENS[0][20:21]) - wanted) < 0.02 * np.linalg.norm(wanted)
+    assert [cache.view().dtype for cache in context._state.values.values()] == [np.float16] * 4
+
+
+def test_an_output_keeps_its_name_through_fusion(tmp_path):
+    body = """z = MatMul(x0, head)  squares = Mul(z, z)  mean = ReduceMean(squares, last)
+        more = Add(mean, half)  size = Sqrt(more)  logits = Div(z, size)"""
+    decoders.save(tmp_path / "model.onnx", [IDS, PLACES], [LOGITS], decoders.embedded() + body)
+    z = (decoders.W["words"][9] + decoders.W["places"][1]) @ decoders.W["head"]
+    assert_close(LanguageModel(tmp_path).context().feed([1, 9]), z / np.sqrt(np.mean(z**2) + 0.5))
 
 
 def test_contexts_in_threads(tmp_path):
