@@ -19,8 +19,9 @@ using Tensors = std::map<std::string, Tensor>;
 
 // Settings that describe weights are packed first.
 Step step_of(Engine& engine, const std::string& kind, const Texts& texts, const Tensors& tensors) {
-  const std::set<std::string> packing{"kind",         "weights",     "block",       "scales",
-                                      "global_scale", "zero_points", "weight_zero", "dequantized_type"};
+  const std::set<std::string> packing{"kind",        "weights",          "block",
+                                      "scales",      "global_scale",     "zero_points",
+                                      "weight_zero", "dequantized_type", "codebook"};
   const bool has_weights = tensors.count("weights") > 0;
   Context context = engine.context();
   Settings own(context, engine.packed_weights), of_weights(context, engine.packed_weights);
@@ -239,6 +240,30 @@ void check_attention(Checks& check) {
   }
 }
 
+void check_recurrence(Checks& check) {
+  for (const int64_t tokens : {1, 3}) {
+    const Tensor query = check.random(Type::f32, {1, tokens, 4, 5}), key = check.random(Type::f32, {1, tokens, 2, 5});
+    const Tensor value = check.random(Type::f32, {1, tokens, 2, 103}), past = check.random(Type::f32, {1, 2, 5, 103});
+    for (const int64_t decays : {1, 5}) {
+      const Tensor decay = check.random(Type::f32, {1, tokens, 2, decays});
+      check("linear_attention", {}, {}, {query, key, value, past, decay, check.random(Type::f32, {1, tokens, 2})},
+            kRounding);
+    }
+  }
+  check("causal_convolution", {}, {{"silu", check.list({1})}},
+        {check.random(Type::f32, {2, 5, 37}), check.random(Type::f32, {4, 37}), check.random(Type::f32, {37})},
+        kRounding);
+}
+
+void check_codebook(Checks& check) {
+  const Tensors settings{{"weights", check.random(Type::u4, {1, 1, 64, 70}, 15)},
+                         {"block", check.list({32})},
+                         {"scales", check.random(Type::f32, {2, 70})},
+                         {"codebook", check.random(Type::f32, {16})}};
+  for (const int64_t rows : {1, 7})
+    check("linear", {{"kind", "blocks"}}, settings, {check.random(Type::f32, {rows, 64})}, kRounding);
+}
+
 void check_gradients(Checks& check) {
   const Tensor x = check.random(Type::f32, {2, 37, 6, 7}), dy = check.random(Type::f32, {2, 37, 5, 5});
   const Tensor kernel = check.list({2, 3});
@@ -271,6 +296,8 @@ int main() {
   sonnx::check_elementwise(check);
   sonnx::check_rows(check);
   sonnx::check_attention(check);
+  sonnx::check_recurrence(check);
+  sonnx::check_codebook(check);
   sonnx::check_gradients(check);
   sonnx::check_packing(check);
   check.concurrently();

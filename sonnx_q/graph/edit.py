@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from sonnx_q.graph.nodes import nodes_of, subgraphs_of
+from sonnx_q.graph.nodes import nodes_of, reads_of, subgraphs_of
 
 Slot: TypeAlias = tuple[ir.Node, int]
 """A node, and the position of one of its inputs."""
@@ -74,7 +74,9 @@ def discard(value: ir.Value | None) -> None:
             continue
         if (node := value.producer()) is not None:
             if not any(map(is_read, node.outputs)):
-                pending += node.inputs
+                pending += reads_of(node)
+                for inner in (each for body in subgraphs_of(node) for each in nodes_of(body)):
+                    inner.resize_inputs(0)  # or what it captured would still count as read
                 graph.remove(node, safe=True)
         elif value.is_initializer():
             if value.is_graph_input():

@@ -260,8 +260,6 @@ def _read_quantized(
     g: Builder, x: Value, layers: Sequence[_Layer], fusion: int, kind: str, block_size: int, prepacked: int
 ) -> None:
     check_choice("weights_prepacked", prepacked, (-1, 0, 1))
-    if kind == "int" and prepacked == 1:
-        raise UnsupportedError("the weights are prepacked for a GPU")
     if block_size < 0 and kind != "fp8":
         raise InvalidModelError(f"block_size is {block_size}; expected no negative number")
     for layer in layers:
@@ -277,6 +275,10 @@ def _read_quantized(
     _find_shapes(
         x, layers, (down.scales and kind != "fp8" and known_size(down.scales, 1)) or down.stored[1], fusion
     )
+    # -1 is rows for a CPU, and CUTLASS's tiles for a GPU. Only the shape [experts, K, N] betrays the latter.
+    is_transposed = any(each.stored[1] == each.shape[2] != each.shape[1] for each in layers)
+    if kind == "int" and (prepacked == 1 or (prepacked and is_transposed)):
+        raise UnsupportedError("the weights are prepacked for a GPU; export them with weights_prepacked=0")
     # The schema has FP4 in rows like any codes, but its writers and its one kernel pack it along N.
     is_along_n = all(each.stored[1] == each.shape[2] for each in layers) and (kind, prepacked) != ("nvfp4", 1)
     for layer in layers:

@@ -58,9 +58,10 @@ def _before_reshapes(x: Value) -> Value:
     return x
 
 
-def _unpacked(g: Builder, octets: Value, bits: int, shape: tuple[int, ...]) -> Value:
+def unpacked(g: Builder, octets: Value, bits: int, shape: tuple[int, ...], e2m1: bool = False) -> Value:
     """Rows of bytes as codes of `shape`, less any padding at their ends. A constant stays in its file."""
     dtype, rows = choice("bits", bits, _CODE_TYPES), math.prod(shape[:-1])
+    dtype = ir.DataType.FLOAT4E2M1 if e2m1 else dtype
     held = math.prod(_static_shape(octets, "packed data"))
     padded = (*shape[:-1], held // max(rows, 1) * 8 // bits)
     if math.prod(padded) * bits != held * 8 or padded[-1] < shape[-1]:
@@ -70,7 +71,8 @@ def _unpacked(g: Builder, octets: Value, bits: int, shape: tuple[int, ...]) -> V
     stored = _before_reshapes(octets)
     if (tensor := stored.const_value) is None:
         codes = g("Unpack", g("Reshape", octets, ints(*shape[:-1], -1)), np.int64(padded[-1]), bits=bits)
-        return g("Cast", g("Slice", codes, ints(0), ints(shape[-1]), ints(-1)), to=int(dtype))
+        codes = g("Cast", g("Slice", codes, ints(0), ints(shape[-1]), ints(-1)), to=int(_CODE_TYPES[bits]))
+        return g("BitCast", codes, to=int(dtype)) if e2m1 else codes
 
     def read() -> ir.TensorProtocol:
         flat = tensor.numpy().reshape(-1)
@@ -85,7 +87,7 @@ def _unpacked(g: Builder, octets: Value, bits: int, shape: tuple[int, ...]) -> V
 def _zero_points(g: Builder, given: Value | None, bits: int, shape: tuple[int, ...]) -> Value:
     if given is None:
         return g.constant(np.broadcast_to(np.array(2 ** (bits - 1), _CODE_TYPES[bits].numpy()), shape))
-    return _unpacked(g, given, bits, shape)
+    return unpacked(g, given, bits, shape)
 
 
 def _shaped(g: Builder, x: Value, shape: tuple[int, ...]) -> Value:
@@ -118,7 +120,7 @@ def matmul_n_bits(
         shape = g("Concat", g("Shape", a, end=-1), ints(N), axis=0)
         return plus(g, g("Expand", number_like(g, 0, a), shape), bias)
     blocks = (N, -(-K // block_size))
-    codes, scales = _unpacked(g, b, bits, (N, K)), _shaped(g, scales, blocks)
+    codes, scales = unpacked(g, b, bits, (N, K)), _shaped(g, scales, blocks)
     has_float_zeros = zero_points is not None and is_float(dtype_of(zero_points))
     if zero_points is not None and has_float_zeros:
         zeros = _shaped(g, zero_points, blocks)
@@ -177,7 +179,7 @@ def gather_block_quantized(
     shape = _static_shape(table, "the table")
     if dtype_of(table) == np.uint8:
         shape = (*shape[:-1], shape[-1] * 8 // bits)
-        table = _unpacked(g, table, bits, shape)
+        table = unpacked(g, table, bits, shape)
         zero_points = _zero_points(g, zero_points, bits, _static_shape(scales, "the scales"))
     block_size, blocks = block_size or shape[quantize_axis], list(shape)
     blocks[quantize_axis] = -(-shape[quantize_axis] // block_size)

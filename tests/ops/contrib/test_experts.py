@@ -266,6 +266,7 @@ def changed(case, position, value):
         (changed(qmoe()[0], 12, codes(np.uint8, E, H, 3)), "fc2_zero_points"),
         (changed(qmoe()[0], 17, floats(1)), "activation scales"),
         (qmoe(weights_prepacked=1)[0], "prepacked"),
+        (changed(qmoe()[0], 2, codes(np.uint8, E, H, INNER)), "prepacked"),
         (qmoe(quant_type="fp8")[0], "expected float8"),
         (qmoe(quant_type="fp4")[0], "global scale"),
     ],
