@@ -166,7 +166,7 @@ class LanguageModel:
 
         def begin() -> tuple[Context, list[int]]:
             own = self.context(source if self._decoder.encoder else None) if context is None else context
-            return own, list(ids) or default_prefix(self._config, own)
+            return own, list(ids) or default_prefix(self._config, tokenizer, own)
 
         tokenizer = self._tokenizer if settings.stop else None
         with suppress(SonnxError):  # raised again if text is asked for

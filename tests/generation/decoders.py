@@ -286,9 +286,9 @@ TEMPLATE = """{% for message in messages %}
 BEGIN, END = 256, 257
 
 
-def add_tokenizer(folder):
+def add_tokenizer(folder, special=()):
     """A token for each byte, as SentencePiece falls back to, two special ones, and some words."""
-    names = [f"<0x{byte:02X}>" for byte in range(256)] + ["<s>", "</s>"]
+    names = [f"<0x{byte:02X}>" for byte in range(256)] + ["<s>", "</s>", *special]
     names += [f"▁w{i}" for i in range(len(names), VOCABULARY)]
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
     steps = [
@@ -301,7 +301,7 @@ def add_tokenizer(folder):
         folder / "tokenizer.json",
         version="1.0",
         truncation={"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0},
-        added_tokens=[{"id": i, "content": names[i], **flags} for i in (BEGIN, END)],
+        added_tokens=[{"id": i, "content": names[i], **flags} for i in range(BEGIN, END + 1 + len(special))],
         decoder={"type": "Sequence", "decoders": steps},
         model={
             "type": "BPE",

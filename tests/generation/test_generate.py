@@ -166,6 +166,16 @@ def test_an_encoder_decoder_of_text(tmp_path, runs):
         lm.context()
 
 
+def test_whispers_prefix_where_only_the_vocabulary_has_it(tmp_path):
+    decoders.encoder_decoder(tmp_path, features=True)
+    write_json(tmp_path / "config.json", bos_token_id=1)
+    names = ["startoftranscript", "en", "fr", "de", "translate", "transcribe", "notimestamps"]
+    decoders.add_tokenizer(tmp_path, [f"<|{name}|>" for name in names])
+    sound = np.random.default_rng(1).normal(size=(3, decoders.WIDTH))
+    language = 259 + truth([258], source=sound)[0, 259:262].argmax()
+    assert written(tmp_path, sound, max_tokens=1).prompt_tokens == [258, language, 263, 264]
+
+
 def test_an_encoder_decoder_of_features_finds_its_language(tmp_path):
     decoders.encoder_decoder(tmp_path, features=True)
     settings = {"lang_to_id": {f"<|{i}|>": i for i in range(20, 30)}, "no_timestamps_token_id": 41}
