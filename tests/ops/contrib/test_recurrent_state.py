@@ -8,6 +8,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import sonnx_q
+from sonnx_q import _native
 from tests.ops.cases import Case, normal, positive, table
 from tests.ops.contrib.layers import assert_near, check_layer, sigmoid
 from tests.ops.contrib.oracle import int32, ms
@@ -123,6 +124,17 @@ def test_the_bits_depend_on_neither_pieces_nor_threads(case, fed, axis, isa):
     np.testing.assert_equal(
         in_pieces(case, fed, axis, (0, 1, 4, 5, 9), 3), in_pieces(case, fed, axis, (0, 9), 1)
     )
+
+
+@pytest.mark.parametrize("case", [attention(sizes=(64, 150)), convolution(activation="silu")], ids=str)
+def test_targets_with_a_fused_multiply_add_give_the_same_bits(case, monkeypatch):
+    results = []
+    for target in set(_native.targets()) - {"scalar"}:
+        monkeypatch.setenv("SONNX_Q_ISA", target)
+        results.append(list(case.run()))
+    if len(results) < 2:
+        pytest.skip("this CPU has no two such targets")
+    np.testing.assert_equal(results[1:], results[:-1])
 
 
 @table(
