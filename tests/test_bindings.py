@@ -155,6 +155,7 @@ SEEDS = [
         },
         [IMAGE],
     ),
+    ("transposed_linear", BLOCKS, [normal(2, 4, 3)]),
     ("unpack_codes", {"bits": 4}, [codes(np.uint8, 7)]),
     ("unpack_pairs", {"transposed": 1, "scale": 2.0}, [codes(np.int8, 2, 4, 3)]),
     ("unpack_signs", {}, [codes(np.uint8, 2, 3), normal(2)]),

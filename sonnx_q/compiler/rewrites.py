@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.compiler.rules.bnb4 import bnb4_source, bnb4_weights
+from sonnx_q.compiler.rules.bnb4 import bnb4_source
+from sonnx_q.compiler.rules.narrow import blocks_along_n, stays_packed
 from sonnx_q.compiler.rules.types import BYTES, NIBBLES
-from sonnx_q.compiler.rules.weights import blocked_matrix, dequantization_of
+from sonnx_q.compiler.rules.weights import dequantization_of
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import FLOAT32, FLOATS, HALVES
 from sonnx_q.graph.builder import Builder
@@ -89,6 +90,7 @@ def _gemm(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
     attrs = attributes(node)
     plain_bias = c is None or (analysis.is_constant(c) and (sizes_of(c) or (1,))[:-1] in ((), (1,)))
     packed = analysis.is_constant(b) and not _stays_unfolded(b)
+    packed = packed and not blocks_along_n(analysis, b, bool(attrs["transB"]))
     if (packed and plain_bias) or dtype_of(a) not in FLOATS or (rank_of(a), rank_of(b)) != (2, 2):
         return None
     left, right = (g("Transpose", x) if attrs[flag] else x for x, flag in ((a, "transA"), (b, "transB")))
@@ -188,13 +190,14 @@ def _stays_unfolded(weight: ir.Value) -> bool:
 
 def _keep_narrow(analysis: Analysis, node: ir.Node) -> None:
     """4-bit weights that no kernel reads as they are get decoded in each run, and so are never held wide."""
+    transposed = bool(attributes(node).get("transB"))
     for position, weight in enumerate(operands(node, 2)):
+        if position == 1 and stays_packed(analysis, weight, transposed):
+            continue
         found = dequantization_of(weight) if analysis.is_constant(weight) else None
         if found and dtype_of(found.codes) in NIBBLES and not analysis.is_constant(node.outputs[0]):
-            transposed = bool(attributes(node).get("transB"))
-            if position == 0 or isinstance(blocked_matrix(analysis, weight, transposed), str):
-                found.node.meta[NOT_FOLDED] = True
-        elif (source := bnb4_source(analysis, weight)) and not bnb4_weights(analysis, weight):
+            found.node.meta[NOT_FOLDED] = True
+        elif source := bnb4_source(analysis, weight):
             source.meta[NOT_FOLDED] = True
 
 

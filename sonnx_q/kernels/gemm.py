@@ -163,6 +163,11 @@ def linear(
     return Kernel("linear", _settings(weights, epilogue) | options)
 
 
+def transposed_linear(weights: AnyWeights) -> Kernel:
+    """x times the transpose of `blocked_weights`."""
+    return Kernel("transposed_linear", {"weights": weights})
+
+
 def convolution(weights: AnyWeights, window: Window, epilogue: Epilogue | None = None) -> Kernel:
     return Kernel("convolution", _settings(weights, epilogue) | window._asdict())
 

@@ -99,10 +99,36 @@ def test_blocks_behind_a_reshape(rows):
     check(text, {"x": normal(rows, 64)}, weights, ["linear float4_e2m1fn"])
 
 
+@pytest.mark.parametrize(("rows", "columns", "depth"), [*SHAPES, (0, 16, 3), (5, 40, 600)])
 @pytest.mark.parametrize("reader", ["y = MatMul(x, d)", "y = Gemm(x, d)"])
-def test_blocks_across_the_columns_are_decoded_in_each_run(reader):
-    rep = check(TWO_DQ + reader, {"x": normal(3, 20)}, nvfp4(20, 32), ["spread", "map", "matmul"])
-    assert "blocks along its rows" in rep.profile([normal(3, 20)])[-1].note
+def test_blocks_across_the_columns_stay_packed(reader, rows, columns, depth):
+    feed = {"x": normal(rows, depth)}
+    check(TWO_DQ + reader, feed, nvfp4(depth, columns), ["transposed_linear float4_e2m1fn"])
+
+
+@pytest.mark.parametrize("block", [0, 8, 48, 256])
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4, np.int8, np.uint8])
+@pytest.mark.parametrize("wide", FLOAT_TYPES)
+def test_the_backward_product_of_integers_on_any_number_of_threads(block, dtype, wide):
+    blocks = (-(-300 // block), 270) if block else (270,)
+    weights = {
+        "c": narrow(dtype, 300, 270),
+        "s": normal(*blocks, dtype=wide),
+        "z": narrow(dtype, *blocks, seed=1),
+    }
+    text = f"""d = DequantizeLinear <axis = {int(not block)}, block_size = {block}> (c, s, z)
+        w = Transpose(d) \n y = MatMul(x, w)"""
+    feed = {"x": normal(2, 7, 270, dtype=wide)}
+    rep = check(text, feed, weights, [f"transposed_linear {np.dtype(dtype)}"])
+    alone = sonnx_q.prepare(graph(text, feed, weights), threads=1)
+    np.testing.assert_array_equal(alone.run(feed)[0], rep.run(feed)[0])
+
+
+def test_blocks_of_fewer_than_eight_are_decoded_in_each_run():
+    text = "w = DequantizeLinear <block_size = 4> (c, s) \n y = MatMul(x, w)"
+    weights = {"c": narrow(ml_dtypes.int4, 20, 32), "s": normal(20, 8)}
+    rep = check(text, {"x": normal(3, 20)}, weights, ["spread", "map", "matmul"])
+    assert "blocks along an axis" in rep.profile([normal(3, 20)])[-1].note
 
 
 def test_4_bit_weights_on_the_left_are_decoded_in_each_run():

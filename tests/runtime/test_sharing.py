@@ -2,6 +2,7 @@
 
 import os
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -66,6 +67,24 @@ def test_the_codes_of_a_fused_operator_are_shared_too(packings):
     feed = {"x": normal(2, 320)}
     a, y = sonnx_q.prepare(graph(text, feed, weights)).run(feed, ["a", "y"])
     np.testing.assert_array_equal(y, np.maximum(a, 0))
+    assert len(packings) == 1
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+@pytest.mark.parametrize(
+    ("text", "weights"),
+    [
+        (
+            "d = DequantizeLinear <block_size = 32> (c, s) \n w = Transpose(d)",
+            {"c": codes(np.int8, 160, 160).astype(ml_dtypes.int4), "s": normal(160, 5)},
+        ),
+        ("w = DequantizeLinear(c, s)", {"c": codes(np.int8, 160, 160), "s": normal(160)}),
+    ],
+)
+def test_a_backward_product_reads_the_weights_of_the_forward_one(packings, text, weights, precision):
+    text += "\n y = MatMul(x, w) \n t = Transpose(w) \n z = MatMul(x, t)"
+    model = graph(text, FEED, weights, outputs=("y", "z"))
+    assert_same(sonnx_q.prepare(model, precision=precision).run(FEED)[1], by_definition(model, FEED)[1])
     assert len(packings) == 1
 
 

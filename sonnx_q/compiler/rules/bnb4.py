@@ -24,9 +24,9 @@ def bnb4_source(analysis: Analysis, w: ir.Value) -> ir.Node | None:
     return node if node and (node.domain, node.op_type) == (INTERNAL, dequantize_bnb4.name) else None
 
 
-def bnb4_weights(analysis: Analysis, w: ir.Value) -> Callable[[], Weights] | None:
+def bnb4_weights(analysis: Analysis, w: ir.Value, transposed: bool) -> Callable[[], Weights] | None:
     """If every eight rows share their scales. A block that runs on into the next column becomes two."""
-    if (node := bnb4_source(analysis, w)) is None or node.outputs[0] is w:
+    if (node := bnb4_source(analysis, w)) is None or (node.outputs[0] is w) != transposed:
         return None
     attrs = attributes(node)
     k_size, width, span = attrs["K"], attrs["N"], attrs["block_size"]

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.compiler.fingerprint import fingerprint
 from sonnx_q.compiler.registry import Lowering, Order, lowering
 from sonnx_q.compiler.rules.activations import Activation, activation_of
 from sonnx_q.compiler.rules.gemm import (
@@ -228,8 +227,7 @@ def _step(analysis: Lowering, call: GemmCall, match: _Match, y: ir.Value, dtype:
         epilogue = replace(epilogue, operand_zero=params.zero, operand_scale=params.scale)
 
     def kernel(resources: Resources) -> Kernel:
-        key = fingerprint(analysis, call.w), call.kind, call.detail, *call.layout
-        return call.kernel(resources.packed(key, call.weights), epilogue=epilogue)
+        return call.kernel(call.packed(analysis, resources), epilogue=epilogue)
 
     return Step(kernel, [call.x, operand, call.zero_point, measured], [y], detail=call.detail, note=call.note)
 

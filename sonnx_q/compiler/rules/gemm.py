@@ -11,6 +11,7 @@ import onnx_ir as ir
 from sonnx_q.compiler.fingerprint import fingerprint
 from sonnx_q.compiler.registry import Lowering, NoKernel, lowering
 from sonnx_q.compiler.rules.bnb4 import bnb4_weights
+from sonnx_q.compiler.rules.narrow import blocks_along_n
 from sonnx_q.compiler.rules.pools import window_of
 from sonnx_q.compiler.rules.quantized import dequantized, params_of
 from sonnx_q.compiler.rules.types import BYTES, NIBBLES
@@ -26,6 +27,7 @@ from sonnx_q.graph.nodes import dtype_of, error_context, operands
 from sonnx_q.graph.shapes import fixed_shape
 from sonnx_q.kernels import gemm
 from sonnx_q.kernels.kernel import Kernel, Weights
+from sonnx_q.kernels.machine import PackedWeights
 from sonnx_q.ops.registry import attributes, weight_axes
 from sonnx_q.ops.windows import windows_behind
 from sonnx_q.passes.analysis import Analysis
@@ -61,6 +63,10 @@ class GemmCall:
     bias: Array | None = None
     arrange: Callable[[Array], Array] = field(default=np.asarray, repr=False)
     """From the node's weights to [groups, segments, length, columns]."""
+
+    def packed(self, analysis: Lowering, resources: Resources) -> PackedWeights:
+        key = fingerprint(analysis, self.w), self.kind, self.detail, *self.layout
+        return resources.packed(key, self.weights)
 
 
 def _geometry(node: ir.Node, x: ir.Value, weights: ir.Value) -> GemmCall | None:
@@ -173,12 +179,13 @@ def _try_integers(analysis: Analysis, node: ir.Node, call: GemmCall, w: ir.Value
     return ""
 
 
-def _try_blocks(analysis: Analysis, node: ir.Node, call: GemmCall, w: ir.Value, fast: bool) -> str:
+def _try_blocks(analysis: Analysis, call: GemmCall, transposed: bool, fast: bool) -> str:
     """Keeps a matrix in its own type, or says why it is widened."""
-    if weights := bnb4_weights(analysis, w):
+    w = call.w
+    if weights := bnb4_weights(analysis, w, transposed):
         call.weights, call.detail = weights, "bnb4"
         return ""
-    matrix = blocked_matrix(analysis, w, bool(attributes(node).get("transB")))
+    matrix = blocked_matrix(analysis, w, transposed)
     if not isinstance(matrix, str):
         w4a8 = fast and matrix.dtype in NIBBLES and matrix.block >= 16
         call.weights = lambda: matrix.weights(w4a8)
@@ -207,7 +214,10 @@ def _float_gemm(analysis: Analysis, node: ir.Node, fast: bool) -> GemmCall | Non
     quantized_input = analysis.producer(x, "DequantizeLinear") is not None
     if missed := _try_integers(analysis, node, call, w) if quantized_input else "the input is not quantized":
         if call.kind == "linear":
-            call.note = _try_blocks(analysis, node, call, w, fast) or (missed if quantized_input else "")
+            unpacked = _try_blocks(analysis, call, bool(attrs.get("transB")), fast)
+            if node.op_type == "MatMul" and call.detail == str(dtype_of(w)) and blocks_along_n(analysis, w):
+                return None
+            call.note = unpacked or (missed if quantized_input else "")
         elif quantized_input or quantized_constant(analysis, w) != "":
             call.note = missed
     if attrs.get("alpha", 1) != 1:
@@ -262,9 +272,24 @@ def _transposed_convolution(analysis: Lowering, node: ir.Node) -> Step | None:
 
 
 @lowering("MatMul")
+def _transposed_linear(analysis: Lowering, node: ir.Node) -> Step | None:
+    x, w = operands(node, 2)
+    if dtype_of(w) not in FLOATS or (found := blocks_along_n(analysis, w)) is None:
+        return None
+    source, transposed = found
+    forward = GemmCall("linear", x, (fixed_shape(w) or (0,))[0], 0, source, gemm.linear, (transposed,))
+    _try_blocks(analysis, forward, transposed, analysis.fast)
+
+    def kernel(resources: Resources) -> Kernel:
+        return gemm.transposed_linear(forward.packed(analysis, resources))
+
+    return Step(kernel, [x], node.outputs, detail=forward.detail.removesuffix(" x int8"))
+
+
+@lowering("MatMul")
 def _matmul(analysis: Lowering, node: ir.Node) -> Step | None:
     if dtype_of(node.outputs[0]) not in FLOATS:
         return None
     is_quantized = any(analysis.producer(x, "DequantizeLinear") for x in node.inputs)
-    note = "the right operand is not one constant matrix with blocks along its rows" if is_quantized else ""
+    note = "the right operand is not one constant matrix with blocks along an axis" if is_quantized else ""
     return Step(gemm.MATMUL, node.inputs, node.outputs, note=note)

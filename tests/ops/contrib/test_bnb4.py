@@ -39,7 +39,7 @@ def test_the_product_of_a_backward_pass():
     """The expectation is the schema's: ONNX Runtime's CPU kernel transposes B whatever `transB` says."""
     [transposed], x = run_onnxruntime(*bnb4(np.eye(32, dtype=np.float32), 32, 6, 32).model()), normal(3, 6)
     kernels = check_layer(bnb4(x, 32, 6, 32, transB=0), [0], [x @ transposed.T])
-    assert kernels == ["dequantize_codebook", "matmul"]
+    assert kernels == ["transposed_linear bnb4"]
 
 
 def test_halves_and_weights_that_are_fed():
