@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from sonnx_q.errors import InvalidModelError, UnsupportedError
-from sonnx_q.formats.dtypes import E4M3, UINT8
+from sonnx_q.formats.dtypes import E4M3, UINT8, is_float
 from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.graph.shapes import rank_of
@@ -33,6 +33,16 @@ class Layer:
     shape: _Shape = (0, 0, 0)
     """Experts, N and K."""
     layout: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        floats = {"experts_weights": None if self.bits else self.weights, "scales": self.scales}
+        for name, x in floats.items():
+            if (dtype := dtype_of(x)) is not None and not is_float(dtype):
+                raise InvalidModelError(f"{self.name}_{name} is {dtype}; expected floats")
+        if self.zero_points is not None and dtype_of(self.zero_points) != UINT8:
+            raise InvalidModelError(
+                f"{self.name}_zero_points is {dtype_of(self.zero_points)}; expected uint8"
+            )
 
     @property
     def stored(self) -> tuple[int, ...]:
@@ -99,8 +109,6 @@ def _with_global_scales(layer: Layer) -> None:
 def _read_integers(g: Builder, layer: Layer, block_size: int) -> None:
     count, n, k = layer.shape
     read_by_rows(g, layer)
-    if not block_size and layer.scales is not None and rank_of(layer.scales) == 3:
-        block_size = k // (known_size(layer.scales, 2) or 1)
     _with_scales(g, layer, (1, block_size if block_size and rank_of(layer.scales) == 3 else k))
     by_block = count, n, layer.width(-(-k // layer.layout["block"][1]))
     is_by_channel = layer.layout["block"][1] >= k and rank_of(layer.zero_points) == 2

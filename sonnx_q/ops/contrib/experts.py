@@ -49,6 +49,7 @@ def _mixture(
     if rank_of(x) not in (None, 2, 3):
         raise InvalidModelError(f"the input has {rank_of(x)} axes; expected 2 or 3")
     check_sizes("router_probs", logits, (None, count))
+    check_choice("swiglu_limit_after_activation", swiglu_limit_after_activation, (0, 1))
     if use_sparse_mixer and k != 2:
         raise InvalidModelError(f"k is {k}, but the sparse mixer chooses 2 experts")
     logits = reshaped(g, widened(g, logits), size_of(g, logits, 0), count)

@@ -4,7 +4,7 @@ import numpy as np
 
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.graph.builder import Builder, Value
-from sonnx_q.graph.shapes import sizes_of
+from sonnx_q.graph.shapes import rank_of, sizes_of
 from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.composing import cast_like, ints, known_size, size_of, times, widened
 from sonnx_q.ops.contrib.fused import DOMAIN
@@ -101,6 +101,8 @@ def _as_given(g: Builder, branches: Value, x: Value, num_branches: int) -> Value
 
 def _by_branch(g: Builder, gates: Value, branches: Value) -> Value:
     """Gates for each branch, or for each channel of each, so that they broadcast."""
+    if (sizes := sizes_of(branches)) and (rank := rank_of(gates)) is not None:
+        check_sizes("the mix", gates, (*sizes[:-1], None) if rank >= len(sizes) else (*sizes[:-2], None))
     return g("Reshape", widened(g, gates), g("Concat", g("Shape", branches, end=-1), ints(-1), axis=0))
 
 
@@ -127,6 +129,9 @@ def post_mix(
     g: Builder, x: Value, block: Value, gates: Value, mixing: Value | None = None, *, num_branches: int = 0
 ) -> Value:
     branches = _branches(g, x, num_branches)
+    if sizes := sizes_of(branches):
+        check_sizes("block_output", block, (*sizes[:-2], sizes[-1]))
+        check_sizes("stream_mix", mixing, (*sizes[:-1], sizes[-2]))
     injected = g("Mul", _by_branch(g, gates, branches), g("Unsqueeze", widened(g, block), ints(-2)))
     if mixing is not None:
         branches = g("Einsum", widened(g, mixing), branches, equation="...ck,...ch->...kh")

@@ -218,11 +218,12 @@ def test_weights_that_are_fed_and_no_tokens():
 
 
 @pytest.mark.parametrize("block", [0, 16, 32])
-def test_fast_rounds_the_activations(block, isa):
-    case, layers = qmoe(4, block, True)
+@pytest.mark.parametrize(("bits", "stored"), [(2, "uint4"), (4, "uint4")])
+def test_fast_rounds_the_activations(bits, stored, block, isa):
+    case, layers = qmoe(bits, block, True)
     model, feed = with_weights(case, (0, 1))
     rep = sonnx_q.prepare(model, precision="fast")
-    assert kernels_of(rep, feed).count("grouped_gemm uint4 x int8") == 3
+    assert kernels_of(rep, feed).count(f"grouped_gemm {stored} x int8") == 3
     assert_near(rep.run(feed)[0], by_token(X, LOGITS, layers, 2, swiglu)[0], 2e-2)
 
 
@@ -265,6 +266,8 @@ def changed(case, position, value):
         (changed(qmoe()[0], 6, None), "fc2_scales"),
         (changed(qmoe()[0], 12, codes(np.uint8, E, H, 3)), "fc2_zero_points"),
         (changed(qmoe()[0], 17, floats(1)), "activation scales"),
+        (changed(qmoe()[0], 12, normal(E, H, 2)), "expected uint8"),
+        (changed(moe(), 2, codes(np.uint8, E, INNER, H)), "expected floats"),
         (qmoe(weights_prepacked=1)[0], "prepacked"),
         (changed(qmoe()[0], 2, codes(np.uint8, E, H, INNER)), "prepacked"),
         (qmoe(quant_type="fp8")[0], "expected float8"),

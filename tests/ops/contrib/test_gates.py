@@ -79,6 +79,8 @@ def test_a_slow_decay_keeps_its_digits(isa):
         (ms("GatedAdd", normal(2, 8), normal(2, 8), normal(2, 8)), "gate has shape"),
         (ms("LinearAttentionGate", normal(1, 2, 4), normal(1), normal(4)), "dt_bias"),
         (ms("BranchwiseRMSNorm", normal(2, 8), num_branches=3), "equal groups"),
+        (ms("HyperConnectionPreMix", normal(2, 4, 3), normal(8)), "mix has shape"),
+        (ms("HyperConnectionPostMix", normal(2, 4, 3), normal(1, 3), normal(2, 4)), "block_output"),
     ],
 )
 def test_refusals(case, message):
