@@ -6,10 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from sonnx_q.eager.device import CPU
 from sonnx_q.eager.tape import Mode, tracing
-from sonnx_q.eager.tensor import Tensor
+from sonnx_q.eager.tensor import Tensor, digest
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.layer import Layer, checkpoint
+from sonnx_q.opt import Optimizer
 
 __all__ = ["Model"]
 
@@ -57,20 +61,71 @@ class Model(Layer):
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         return (self.train_one_batch if self.training else self.forward)(*inputs, **options)
 
-    def save_states(self, fpath: str | os.PathLike[str], aux_states: Mapping[str, Any] | None = None) -> None:
-        """Write the states, and any other Tensors or numbers, to a file that does not exist yet."""
-        checkpoint.write(Path(fpath), self.get_states(), aux_states or {})
+    def _optimizers(self) -> dict[str, Any]:
+        """By attribute: SINGA programs hold theirs under any name."""
+        return {name: x for name, x in vars(self).items() if isinstance(x, Optimizer)}
 
-    def load_states(self, fpath: str | os.PathLike[str]) -> dict[str, Tensor]:
-        """Read states into a compiled model, and return the aux states."""
-        states, aux_states = checkpoint.read(Path(fpath))
-        self.set_states(states := self._under_own_names(states))
-        own = self.get_states().keys()
-        implied = {name for layer in self._descendants() for name in layer._complete(states)}
-        for names, fault in (
-            (own - states.keys() - implied, "lacks"),
-            (states.keys() - own, "has states that the model lacks:"),
+    def save_states(
+        self,
+        fpath: str | os.PathLike[str],
+        aux_states: Mapping[str, Any] | None = None,
+        *,
+        frozen: bool = True,
+    ) -> None:
+        """Write the states, and any other Tensors or numbers, to a file that does not exist yet.
+
+        The optimizer's state and the device's random state go with them. With `frozen=False`, frozen weights
+        are left out, and the model that loads the file must have them already.
+        """
+        states = self.get_states()
+        fixed = set() if frozen else {name for layer in self._descendants() for name in layer._frozen()}
+        left_out = {name: (x.shape, digest(x)) for name, x in states.items() if name in fixed}
+        optimizers = {}
+        for name, optimizer in self._optimizers().items():
+            try:
+                checkpoint.flattened(snapshot := optimizer._snapshot(states))
+                optimizers[name] = snapshot
+            except InputError as error:
+                warnings.warn(f"{fpath} will lack the state of the {name}: {error}", stacklevel=2)
+        training = {"optimizers": optimizers, "random": CPU.random.bit_generator.state, "left_out": left_out}
+        kept = {name: x for name, x in states.items() if name not in left_out}
+        checkpoint.write(Path(fpath), checkpoint.Checkpoint(kept, aux_states or {}, training))
+
+    def load_states(self, fpath: str | os.PathLike[str], *, resume: bool = True) -> dict[str, Tensor]:
+        """Read states into a compiled model, and return the aux states.
+
+        With `resume`, the optimizer that the model has by now and the random numbers go on where they were.
+        """
+        saved = checkpoint.read(Path(fpath))
+        left_out = saved.training.get("left_out", {})
+        # Made-up names are matched by their order, in which those that were left out count too.
+        listed = {
+            **{name: np.broadcast_to(0, shape) for name, (shape, _) in left_out.items()},
+            **saved.states,
+        }
+        names = {name: name for name in listed} | self._renaming(listed)
+        self.set_states({names[name]: x for name, x in saved.states.items()})
+        own, given = self.get_states(), set(names.values())
+        implied = {name for layer in self._descendants() for name in layer._complete(given)}
+        tensors = {name: own[new] for name, new in names.items() if new in own}
+        changed = {
+            names[name]
+            for name, x in tensors.items()
+            if name in left_out and (x.shape, digest(x)) != left_out[name]
+        }
+        for faulty, fault in (
+            (own.keys() - given - implied, "lacks"),
+            (given - own.keys(), "has states that the model lacks:"),
+            (changed, "left out frozen weights that had other values than the model's:"),
         ):
-            if names:
-                warnings.warn(f"{fpath} {fault} {', '.join(sorted(names))}", stacklevel=2)
-        return aux_states
+            if faulty:
+                warnings.warn(f"{fpath} {fault} {', '.join(sorted(faulty))}", stacklevel=2)
+        if resume and saved.training:
+            self._resume(saved.training, tensors)
+        return dict(saved.aux_states)
+
+    def _resume(self, training: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        CPU.random.bit_generator.state = training["random"]
+        for name, optimizer in self._optimizers().items():
+            if name in training["optimizers"]:
+                optimizer._resume(training["optimizers"][name], tensors)

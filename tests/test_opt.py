@@ -72,3 +72,55 @@ def test_bad_settings():
         opt.SGD(nesterov=True)
     with pytest.raises(InputError, match=r"its gradient \(2,\)"):
         opt.SGD().update(parameter([0.0]), tensor.ones((2,)))
+    with pytest.raises(InputError, match="clip_norm is 0"):
+        opt.SGD(clip_norm=0)
+    with pytest.raises(InputError, match=r"accumulate is 1\.5"):
+        opt.AdamW(accumulate=1.5)
+    with pytest.raises(InputError, match="decay_steps is 0"):
+        opt.CosineDecay(1, 0)
+    with pytest.raises(InputError, match="call update"):
+        opt.SGD(accumulate=2).apply("W", parameter([0.0]), tensor.ones((1,)))
+
+
+def test_adamw_decays_apart_from_the_averages():
+    autograd.training = True
+    w, optimizer = parameter(noise(5)), opt.AdamW(0.1, epsilon=0.01, weight_decay=0.5)
+    expected, state = w.data.astype(np.float64), {"m": 0, "v": 0}
+    for step in range(4):
+        optimizer(tensor.sum(w * w))
+        expected = expected * (1 - 0.1 * 0.5) - adam(2 * expected, state, step)
+    np.testing.assert_allclose(w.data, expected, atol=1e-6)
+
+
+def test_a_warm_up_leads_into_a_cosine():
+    schedule = opt.WarmUp(opt.CosineDecay(10, 3, final_value=2), 2)
+    assert [float(schedule(step)) for step in range(7)] == [5, 10, 10, 8, 4, 2, 2]
+    assert [float(opt.WarmUp(3, steps)(0)) for steps in (0, 3)] == [3, 1]
+
+
+@pytest.mark.parametrize(("make", "rule"), RULES)
+def test_the_mean_of_accumulated_gradients_is_clipped_by_its_joint_norm(make, rule):
+    autograd.training = True
+    a, b, optimizer = parameter([1.0, 2.0]), parameter(3.0), make(clip_norm=2, accumulate=2)
+    expected, state = np.array([1.0, 2.0, 3.0]), {"m": 0, "v": 0}
+    for step, size in enumerate([4, 0.1, 8]):
+        optimizer(tensor.sum(a * a) * size)
+        np.testing.assert_allclose([*a.data, b.data], expected, atol=1e-6)
+        saved, optimizer = optimizer.get_states(), make(clip_norm=2, accumulate=2)
+        optimizer.set_states(saved)
+        for x, gradient in sorted(autograd.backward((tensor.sum(a) + b) * size), key=lambda p: p[0] is b):
+            optimizer.update(x, gradient)
+        optimizer.step()
+        mean = size * (2 * expected * [1, 1, 0] + 1) / 2
+        assert optimizer.gradient_norm == pytest.approx(np.linalg.norm(mean))
+        expected -= rule(mean * min(1, 2 / np.linalg.norm(mean)), state, step)
+    np.testing.assert_allclose([*a.data, b.data], expected, atol=1e-6)
+    assert int(optimizer.step_counter) == 3
+
+
+def test_clipping_refuses_a_gradient_that_is_not_finite():
+    autograd.training = True
+    a, b = parameter([1.0]), tensor.Tensor(data=[0.0], stores_grad=True, name="b")
+    with pytest.raises(InputError, match="gradient of 'b' is NaN or infinite"):
+        opt.SGD(clip_norm=1)(a + autograd.log(b))
+    assert (float(a), float(b)) == (1, 0)

@@ -4,11 +4,14 @@ import numpy as np
 
 from sonnx_q.errors import InputError
 
+_RANK_STRIDE = 0x4F1BBCDD  # 2³¹ / φ, so that seeds stay apart even as the float32 attributes of ONNX
+
 
 class Device:
     """SINGA's device interface. Operators run at once, so there is no graph and nothing to wait for."""
 
     def __init__(self) -> None:
+        self._rank = 0
         self.random = np.random.default_rng()
         self._graph_enabled = False
 
@@ -24,6 +27,10 @@ class Device:
     def SetRandSeed(self, seed: int) -> None:
         """Seed the initial values of parameters, the random fills of tensors, and dropout."""
         self.random = np.random.default_rng(seed)
+
+    def _next_seed(self) -> int:
+        """For one random operator. Ranks that were seeded alike still draw different dropout masks."""
+        return (int(self.random.integers(2**31)) + self._rank * _RANK_STRIDE) % 2**31
 
     def EnableGraph(self, enable: bool) -> None:
         self._graph_enabled = bool(enable)

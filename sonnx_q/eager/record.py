@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sonnx_q.eager.device import CPU
 from sonnx_q.eager.tape import ArrayType, Mode, TapeNode, Variable, keeping, recording
 from sonnx_q.formats.dtypes import is_float, is_integer
 from sonnx_q.ops.interpreter import Interpreter, Subgraph
@@ -25,16 +26,19 @@ def record(
     captured = {value: x for body in bodies.values() for value, x in body.captured.items()}
     if bodies:
         attributes = {**attributes, **{name: _on_arrays(body) for name, body in bodies.items()}}
+    # In training, an imported random operator draws from the device, whose state a checkpoint holds.
+    is_unseeded = (
+        op.random and Mode.training and "seed" in op.form.defaults and attributes.get("seed") is None
+    )
+    seeded = {**attributes, "seed": CPU._next_seed()} if is_unseeded else attributes
     if not recording.get():
-        return op.compute(arrays, attributes, output_count), None, False
+        return op.compute(arrays, seeded, output_count), None, False
     operands = [*inputs, *captured.values()]
     wanted = [x is not None and leads_to_a_parameter(x) for x in operands]
     trains = any(wanted) and op.name not in _IGNORES_VALUES
     saves = trains and (Mode.training or keeping.get())
     # A gradient rule may read outputs that the node did not ask for, such as Dropout's mask.
-    results = op.compute(
-        arrays, attributes, max(output_count, tuple_length(op) or 0) if saves else output_count
-    )
+    results = op.compute(arrays, seeded, max(output_count, tuple_length(op) or 0) if saves else output_count)
     asked = results[:output_count]
     tape_node = TapeNode(
         op,

@@ -1,5 +1,6 @@
 """Tensor, and `apply`, through which all that is done to one is computed and recorded."""
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -283,6 +284,11 @@ def constant(data: Any) -> Tensor:
     tensor = Tensor.__new__(Tensor)
     tensor.data = data
     return tensor
+
+
+def digest(x: Tensor) -> int:
+    """A checksum of the values, to tell whether two copies of a tensor agree."""
+    return zlib.crc32(x.data.ravel().view(np.uint8).data)
 
 
 def apply(

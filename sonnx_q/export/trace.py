@@ -6,6 +6,7 @@ from typing import Any
 from sonnx_q.eager.custom import custom
 from sonnx_q.eager.tape import Origin, Output, TapeNode
 from sonnx_q.errors import UnsupportedError
+from sonnx_q.ops import training_losses
 from sonnx_q.ops.contrib.fake_quantize import DOMAIN
 from sonnx_q.ops.contrib.fused_marker import fused
 
@@ -32,6 +33,10 @@ class Trace:
             if tape_node.op is custom:
                 name = type(tape_node.attributes["operation"]).__name__
                 raise UnsupportedError(f"{name} has its own forward; to export it, use autograd's functions")
+            if tape_node.op.domain == training_losses.DOMAIN:
+                raise UnsupportedError(
+                    f"ONNX has no {tape_node.op.name}; export the model's outputs, not this loss"
+                )
             if tape_node.op.random or any(map(self.varies, reads_of(tape_node))):
                 self._varying.add(tape_node)
         self.tape_nodes = self._tape_nodes_behind(outputs, through_codes=False)

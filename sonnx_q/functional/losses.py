@@ -1,11 +1,16 @@
 """Losses. Each has shape (1,), as in SINGA, and no gradient flows into a target."""
 
+import math
 from typing import Any
 
-from sonnx_q.eager.tensor import Tensor, as_tensor, call, whole
+import numpy as np
+
+from sonnx_q.eager.tensor import Tensor, array_from, as_tensor, call, whole
 from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import Array, is_float
 from sonnx_q.functional.elementwise import log, relu
 from sonnx_q.functional.shapes import reduce_mean, reduce_sum
+from sonnx_q.ops.training_losses import DOMAIN
 
 _LEAST_PROBABILITY = 1e-4
 
@@ -60,3 +65,69 @@ def binary_cross_entropy(x: Tensor, t: Any) -> Tensor:
 def ranking_loss(pos: Tensor, neg: Tensor, M: float = 0.2) -> Tensor:
     """By how much `pos` fails to lead `neg` by the margin `M`."""
     return _per_sample(relu(neg - pos + M))
+
+
+def kl_divergence(x: Tensor, t: Any, temperature: float = 1.0, mask: Any = None) -> Tensor:
+    """T² KL(softmax(t / T) ‖ softmax(x / T)) of a student's logits `x` and a teacher's `t`, on the last axis.
+
+    It is the mean over rows, weighted by `mask` if that is given. T² keeps the gradient's size as T changes.
+    """
+    if not 0 < temperature < math.inf:
+        raise InputError(f"the temperature is {temperature}; expected a positive number")
+    if not x.ndim() or not x.size() or not is_float(x.data.dtype):
+        raise InputError(
+            f"expected float logits with classes on the last axis, not {x.data.dtype}{list(x.shape)}"
+        )
+    if (shape := array_from(t).shape) != x.shape:
+        raise InputError(f"the teacher's logits have shape {shape}, and the student's {x.shape}")
+    weights = np.ones(x.shape[:-1]) if mask is None else array_from(mask).astype(np.float64)
+    if weights.shape != x.shape[:-1]:
+        raise InputError(f"the mask has shape {weights.shape}; expected {x.shape[:-1]}")
+    if not (weights >= 0).all() or not 0 < weights.sum() < math.inf:
+        raise InputError("the mask needs finite weights, of which none is negative and not all are 0")
+    rows = (y.reshape([-1, x.shape[-1]]) for y in (x, _target(t, x)))
+    shares = weights.ravel() / weights.sum()
+    return call("KLDivergence", *rows, shares, domain=DOMAIN, temperature=float(temperature))
+
+
+def _lengths(name: str, given: Any, default: Any, least: int) -> Array:
+    lengths = whole(default if given is None else given).data
+    if lengths.shape != np.shape(default) or ((lengths < least) | (lengths > default)).any():
+        raise InputError(
+            f"{name} is {lengths.tolist()}; expected for each sample from {least} to {list(default)}"
+        )
+    return lengths
+
+
+def ctc_loss(
+    x: Tensor, t: Any, input_lengths: Any = None, target_lengths: Any = None, blank: int = 0
+) -> Tensor:
+    """Connectionist temporal classification: the mean over samples of -log P(labels) / their number.
+
+    `x` holds logits or log-probabilities, [batch, frames, classes]. `t` has a sequence of labels for each
+    sample. The lengths say how many frames and labels count, where either is padded.
+    """
+    if x.ndim() != 3 or not x.size() or not is_float(x.data.dtype):
+        raise InputError(f"expected float logits [batch, frames, classes], not {x.data.dtype}{list(x.shape)}")
+    samples, frames, classes = x.shape
+    rows = [array_from(row) for row in (t if isinstance(t, list | tuple) else np.atleast_1d(array_from(t)))]
+    if len(rows) != samples or any(row.ndim != 1 for row in rows):
+        raise InputError(f"expected a sequence of labels for each of the {samples} samples")
+    if not isinstance(blank, int | np.integer) or not -classes <= blank < classes:
+        raise InputError(f"blank is {blank!r}; expected one of the {classes} classes")
+    blank = int(blank) % classes
+    counts = _lengths("input_lengths", input_lengths, [frames] * samples, least=1)
+    lengths = _lengths("target_lengths", target_lengths, [len(row) for row in rows], least=0)
+    padded = np.zeros((samples, lengths.max()), np.int64)
+    for sample, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+        padded[sample, :length] = labels = whole(row[:length]).data
+        if (wrong := labels[(labels < 0) | (labels >= classes) | (labels == blank)]).size:
+            raise InputError(
+                f"label {wrong[0]} of sample {sample} is the blank, or not one of the {classes} classes"
+            )
+        if (needed := length + (labels[1:] == labels[:-1]).sum()) > counts[sample]:
+            raise InputError(
+                f"the labels of sample {sample} need {needed} frames, and it has {counts[sample]}"
+            )
+    losses = call("CTCLoss", x, padded, counts, lengths, domain=DOMAIN, blank=blank)
+    return reduce_mean(losses / np.maximum(lengths, 1)).reshape([1])

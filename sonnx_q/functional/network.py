@@ -128,7 +128,7 @@ def dropout(x: Tensor, seed: float = 0, ratio: float = 0.5) -> Tensor:
         raise InputError(f"the dropout ratio is {ratio}; expected at least 0 and less than 1")
     if not Mode.training:
         return call("Dropout", x, np.float32(ratio))
-    drawn = seed or int(CPU.random.integers(2**31))
+    drawn = seed or CPU._next_seed()
     return _exported_as(call("Dropout", x, np.float32(ratio), np.True_, seed=drawn), 2)
 
 

@@ -201,12 +201,23 @@ class Layer:
             own[name].data = values
 
     def _under_own_names(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        names = {old: new for layer in self._descendants() for old, new in layer._own_names(given).items()}
+        names = self._renaming(given)
         return {names.get(name, name): x for name, x in given.items()}
+
+    def _renaming(self, given: Mapping[str, Any]) -> dict[str, str]:
+        return {old: new for layer in self._descendants() for old, new in layer._own_names(given).items()}
 
     def _own_names(self, given: Mapping[str, Any]) -> Mapping[str, str]:
         """This layer's name for each of the given states that it knows by another."""
         return {}
+
+    def _frozen(self) -> Collection[str]:
+        """Those own states that training never changes."""
+        return [
+            name
+            for name, x in self._tensors().items()
+            if self._is_parameter(x) and not (x.requires_grad and x.stores_grad)
+        ]
 
     def _complete(self, loaded: Collection[str]) -> Collection[str]:
         """Work out those own states that follow from the `loaded` ones, and name them."""

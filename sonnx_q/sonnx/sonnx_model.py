@@ -51,6 +51,13 @@ class SONNXModel(Model):
         }
         return imported | super()._tensors()
 
+    def _frozen(self) -> Collection[str]:
+        fixed = {self._path(str(name)) for name in self.sg_ir._imported.frozen}
+        return [
+            *super()._frozen(),
+            *(name for name, x in self._tensors().items() if name in fixed and not x.stores_grad),
+        ]
+
     def _complete(self, loaded: Collection[str]) -> Collection[str]:
         """A checkpoint that lacks only masters, or all that subgraphs store, was made with those fixed."""
         imported = self.sg_ir._imported

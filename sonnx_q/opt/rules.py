@@ -1,0 +1,147 @@
+"""The optimizers: each is a rule for one update."""
+
+from typing import Any
+
+import numpy as np
+
+from sonnx_q.errors import InputError
+from sonnx_q.formats.dtypes import Array
+from sonnx_q.opt.base import Optimizer
+from sonnx_q.opt.schedules import Setting, as_schedule
+
+
+class SGD(Optimizer):
+    def __init__(
+        self,
+        lr: Setting = 0.1,
+        momentum: Setting = 0,
+        dampening: Setting = 0,
+        weight_decay: Setting = 0,
+        nesterov: bool = False,
+        dtype: Any = None,
+        *,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+    ) -> None:
+        self.momentum, self.dampening = as_schedule("momentum", momentum), as_schedule("dampening", dampening)
+        if nesterov and (not self.momentum.init_value or self.dampening.init_value):
+            raise InputError("Nesterov's method needs a momentum, and no dampening")
+        self.nesterov, self._slots = nesterov, ("moments",) if self.momentum.init_value else ()
+        super().__init__(lr, dtype, weight_decay, clip_norm=clip_norm, accumulate=accumulate)
+
+    def _settings(self) -> tuple[float, ...]:
+        return tuple(map(self._now, (self.lr, self.momentum, self.dampening) if self._slots else (self.lr,)))
+
+    def _change(self, *operands: Any) -> Array:
+        if not self._slots:
+            g, lr = operands
+            return lr * g
+        g, moment, lr, momentum, dampening = operands
+        moment *= momentum
+        moment += (1 - dampening) * g if dampening else g
+        return lr * (g + momentum * moment if self.nesterov else moment)
+
+
+class RMSProp(Optimizer):
+    _slots = ("running_average",)
+
+    def __init__(
+        self,
+        lr: Setting = 0.1,
+        rho: Setting = 0.9,
+        epsilon: Setting = 1e-8,
+        weight_decay: Setting = 0,
+        *,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+    ) -> None:
+        super().__init__(lr, weight_decay=weight_decay, clip_norm=clip_norm, accumulate=accumulate)
+        self.rho, self.epsilon = as_schedule("rho", rho), as_schedule("epsilon", epsilon)
+
+    def _settings(self) -> tuple[float, ...]:
+        return tuple(map(self._now, (self.lr, self.rho, self.epsilon)))
+
+    def _change(self, *operands: Any) -> Array:
+        g, average, lr, rho, epsilon = operands
+        average *= rho
+        average += (1 - rho) * g * g
+        return lr * g / np.sqrt(average + epsilon)
+
+
+class AdaGrad(Optimizer):
+    _slots = ("history",)
+
+    def __init__(
+        self,
+        lr: Setting = 0.1,
+        epsilon: Setting = 1e-8,
+        weight_decay: Setting = 0,
+        *,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+    ) -> None:
+        super().__init__(lr, weight_decay=weight_decay, clip_norm=clip_norm, accumulate=accumulate)
+        self.epsilon = as_schedule("epsilon", epsilon)
+
+    def _settings(self) -> tuple[float, ...]:
+        return self._now(self.lr), self._now(self.epsilon)
+
+    def _change(self, *operands: Any) -> Array:
+        g, history, lr, epsilon = operands
+        history += g * g
+        return lr * g / np.sqrt(history + epsilon)
+
+
+class Adam(Optimizer):
+    _slots = ("m", "v")
+
+    def __init__(
+        self,
+        lr: Setting = 0.1,
+        beta_1: Setting = 0.9,
+        beta_2: Setting = 0.999,
+        epsilon: Setting = 1e-8,
+        weight_decay: Setting = 0,
+        *,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+    ) -> None:
+        super().__init__(lr, weight_decay=weight_decay, clip_norm=clip_norm, accumulate=accumulate)
+        self.beta_1, self.beta_2 = as_schedule("beta_1", beta_1), as_schedule("beta_2", beta_2)
+        self.epsilon = as_schedule("epsilon", epsilon)
+
+    def _settings(self) -> tuple[float, ...]:
+        """With both corrections of the averages' bias folded into the rate and epsilon."""
+        lr, beta_1, beta_2, epsilon = map(self._now, (self.lr, self.beta_1, self.beta_2, self.epsilon))
+        count = float(self.step_counter) + 1
+        correction = (1 - beta_2**count) ** 0.5
+        return lr * correction / (1 - beta_1**count), beta_1, beta_2, epsilon * correction
+
+    def _change(self, *operands: Any) -> Array:
+        g, m, v, lr, beta_1, beta_2, epsilon = operands
+        m *= beta_1
+        m += (1 - beta_1) * g
+        v *= beta_2
+        v += (1 - beta_2) * g * g
+        return lr * m / (np.sqrt(v) + epsilon)
+
+
+class AdamW(Adam):
+    """Adam whose weights shrink by lr * weight_decay in each step, apart from the gradient's averages."""
+
+    _decouples_decay = True
+
+    def __init__(
+        self,
+        lr: Setting = 1e-3,
+        beta_1: Setting = 0.9,
+        beta_2: Setting = 0.999,
+        epsilon: Setting = 1e-8,
+        weight_decay: Setting = 0.01,
+        *,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+    ) -> None:
+        super().__init__(
+            lr, beta_1, beta_2, epsilon, weight_decay, clip_norm=clip_norm, accumulate=accumulate
+        )
