@@ -49,7 +49,7 @@ TARGETS = {
 PORTABLE = ("platform", "runtime", "gemm", "steps")
 PER_TARGET = ("kernels", "gemm/microkernels")
 WITH_A_BASE = [
-    f"native/{name}.cpp" for name in ("kernels/table", "gemm/microkernels/u8s8", "gemm/microkernels/w4a8")
+    f"native/{name}.cpp" for name in ("kernels/table", "gemm/microkernels/u8s8", "gemm/microkernels/a8")
 ]
 # Contraction is off so that a kernel rounds only where its source says so.
 FLAGS = "-O3 -g0 -Wall -Wextra -ffp-contract=off -fno-math-errno -pthread"

@@ -25,11 +25,17 @@ class PackedWeights:
 class KvCache:
     """An input to which a plan appends in place. The output that holds the result is one too."""
 
-    def __init__(self, engine: Engine, contents: NDArray[Any], axis: int, /) -> None: ...
+    def __init__(self, engine: Engine, contents: NDArray[Any], axis: int, narrow: bool = False) -> None:
+        """With `narrow`, float32 is kept as float16 for as long as all values are within its range."""
+
     def prefix(self, length: int, /) -> KvCache:
         """Running a plan on it overwrites what follows."""
 
-    def view(self) -> NDArray[Any]: ...
+    def array(self) -> NDArray[Any]:
+        """A copy, of the type that it was made from."""
+
+    def view(self) -> NDArray[Any]:
+        """As it is kept, so perhaps in float16."""
 
 class Plan:
     """Steps over numbered values, of which the first are the inputs."""

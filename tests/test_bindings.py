@@ -45,6 +45,7 @@ SEEDS = [
         [IMAGE, normal(1, 2, 140, 5), normal(1, 2, 140, 3), ints(20), ints(70), normal(1), normal(140) > 0],
     ),
     ("attention", {"rounded": "float16", "round_softmax": 1}, [IMAGE.astype(np.float16)] * 3),
+    ("gather_columns", BLOCKS | {"type": "float16"}, [ints(2, -3)]),
     ("gather_elements", {"axis": 1}, [normal(2, 3), ints(0, -1).reshape(2, 1)]),
     ("scatter_elements", {"axis": 1}, [normal(2, 3), ints(0, -1).reshape(2, 1), normal(2, 1)]),
     ("top_k", {"axis": 1, "largest": 1}, [IMAGE, ints(2)]),
@@ -68,7 +69,7 @@ SEEDS = [
         [np.broadcast_to(IMAGE[:, :2, None], (1, 2, 2, 5, 5)), ints(0, 4, -1, 5), IMAGE],
     ),
     ("if", {"then": "body of 1", "else": "body of 1"}, [np.array(True), IMAGE]),
-    ("kv_append", {}, [IMAGE, IMAGE[:, :, :2], ints(4), ints(7)]),
+    ("kv_append", {"overwrites": 1}, [IMAGE, IMAGE[:, :, :2], ints(4), ints(7)]),
     ("loop", {"body": "body of 3", "carried": 1}, [ints(3), np.array(True), IMAGE, normal(0)]),
     ("reduce_integers", {"op": "mul", "axes": (1,), "keepdims": 0}, [codes(np.int32, 2, 3)]),
     (
@@ -112,7 +113,7 @@ SEEDS = [
     ("integers", {"op": "div", "type": "int32"}, [ints(4, 5), ints(2)]),
     (
         "linear",
-        BLOCKS | {"w4a8": 1, "zero_points": codes(np.int8, 2, 3), "epilogue": "sub operand"},
+        BLOCKS | {"quantize_a": 1, "zero_points": codes(np.int8, 2, 3), "epilogue": "sub operand"},
         [normal(3, 32), normal(3)],
     ),
     ("linear", BLOCKS | {"only_matrix": 1, "transpose_a": 1, "epilogue": "gelu"}, [normal(32, 4)]),

@@ -16,7 +16,8 @@ namespace {
 
 // Python's handles. A tensor in a KV cache does not become an array, which could not say that it may grow.
 struct CacheHandle {
-  Tensor prefix;
+  std::shared_ptr<KvCache> cache;
+  int64_t length;
 };
 struct WeightsHandle {
   std::shared_ptr<Engine> engine;  // owns the memory
@@ -30,8 +31,9 @@ std::vector<Tensor> tensors_from(const py::sequence& objects) {
       tensors.push_back(tensor_from(object));
       continue;
     }
-    const Tensor& prefix = tensors.emplace_back(object.cast<const CacheHandle&>().prefix);
-    KvCache::holding(prefix)->rewind_to(prefix);
+    const auto& [cache, length] = object.cast<const CacheHandle&>();
+    cache->rewind_to(length);
+    tensors.push_back(cache->prefix(length));
   }
   return tensors;
 }
@@ -66,7 +68,10 @@ Step python_step(const py::function& function) {
     context.pool.release();  // the function may run a plan of its own
     const py::gil_scoped_acquire gil;
     py::list inputs;
-    for (int i = 0; i < v.size(); ++i) inputs.append(v.has(i) ? object_from(v.any(i)) : py::none());
+    for (int i = 0; i < v.size(); ++i) {
+      require(!v.has(i) || v.any(i).storage, "inputs that the step has not released");
+      inputs.append(v.has(i) ? object_from(v.any(i)) : py::none());
+    }
     const std::vector<Tensor> results = tensors_from(function(inputs));
     require(static_cast<int>(results.size()) == v.output_count(), "a result for each output");
     for (int i = 0; i < v.output_count(); ++i) v.set(results[i], i);
@@ -81,15 +86,20 @@ void raise_if_interrupted() {
 std::vector<Tensor> run_unlocked(const Plan& plan, const py::sequence& given,
                                  const std::optional<std::vector<int>>& wanted, Profile* profile) {
   require(plan.is_sealed(), "a sealed plan");  // asked with the GIL, so that no other thread is still building
-  const std::vector<Tensor> inputs = tensors_from(given);  // kept here, so that they are dropped with the GIL
+  std::vector<Tensor> inputs = tensors_from(given);
+  std::vector<std::shared_ptr<Storage>> borrowed;  // kept here, so that they are dropped with the GIL
+  borrowed.reserve(inputs.size());
+  for (const Tensor& input : inputs) borrowed.push_back(KvCache::holding(input) ? nullptr : input.storage);
   const py::gil_scoped_release released;
-  return plan.run(inputs, {raise_if_interrupted, profile}, wanted);
+  return plan.run(std::move(inputs), {raise_if_interrupted, profile}, wanted);
 }
 
 py::list run(const Plan& plan, const py::sequence& given, const std::optional<std::vector<int>>& wanted) {
   py::list outputs;
-  for (const Tensor& result : run_unlocked(plan, given, wanted, nullptr))
-    outputs.append(KvCache::holding(result) ? py::cast(CacheHandle{result}) : object_from(result));
+  for (const Tensor& result : run_unlocked(plan, given, wanted, nullptr)) {
+    const auto cache = KvCache::holding(result);
+    outputs.append(cache ? py::cast(CacheHandle{cache, result.shape[cache->axis()]}) : object_from(result));
+  }
   return outputs;
 }
 
@@ -114,17 +124,20 @@ int add_step(Plan& plan, const std::optional<std::string>& kind, const py::dict&
   return plan.add_step(std::move(step), fallback ? python_step(*fallback) : Step{}, std::move(inputs), output_count);
 }
 
-CacheHandle new_cache(const Engine& engine, const py::object& contents, int axis) {
+CacheHandle new_cache(const Engine& engine, const py::object& contents, int axis, bool narrow) {
   Context context = engine.context();
-  return {KvCache::from(context, tensor_from(contents), axis, 0)};
+  const Tensor given = tensor_from(contents);
+  return {KvCache::from(context, given, axis, narrow), given.shape[given.axis(axis)]};
 }
 
-CacheHandle cache_prefix(const CacheHandle& cache, int64_t length) {
-  const int axis = KvCache::holding(cache.prefix)->axis();
-  require(length >= 0 && length <= cache.prefix.shape[axis], "a length within the cache");
-  CacheHandle shorter = cache;
-  shorter.prefix.shape[axis] = length;
-  return shorter;
+CacheHandle cache_prefix(const CacheHandle& handle, int64_t length) {
+  require(length >= 0 && length <= handle.length, "a length within the cache");
+  return {handle.cache, length};
+}
+
+py::object cache_array(const CacheHandle& handle) {
+  const Tensor prefix = handle.cache->prefix(handle.length);
+  return object_from(prefix).attr("astype")(name_of(prefix.declared_type()), py::arg("order") = "C");
 }
 
 std::vector<std::string> target_names() {
@@ -158,9 +171,11 @@ PYBIND11_MODULE(_native, module) {
   py::class_<WeightsHandle, std::shared_ptr<WeightsHandle>>(module, "PackedWeights")
       .def(py::init(&sonnx::pack_weights), py::arg("engine").none(false), py::arg("settings"));
   py::class_<CacheHandle>(module, "KvCache")
-      .def(py::init(&sonnx::new_cache))
+      .def(py::init(&sonnx::new_cache), py::arg("engine"), py::arg("contents"), py::arg("axis"),
+           py::arg("narrow") = false)
       .def("prefix", sonnx::cache_prefix)
-      .def("view", [](const CacheHandle& cache) { return sonnx::object_from(cache.prefix); });
+      .def("array", sonnx::cache_array)
+      .def("view", [](const CacheHandle& handle) { return sonnx::object_from(handle.cache->prefix(handle.length)); });
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init<std::shared_ptr<Engine>, int>())
       .def_property_readonly("id", sonnx::id_of)

@@ -14,27 +14,29 @@ constexpr int kMostRows = 12 * kBand, kUsualRows = 4 * kBand;
 // Of packed weights at a time: they should outlast a pass over the rows in the second-level cache.
 constexpr int64_t kChunkBytes = 64 << 10;
 constexpr int64_t kDequantizedBytes = 32 << 10;
-// Up to here, dequantizing in registers for each row beats dequantizing once into memory.
-constexpr int kGemvRows = 2;
+// Up to here, dequantizing and rounding in registers for each row beats doing it once into memory.
+constexpr int kRoundingGemvRows = 2;
 // In words times rows times panels, below which a task is not worth sending to another core.
 constexpr int64_t kSmallestTask = 512;
 
-const GemmKernel& choose_kernel(const Kernels& kernels, const Weights& weights, const Rows& rows, bool w4a8) {
+const GemmKernel& choose_kernel(const Kernels& kernels, const Weights& weights, const Rows& rows, bool quantize_a) {
   switch (weights.kind) {
     case Kind::int8: return kernels.gemm_u8s8;
     case Kind::depthwise: return rows.type == Type::u8 ? kernels.depthwise_u8 : kernels.depthwise_f32;
     case Kind::blocks:
-      if (w4a8) return kernels.gemm_w4a8;
-      return rows.shape.product() <= kGemvRows ? kernels.gemv : kernels.gemm_f32;
+      if (quantize_a) return kernels.gemm_a8;
+      if (rows.shape.product() > (weights.format.rounded == Type::f32 ? kFewRows : kRoundingGemvRows))
+        return kernels.gemm_f32;
+      return kernels.gemv;
     default: return kernels.gemm_f32;
   }
 }
 
 class GemmDriver {
  public:
-  GemmDriver(Context& context, const Weights& weights, const Rows& rows, bool w4a8, const Epilogue& epilogue)
+  GemmDriver(Context& context, const Weights& weights, const Rows& rows, bool quantize_a, const Epilogue& epilogue)
       : context_(context),
-        kernel_(choose_kernel(context.kernels, weights, rows, w4a8)),
+        kernel_(choose_kernel(context.kernels, weights, rows, quantize_a)),
         w_(weights),
         rows_(rows),
         epilogue_(epilogue),
@@ -208,8 +210,8 @@ class GemmDriver {
 
 }  // namespace
 
-void run_gemm(Context& context, const Weights& weights, const Rows& rows, bool w4a8, const Epilogue& epilogue) {
-  GemmDriver(context, weights, rows, w4a8, epilogue).run();
+void run_gemm(Context& context, const Weights& weights, const Rows& rows, bool quantize_a, const Epilogue& epilogue) {
+  GemmDriver(context, weights, rows, quantize_a, epilogue).run();
 }
 
 }  // namespace sonnx

@@ -25,15 +25,16 @@ void Rows::locate(int64_t first, int count, int64_t group, const char** starts) 
 Gemm::Gemm(const Settings& settings)
     : weights_(settings.object<Weights>("weights")),
       epilogue_(make_epilogue(settings, *weights_)),
-      w4a8_(settings.flag("w4a8")) {
-  check_weights(settings.context, *weights_, w4a8_);
+      quantize_a_(settings.flag("quantize_a")) {
+  check_weights(settings.context, *weights_, quantize_a_);
 }
 
-void check_weights(const Context& context, const Weights& weights, bool w4a8) {
+void check_weights(const Context& context, const Weights& weights, bool quantize_a) {
   if (weights.target != &context.kernels) throw BadSetting("the weights are packed for another target");
   const BlockFormat& format = weights.format;
-  const bool nibbles = format.codes == Type::e2m1 || (format.codes == Type::u4 && !format.codebook);
-  require(!w4a8 || (nibbles && (format.block == 16 || format.block == 32)), "4-bit weights in blocks of 16 or 32");
+  const bool integers = format.codes == Type::e2m1 || format.codes == Type::u4 || format.codes == Type::i8;
+  require(!quantize_a || (integers && !format.codebook && format.block >= 16),
+          "weights of 4 bits or int8, in blocks of 16 or more");
 }
 
 int32_t Gemm::zero_of(const Values& v) {
@@ -93,7 +94,7 @@ Tensor Gemm::operator()(Context& context, const Values& v, const Rows& rows, con
     context.copy(v[kScale].broadcast({columns}), scale.sliced(0, 0, columns));
     bind_scale(epilogue, scale.as<float>());
   }
-  if (y.count() > 0) run_gemm(context, *weights_, rows, w4a8_, epilogue);
+  if (y.count() > 0) run_gemm(context, *weights_, rows, quantize_a_, epilogue);
   return y;
 }
 

@@ -19,7 +19,8 @@ struct Rows {
 };
 
 // A step that holds one has these inputs: x, and optionally the epilogue's operand, the zero point of x, and the
-// epilogue's scale, for all columns or for each. Its settings are the packed "weights", "w4a8", and the epilogue's.
+// epilogue's scale, for all columns or for each. Its settings are the packed "weights", "quantize_a", and the
+// epilogue's.
 class Gemm {
  public:
   explicit Gemm(const Settings& settings);
@@ -37,11 +38,11 @@ class Gemm {
  private:
   std::shared_ptr<const Weights> weights_;
   Epilogue epilogue_;
-  bool w4a8_;
+  bool quantize_a_;
 };
 
 // For the makers of steps: that `run_gemm` can take these weights.
-void check_weights(const Context& context, const Weights& weights, bool w4a8);
-void run_gemm(Context& context, const Weights& weights, const Rows& rows, bool w4a8, const Epilogue& epilogue);
+void check_weights(const Context& context, const Weights& weights, bool quantize_a);
+void run_gemm(Context& context, const Weights& weights, const Rows& rows, bool quantize_a, const Epilogue& epilogue);
 
 }  // namespace sonnx

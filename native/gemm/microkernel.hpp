@@ -7,6 +7,9 @@
 
 namespace sonnx {
 
+// Up to this many rows of a GEMM, or queries of a head, each gets the bits that it would get alone.
+constexpr int kFewRows = 8;
+
 // A contiguous part of a row of A. K is counted in words of `GemmKernel::kr` elements.
 struct KSegment {
   int64_t offset;  // bytes from the row's start
@@ -15,8 +18,8 @@ struct KSegment {
 
 // How a panel of quantized or 16-bit weights is stored: blocks of `block` rows of B, one after the other.
 //   [a scale for each column][an int8 zero point for each column][codes]      weight = (code - zero) * scale
-// Codes of 8 or 16 bits go row by row. Those of 4 bits go eight rows to a 32-bit word for each column:
-// byte j holds row j in its low half, and row j + 4 in its high half.
+// Float codes of 8 or 16 bits go row by row. int8 codes go four rows to a 32-bit word for each column, and those of
+// 4 bits eight rows: byte j holds row j in its low half, and row j + 4 in its high half.
 struct BlockFormat {
   Type codes;        // u4, e2m1, i8, e4m3, f16 or bf16
   Type scales;       // f32, f16, bf16, or e4m3 under a global scale; opaque for none

@@ -138,7 +138,8 @@ void Weights::pack_blocks(const Settings& settings, const Tensor& given) {
   format.zero = raised;
   if (settings.has("zero_points")) {
     const Tensor& all = settings.tensor("zero_points");
-    require(all.type == Type::i8 && type != Type::e2m1, "int8 zero points, for codes that can have them");
+    require(all.type == Type::i8 && (type == Type::i4 || type == Type::u4 || type == Type::i8),
+            "int8 zero points, for codes that can have them");
     zeros = all.broadcast(by_block);
     format.zero_points = !nibbles || !is_uniform(context, all);
     format.zero = format.zero_points ? 0 : raised + *all.as<int8_t>();
@@ -169,6 +170,12 @@ void Weights::pack_blocks(const Settings& settings, const Tensor& given) {
     to += head_bytes;
     const int64_t end = std::min((b + 1) * block, length), step = nibbles ? 8 : 1;
     for (int64_t k = b * block; k < end; k += step, to += step * row_bytes) {
+      if (type == Type::i8) {
+        char codes[kWidest], *words_start = to - k % 4 * row_bytes;
+        copy_row(given, k, first, count, codes);
+        for (int64_t c = 0; c < count; ++c) words_start[4 * c + k % 4] = codes[c];
+        continue;
+      }
       if (!nibbles) {
         copy_row(given, k, first, count, to);
         continue;

@@ -35,6 +35,15 @@ struct ScoreRow {
   const float* masks[kMostMasks];
 };
 
+// Some keys or values of one head, which are read where they lie. `size` is a multiple of kScoreLanes.
+struct KvRows {
+  const char* data;
+  Type type;
+  int64_t count, size;
+  int64_t stride;        // bytes
+  const char* upcoming;  // as many rows to prefetch meanwhile, with the same stride
+};
+
 // Over the keys so far: max = max(logit), and the sum of `sums` = sum(exp(logit - max)).
 struct RunningSoftmax {
   float sums[kScoreLanes];

@@ -82,7 +82,7 @@ struct Kernels {
 
   GemmKernel gemm_f32, gemm_u8s8, depthwise_f32, depthwise_u8;
   // For weights in a `BlockFormat`. With many float rows, a chunk of them is dequantized for `gemm_f32`.
-  GemmKernel gemv, gemm_w4a8;
+  GemmKernel gemv, gemm_a8;
   void (*dequantize_panel)(const Tile&, float* to);
   // Copies a [K, columns] matrix with any strides into rows of `stride` floats, padded with zeros to whole vectors.
   void (*pack_columns)(const float* from, int64_t k_size, int columns, int64_t k_stride, int64_t column_stride,
@@ -107,6 +107,10 @@ struct Kernels {
   // Logits become exp(logit - max). Where `largest` is a new max, the sums and `acc` are rescaled to it.
   void (*softmax_update)(float* logits, int64_t count, float largest, RunningSoftmax&, float* acc, int64_t width);
   void (*scale_row)(float* row, int64_t count, float factor, Type rounded);
+  // Attention's two products for a few rows. scores[r][j] = q[r] . key j, and may write kScoreLanes more.
+  void (*dot_keys)(const char* const* q, int64_t rows, const KvRows& keys, float* scores, int64_t stride);
+  // acc[r] += the sum over j of weights[r][j] * value j.
+  void (*add_values)(const char* const* weights, int64_t rows, const KvRows& values, float* acc, int64_t stride);
   // NaN if any value is.
   float (*absmax_of_rows)(const char* from, Type, int64_t rows, int64_t row_stride, int64_t count);
 
@@ -150,11 +154,12 @@ void add_gemm_u8s8(Kernels&);
 void add_depthwise(Kernels&);
 void add_epilogue(Kernels&);
 void add_weight_only(Kernels&);
-void add_gemm_w4a8(Kernels&);
+void add_gemm_a8(Kernels&);
 void add_elementwise(Kernels&);
 void add_rows(Kernels&);
 void add_attention(Kernels&);
 void add_recurrence(Kernels&);
+void add_kv_products(Kernels&);
 void add_columns(Kernels&);
 void add_windows(Kernels&);
 void add_transposes(Kernels&);

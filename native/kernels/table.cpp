@@ -28,6 +28,7 @@ Kernels table() {
   add_rows(kernels);
   add_attention(kernels);
   add_recurrence(kernels);
+  add_kv_products(kernels);
   add_columns(kernels);
   add_windows(kernels);
   add_transposes(kernels);
@@ -35,7 +36,7 @@ Kernels table() {
 #endif
   kernels.name = SONNX_NAME(SONNX_TARGET);
   add_gemm_u8s8(kernels);
-  add_gemm_w4a8(kernels);
+  add_gemm_a8(kernels);
   return kernels;
 }
 

@@ -17,6 +17,13 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int6
 #endif
 }
 
+// For memory that is only written here and there.
+inline void avoid_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_NOHUGEPAGE
+  madvise(data, bytes, MADV_NOHUGEPAGE);
+#endif
+}
+
 // Zeros. Pages that are never touched cost nothing.
 inline std::shared_ptr<void> map_pages(int64_t bytes) {
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -38,6 +38,7 @@ class Context {
   Tensor floats(const Tensor& from);
   Tensor float_rows(const Tensor& from);
   Tensor dense_floats(const Tensor& from) { return dense(floats(from)); }
+  Tensor as_declared(const Tensor& from) { return from.is_narrowed() ? floats(from) : from; }
   // From floats that are contiguous in some order of their axes.
   Tensor narrowed(const Tensor& from, Type type);
 

@@ -101,15 +101,19 @@ void Plan::assign_slots() {
 }
 
 void Plan::run_entry(const Entry& entry, Context& context, std::vector<Tensor>& slots, StepRecord* record) const {
-  Values values(slots, constants_, entry.inputs, entry.outputs);
-  if (!entry.step) return entry.fallback(context, values);
+  Values values(slots, constants_, entry.inputs, entry.outputs, entry.dead);
+  const auto fall_back = [&] {
+    values.widen_inputs(context);
+    entry.fallback(context, values);
+  };
+  if (!entry.step) return fall_back();
   try {
     entry.step(context, values);
     require(slots[entry.outputs.back()].storage != nullptr, "fewer outputs");
   } catch (const Unsupported& reason) {
     if (!entry.fallback) throw;
     if (record) record->unsupported = reason.what();
-    entry.fallback(context, values);
+    fall_back();
   }
 }
 
@@ -178,7 +182,8 @@ std::vector<Tensor> Plan::run(std::vector<Tensor> inputs, Monitor monitor,
   }
   for (Tensor& result : results) {
     if (result.type != Type::opaque && !can_hand_over(result, keep_layouts_) && !KvCache::holding(result)) {
-      within_memory(this, entries_.size(), [&] { result = context.copied(result); });
+      within_memory(this, entries_.size(),
+                    [&] { result = result.is_narrowed() ? context.dense_floats(result) : context.copied(result); });
     }
   }
   engine_->end_run();

@@ -5,8 +5,8 @@
 namespace sonnx {
 namespace {
 
-std::map<std::string, StepMaker>& makers() {
-  static std::map<std::string, StepMaker> known;
+std::map<std::string, std::pair<StepMaker, Reads>>& makers() {
+  static std::map<std::string, std::pair<StepMaker, Reads>> known;
   return known;
 }
 
@@ -49,14 +49,40 @@ std::string Settings::text(const std::string& name, const std::string& otherwise
   return has(name) ? get<std::string>(name) : otherwise;
 }
 
-StepKind::StepKind(const char* name, StepMaker maker) noexcept { makers()[name] = maker; }
+void Values::release(int i) {
+  if (std::count(dead_.begin(), dead_.end(), inputs_[i])) slots_[inputs_[i]] = {};
+}
+
+void Values::widen_inputs(Context& context) {
+  for (int i = 0; i < size(); ++i) {
+    if (!has(i) || !any(i).is_narrowed()) continue;
+    Tensor wide = context.floats(any(i));
+    widened_.resize(size());
+    widened_[i] = std::move(wide);
+  }
+}
+
+void Values::widen_copies(Context& context) {
+  if (!any(0).is_narrowed()) return;
+  for (const int output : outputs_) {
+    if (slots_[output].storage && !slots_[output].is_narrowed()) slots_[output] = context.floats(slots_[output]);
+  }
+}
+
+StepKind::StepKind(const char* name, StepMaker maker, Reads reads) noexcept { makers()[name] = {maker, reads}; }
 
 Step make_step(const std::string& kind, const Settings& settings) {
   const auto found = makers().find(kind);
   if (found == makers().end()) throw BadSetting("there is no step of kind " + kind);
-  Step step = found->second(settings);
+  Step step = found->second.first(settings);
   settings.check_all_read("the step " + kind);
-  return step;
+  const Reads reads = found->second.second;
+  if (reads == Reads::as_stored) return step;
+  return [step = std::move(step), reads](Context& context, Values& v) {
+    if (reads == Reads::as_declared) v.widen_inputs(context);
+    step(context, v);
+    if (reads == Reads::as_view) v.widen_copies(context);
+  };
 }
 
 std::vector<std::string> step_kinds() {

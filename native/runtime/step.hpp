@@ -60,14 +60,15 @@ class Values {
  public:
   // An input is a place among the slots, -1 if it is absent, or -2 - i for constant i.
   Values(std::vector<Tensor>& slots, const std::vector<Tensor>& constants, const std::vector<int>& inputs,
-         const std::vector<int>& outputs)
-      : slots_(slots), constants_(constants), inputs_(inputs), outputs_(outputs) {}
+         const std::vector<int>& outputs, const std::vector<int>& dead)
+      : slots_(slots), constants_(constants), inputs_(inputs), outputs_(outputs), dead_(dead) {}
 
   int size() const { return static_cast<int>(inputs_.size()); }
   int output_count() const { return static_cast<int>(outputs_.size()); }
   bool has(int i) const { return i < size() && inputs_[i] != -1; }
   const Tensor& any(int i) const {
     require(has(i), "more inputs");
+    if (!widened_.empty() && widened_[i].storage) return widened_[i];
     return inputs_[i] >= 0 ? slots_[inputs_[i]] : constants_[-2 - inputs_[i]];
   }
   const Tensor& operator[](int i) const {
@@ -77,19 +78,33 @@ class Values {
   void set(Tensor result, int i = 0) {
     if (i < output_count()) slots_[outputs_[i]] = std::move(result);
   }
+  // Leaves an input to the step, if nothing reads it later. Not even the step's fallback can read it after that.
+  void release(int i);
+  // From here on, inputs from a narrow KV cache are read as the graph declares them.
+  void widen_inputs(Context& context);
+  // For a step that only moves elements. What it copied out of a narrow KV cache gets its declared type.
+  void widen_copies(Context& context);
 
  private:
   std::vector<Tensor>& slots_;
   const std::vector<Tensor>& constants_;
-  const std::vector<int>&inputs_, &outputs_;
+  const std::vector<int>&inputs_, &outputs_, &dead_;
+  std::vector<Tensor> widened_;
 };
 
 using Step = std::function<void(Context&, Values&)>;
 using StepMaker = Step (*)(const Settings&);
 
+// How a step meets the float16 of a narrow KV cache.
+enum class Reads : uint8_t {
+  as_declared,  // it gets a copy in float32
+  as_view,      // its results are views or copies of its first input
+  as_stored,    // it looks after `Tensor::declared_type` itself
+};
+
 // Defining one at namespace scope makes a kind of step known by name.
 struct StepKind {
-  StepKind(const char* name, StepMaker maker) noexcept;
+  StepKind(const char* name, StepMaker maker, Reads reads = Reads::as_declared) noexcept;
 };
 
 Step make_step(const std::string& kind, const Settings& settings);

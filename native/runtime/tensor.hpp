@@ -82,7 +82,8 @@ struct Storage {
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
   virtual ~Storage() = default;
-  size_t own_bytes = 0;  // 0 for memory that is somebody else's
+  size_t own_bytes = 0;      // 0 for memory that is somebody else's
+  bool is_narrowed = false;  // float16 in place of the graph's float32, in a `KvCache`
 };
 
 struct Tensor {
@@ -95,6 +96,9 @@ struct Tensor {
   int64_t count() const { return shape.product(); }
   char* at(int64_t offset) const { return data + offset * size_of(type); }
   template <class T> T* as() const { return reinterpret_cast<T*>(data); }
+
+  bool is_narrowed() const { return storage && storage->is_narrowed; }
+  Type declared_type() const { return is_narrowed() ? Type::f32 : type; }
 
   bool is_dense() const;
   // The axes from the outermost in memory to the innermost.

@@ -11,7 +11,7 @@
 namespace sonnx::SONNX_TARGET {
 
 // 24 accumulators, 4 weights and a broadcast fill 29 of the 32 registers.
-constexpr int kVectors = 4, kFloatRows = 6, kW4a8Rows = 6;
+constexpr int kVectors = 4, kFloatRows = 6, kA8Rows = 6;
 constexpr bool kFusesFma = true;
 
 SONNX_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }

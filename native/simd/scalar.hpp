@@ -3,7 +3,7 @@
 
 namespace sonnx::SONNX_TARGET {
 
-constexpr int kVectors = 2, kFloatRows = 4, kIntegerRows = 2, kW4a8Rows = 2, kDotOffset = 0;
+constexpr int kVectors = 2, kFloatRows = 4, kIntegerRows = 2, kA8Rows = 2, kDotOffset = 0;
 constexpr bool kFusesFma = false;
 
 template <class Vector, class Lane> SONNX_INLINE Vector by_lane(Lane lane) {

@@ -67,7 +67,7 @@ template <class T> SONNX_INLINE T least(T a, T b) { return a < b ? a : b; }
 
 // Each target defines:
 //   kVectors                             the width of the register tiles of GEMM
-//   kFloatRows, kIntegerRows, kW4a8Rows  their heights
+//   kFloatRows, kIntegerRows, kA8Rows    their heights
 //   fma, sqrt, round_even, floor         as their names say; fma rounds twice unless kFusesFma
 //   at_least(x, low), at_most(x, high)   NaN in x stays NaN
 //   load_u8, load_i8, load_u16, load_f16, load_e4m3 (which gives the value over 256)
@@ -117,6 +117,24 @@ template <int Step = kLanes / 2, class Vector, class Combine> SONNX_INLINE Vecto
 }
 template <class Vector> SONNX_INLINE Vector sum_across(Vector v) {
   return across(v, [](Vector a, Vector b) { return a + b; });
+}
+
+// Lanes whose number has the bit `Step` come from b, and the others from a: from the same lane, or from the one `Step`
+// away if `Crossed`.
+template <int Step, bool Crossed, class Vector, int... I>
+SONNX_INLINE Vector blended(Vector a, Vector b, std::integer_sequence<int, I...>) {
+  return __builtin_shufflevector(a, b, ((Crossed ? I ^ Step : I) + (I & Step ? kLanes : 0))...);
+}
+
+// Lane i of the result combines all lanes of x[i], in the order of `across`. It overwrites x.
+template <int Step = kLanes / 2, class Vector, class Combine>
+SONNX_INLINE Vector across_each(Vector (&x)[kLanes], Combine combine) {
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
+  unroll<Step>(SONNX_EACH(i) {
+    x[i] = combine(blended<Step, false>(x[i], x[i + Step], kAll), blended<Step, true>(x[i], x[i + Step], kAll));
+  });
+  if constexpr (Step > 1) return across_each<Step / 2>(x, combine);
+  return x[0];
 }
 
 template <int From, int... I> SONNX_INLINE F32 zip(F32 a, F32 b, std::integer_sequence<int, I...>) {

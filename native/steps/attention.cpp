@@ -84,7 +84,7 @@ Step attention(const Settings& settings) {
     if (!has_scale) rule.logits.scale = 1 / std::sqrt(static_cast<float>(size));
 
     // Heads lie side by side in the result, so that merging them afterwards copies nothing.
-    Tensor y = context.allocate(v[2].type, {batch, heads, queries, width}, {0, 2, 1, 3});
+    Tensor y = context.allocate(v[2].declared_type(), {batch, heads, queries, width}, {0, 2, 1, 3});
     if (y.count() > 0) attend(context, rule, x, y);
     y.reshape_in_place(y.shape.part(4 - rank, 4));
     v.set(y);
@@ -93,35 +93,38 @@ Step attention(const Settings& settings) {
 
 // Inputs: past and new [batch, heads, tokens, size], where each sequence's new tokens start, and the total length.
 // The result has each sequence's past, then its new tokens, then zeros, and is as long as the past or the total.
-Step kv_append(const Settings&) {
-  return [](Context& context, Values& v) {
+// With "overwrites", nothing else reads the past, so a KV cache may change before its end too.
+Step kv_append(const Settings& settings) {
+  return [overwrites = settings.flag("overwrites")](Context& context, Values& v) {
     const Tensor &past = v[0], &tail = v[1], starts = context.dense(v[2]);
     require(past.rank() == 4 && tail.rank() == 4 && v[3].count() == 1, "caches of rank 4, and one total");
     const int64_t batch = past.shape[0], held = past.shape[2], tokens = tail.shape[2];
     const int64_t length = std::max(held, v[3].integer(0));
     Dims shape = past.shape;
     shape[2] = tokens;
-    require(tail.shape == shape && tail.type == past.type && starts.shape == Dims{batch},
+    require(tail.shape == shape && tail.declared_type() == past.declared_type() && starts.shape == Dims{batch},
             "new tokens and starts that fit the cache");
     bool appends = length == held + tokens;
     for (int64_t b = 0; b < batch; ++b) {
       require(starts.integer(b) >= 0 && starts.integer(b) <= length - tokens, "new tokens within the total length");
       appends &= starts.integer(b) == held;
     }
-    if (const auto present = appends ? KvCache::appended(context, past, tail, 2) : std::nullopt) return v.set(*present);
+    if (const auto cache = appends || overwrites ? KvCache::ending_with(past, 2) : nullptr)
+      return v.set(appends ? cache->append(context, tail) : cache->append_at(context, tail, starts, length));
+    v.widen_inputs(context);
     shape[2] = length;
-    const Tensor y = context.allocate(past.type, shape);
+    const Tensor y = context.allocate(v[0].type, shape);
     if (!appends) std::fill_n(y.data, y.count() * size_of(y.type), 0);
     for (int64_t b = 0; b < batch; ++b) {
       const int64_t start = starts.integer(b), kept = std::min(start, held);
-      context.copy(past.sliced(0, b, 1).sliced(2, 0, kept), y.sliced(0, b, 1).sliced(2, 0, kept));
-      context.copy(tail.sliced(0, b, 1), y.sliced(0, b, 1).sliced(2, start, tokens));
+      context.copy(v[0].sliced(0, b, 1).sliced(2, 0, kept), y.sliced(0, b, 1).sliced(2, 0, kept));
+      context.copy(v[1].sliced(0, b, 1), y.sliced(0, b, 1).sliced(2, start, tokens));
     }
     v.set(y);
   };
 }
 
-const StepKind kinds[] = {{"attention", attention}, {"kv_append", kv_append}};
+const StepKind kinds[] = {{"attention", attention, Reads::as_stored}, {"kv_append", kv_append, Reads::as_stored}};
 
 }  // namespace
 }  // namespace sonnx

@@ -6,14 +6,16 @@
 #include <utility>
 
 #include "gemm/dynamic.hpp"
+#include "runtime/kv_cache.hpp"
 #include "steps/attention.hpp"
 
 namespace sonnx {
 namespace {
 
-constexpr int64_t kTileKeys = 128, kBlockRows = 96, kBandRows = 24;
-// Up to this many rows, as in decoding, the keys are split among tasks too.
-constexpr int64_t kFewRows = 16, kMostSplits = 32;
+constexpr int64_t kTileKeys = 128, kBlockRows = 192, kBandRows = 24;
+// With few queries, as in decoding, the keys are split among tasks too. Splits start at fixed keys, and those that a
+// query does not attend to change nothing, so its bits do not depend on which other queries there are.
+constexpr int64_t kSplitKeys = 2 * kTileKeys;
 constexpr float kUnderflow = -87;  // the kernels' exp gives 0 from here down
 
 class Attention {
@@ -33,20 +35,22 @@ class Attention {
         acc_stride_(round_up(width_, kScoreLanes)),
         // Weights can be rounded only once their sum is known, so all keys are then one tile.
         tile_(round_up(rule.round_softmax ? keys_ : std::min(keys_, kTileKeys), kScoreLanes)),
-        score_stride_(tile_ + kScoreLanes) {}
+        score_stride_(tile_ + kScoreLanes),
+        is_few_(y.shape[2] <= kFewRows),
+        reads_in_place_(is_few_ && x_.k.strides[3] == 1 && size_ % kScoreLanes == 0 && width_ % kScoreLanes == 0) {}
 
   void run() {
     const int64_t matrices = y_.shape[0] * kv_heads_, blocks = divide_up(rows_, kBlockRows);
-    const int64_t span = rows_ <= kFewRows ? round_up(divide_up(keys_, kMostSplits), tile_) : keys_;
+    const int64_t span = is_few_ ? round_up(kSplitKeys, tile_) : keys_;
     const int64_t splits = divide_up(keys_, span), height = std::min(rows_, kBlockRows);
     if (may_skip()) bound_scores();
 
     const int64_t longest = std::max(size_, width_);
-    matrix_floats_ = times(round_up(tile_, kernels_.panel), round_up(longest, kernels_.panel));
+    matrix_floats_ = reads_in_place_ ? 0 : times(round_up(tile_, kernels_.panel), round_up(longest, kernels_.panel));
     const int64_t partial_floats = round_up(height * (acc_stride_ + kRunningFloats), kScoreLanes);
     const Scratch scratch =
         context_.scratch(4 * matrix_floats_ + (kBandRows + kMostMasks) * score_stride_ + partial_floats);
-    const Tensor partials = context_.allocate(Type::f32, {splits > 1 ? matrices * splits : 0, partial_floats});
+    const Tensor partials = context_.allocate(Type::f32, {splits > 1 ? matrices * blocks * splits : 0, partial_floats});
     const auto partial_of = [&](int64_t task) { return partials.as<float>() + task * partial_floats; };
 
     const int64_t tasks = matrices * blocks * splits, cost = (height + 8) * span * (size_ + width_) / 16;
@@ -58,9 +62,9 @@ class Attention {
       accumulate(b, Range{split * span, (split + 1) * span}.within({0, keys_}));
       if (splits == 1) finish(b);
     });
-    context_.each(splits > 1 ? matrices : 0, splits * height * width_, [&](int64_t matrix, int thread) {
-      const Block b = block_of(matrix, 0, scratch.of(thread), partial_of(matrix * splits));
-      for (int64_t split = 1; split < splits; ++split) merge(b, partial_of(matrix * splits + split));
+    context_.each(splits > 1 ? matrices * blocks : 0, splits * height * width_, [&](int64_t i, int thread) {
+      const Block b = block_of(i / blocks, i % blocks, scratch.of(thread), partial_of(i * splits));
+      for (int64_t split = 1; split < splits; ++split) merge(b, partial_of(i * splits + split));
       finish(b);
     });
     // Zero weights would still let NaN and infinity in V through.
@@ -110,7 +114,7 @@ class Attention {
 
   // Whether enough might be left out to pay for a look at all of q, k and v.
   bool may_skip() const {
-    if (rule_.logits.mask_count && rows_ > kFewRows && keys_ > tile_) return true;
+    if (rule_.logits.mask_count && !is_few_ && keys_ > tile_) return true;
     const auto any_row = [&](const Tensor& x, auto excludes) {
       for (int64_t i = 0; x.data && i < y_.shape[0] * y_.shape[2]; ++i) {
         if (excludes(x.integer(i / y_.shape[2] * x.strides[0] + i % y_.shape[2] * x.strides[2]))) return true;
@@ -122,6 +126,7 @@ class Attention {
   }
 
   float absmax(const Tensor& x) const {
+    if (const auto known = KvCache::absmax_of(x)) return *known;
     const int across = x.strides[3] == 1 || x.shape[3] == 1 ? 3 : 2, down = 5 - across;
     std::vector<float> found(x.shape[0] * x.shape[1]);
     context_.each(x.shape[0] * x.shape[1], x.shape[2] * x.shape[3] / 2, [&](int64_t i, int) {
@@ -191,21 +196,26 @@ class Attention {
     return {0, 0};
   }
 
+  static const char* row_of(const Tensor& x, const Block& b, int64_t key) {
+    return x.at(b.batch * x.strides[0] + b.kv_head * x.strides[1] + key * x.strides[2]);
+  }
+
+  static KvRows rows_of(const Tensor& x, const Block& b, Range keys, const char* upcoming) {
+    return {row_of(x, b, keys.first), x.type, keys.size(), x.shape[3], x.strides[2] * size_of(x.type), upcoming};
+  }
+
   void accumulate(const Block& b, Range span) {
-    const char* k = x_.k.at(b.batch * x_.k.strides[0] + b.kv_head * x_.k.strides[1]);
-    const char* v = x_.v.at(b.batch * x_.v.strides[0] + b.kv_head * x_.v.strides[1]);
-    const int64_t k_step = x_.k.strides[2] * size_of(x_.k.type), v_step = x_.v.strides[2] * size_of(x_.v.type);
     for (int64_t first = span.first; first < span.end; first += tile_) {
       const Range tile = Range{first, first + tile_}.within(span);
       DynamicB keys, values;
-      bool is_packed = false;
+      bool is_packed = reads_in_place_;
       for (int64_t row = 0; row < b.count; row += kBandRows) {
         const Range rows{row, std::min(row + kBandRows, b.count)}, used = keys_for(b, rows, tile);
         if (used.size() <= 0) continue;
         if (!std::exchange(is_packed, true)) {
-          const StridedMatrix k_tile{k + first * k_step, x_.k.type,       size_,
-                                     tile.size(),        x_.k.strides[3], x_.k.strides[2]};
-          const StridedMatrix v_tile{v + first * v_step, x_.v.type, tile.size(), width_, x_.v.strides[2], 1};
+          const StridedMatrix k_tile{row_of(x_.k, b, first), x_.k.type,      size_, tile.size(),
+                                     x_.k.strides[3],        x_.k.strides[2]};
+          const StridedMatrix v_tile{row_of(x_.v, b, first), x_.v.type, tile.size(), width_, x_.v.strides[2], 1};
           keys = {kernels_, k_tile, b.matrices, b.matrices + matrix_floats_};
           values = {kernels_, v_tile, b.matrices + 2 * matrix_floats_, b.matrices + 3 * matrix_floats_};
         }
@@ -220,18 +230,24 @@ class Attention {
     const int64_t count = rows.size();
     const auto scores_of = [&](int64_t i) { return b.scores + i * score_stride_; };
     const char* starts[kBandRows];
-    float largest[kBandRows];
+    float largest[kBandRows], *acc = b.acc + rows.first * acc_stride_;
     for (int64_t i = 0; i < count; ++i) starts[i] = x_.q.at(offset_in(x_.q, b, rows.first + i));
-    keys.multiply(starts, count, {0, size_}, in_tile, b.scores, score_stride_);
+    if (reads_in_place_) {
+      const KvRows own = rows_of(x_.k, b, used, row_of(x_.v, b, used.first));
+      kernels_.dot_keys(starts, count, own, b.scores, score_stride_);
+    } else {
+      keys.multiply(starts, count, {0, size_}, in_tile, b.scores, score_stride_);
+    }
     for (int64_t i = 0; i < count; ++i) largest[i] = logits(b, rows.first + i, used, scores_of(i));
     for (int64_t i = 0; i < count; ++i) {
       RunningSoftmax& running = b.running[rows.first + i];
-      kernels_.softmax_update(scores_of(i), used.size(), largest[i], running, b.acc + (rows.first + i) * acc_stride_,
-                              width_);
+      kernels_.softmax_update(scores_of(i), used.size(), largest[i], running, acc + i * acc_stride_, width_);
       if (rule_.round_softmax) kernels_.scale_row(scores_of(i), used.size(), 1 / sum_of(running), rule_.logits.rounded);
       starts[i] = reinterpret_cast<const char*>(scores_of(i));
     }
-    values.multiply(starts, count, in_tile, {0, width_}, b.acc + rows.first * acc_stride_, acc_stride_, true);
+    if (!reads_in_place_) return values.multiply(starts, count, in_tile, {0, width_}, acc, acc_stride_, true);
+    const char* next_keys = used.end < keys_ ? row_of(x_.k, b, used.end) : nullptr;
+    kernels_.add_values(starts, count, rows_of(x_.v, b, used, next_keys), acc, acc_stride_);
   }
 
   static float sum_of(const RunningSoftmax& running) {
@@ -285,7 +301,7 @@ class Attention {
   const Tensor& y_;
   int64_t kv_heads_, group_, rows_, keys_, size_, width_;
   int64_t acc_stride_, tile_, score_stride_, matrix_floats_ = 0;
-  bool skips_ = false;
+  bool is_few_, reads_in_place_, skips_ = false;
   float largest_product_ = 0;
   std::atomic<bool> zeroed_nan_ = false;
 };

@@ -1,5 +1,6 @@
 // If, Loop and Scan. A body is a plan that takes its own inputs and then the values that it captures, which are the
 // last inputs of the step.
+#include "runtime/kv_cache.hpp"
 #include "runtime/plan.hpp"
 
 namespace sonnx {
@@ -80,10 +81,15 @@ class Iteration {
 // Inputs: the condition, then the captured values.
 Step if_step(const Settings& settings) {
   return [yes = body_of(settings, "then"), no = body_of(settings, "else")](Context& context, Values& v) {
+    const Plan& branch = only_entry(v[0]) ? *yes : *no;
+    require(branch.output_count() == v.output_count(), "a result of the branch for each output");
     Tensors captured;
     append_inputs(v, 1, v.size(), captured);
-    const Tensors results = (only_entry(v[0]) ? yes : no)->run_body(context, std::move(captured));
-    require(static_cast<int>(results.size()) == v.output_count(), "a result of the branch for each output");
+    // A KV cache that grows in the branch would otherwise keep its old pages to the end.
+    for (int i = 1; i < v.size(); ++i) {
+      if (KvCache::holding(captured[i - 1])) v.release(i);
+    }
+    const Tensors results = branch.run_body(context, std::move(captured));
     for (int i = 0; i < v.output_count(); ++i) v.set(results[i], i);
   };
 }
@@ -162,7 +168,7 @@ Step scan(const Settings& settings) {
   };
 }
 
-const StepKind kinds[] = {{"if", if_step}, {"loop", loop}, {"scan", scan}};
+const StepKind kinds[] = {{"if", if_step, Reads::as_stored}, {"loop", loop}, {"scan", scan}};
 
 }  // namespace
 }  // namespace sonnx

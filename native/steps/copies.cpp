@@ -29,15 +29,17 @@ Step concat(const Settings& settings) {
     shape[axis] = 0;
     int largest = 0;
     for (int i = 0; i < v.size(); ++i) {
-      require(v[i].type == v[0].type && v[i].rank() == v[0].rank(), "inputs of one type and rank");
+      require(v[i].declared_type() == v[0].declared_type() && v[i].rank() == v[0].rank(),
+              "inputs of one type and rank");
       shape[axis] = times(shape[axis] + v[i].shape[axis], 1);
       Dims others = v[i].shape;
       others[axis] = shape[axis];
       require(others == shape, "inputs that differ only along the axis");
       if (v[i].count() > v[largest].count()) largest = i;
     }
-    if (const auto grown = v.size() == 2 ? KvCache::appended(context, v[0], v[1], axis) : std::nullopt)
-      return v.set(*grown);
+    if (const auto cache = v.size() == 2 ? KvCache::ending_with(v[0], axis) : nullptr)
+      return v.set(cache->append(context, v[1]));
+    v.widen_inputs(context);
     // Channels stay last if they were; otherwise the result is dense, as it may well be an output.
     const Dims order = v[largest].memory_order();
     const bool keep_order = axis == 1 && order[-1] == 1;
@@ -153,8 +155,11 @@ Step pad(const Settings&) {
   };
 }
 
-const StepKind kinds[] = {
-    {"concat", concat}, {"gather", gather}, {"gather_nibbles", gather_nibbles}, {"spread", spread}, {"pad", pad}};
+const StepKind kinds[] = {{"concat", concat, Reads::as_stored},
+                          {"gather", gather},
+                          {"gather_nibbles", gather_nibbles},
+                          {"spread", spread},
+                          {"pad", pad}};
 
 }  // namespace
 }  // namespace sonnx

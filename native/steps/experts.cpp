@@ -37,13 +37,14 @@ Step top_k(const Settings& settings) {
 
 // y[t, j] = x[t, j] W[e] + bias[e], with e = experts[t, j]. An x of [tokens, 1, K] serves all of a token's experts.
 // With `shares`, y[t] is the sum over j of shares[t, j] y[t, j], added in the order of the experts' numbers.
-// Inputs are x, experts, and optionally bias and shares. Settings are "experts", "weights_0" and so on, and "w4a8".
+// Inputs are x, experts, and optionally bias and shares. Settings are "experts", "weights_0" and so on, and
+// "quantize_a".
 class GroupedGemm {
  public:
-  explicit GroupedGemm(const Settings& settings) : w4a8_(settings.flag("w4a8")) {
+  explicit GroupedGemm(const Settings& settings) : quantize_a_(settings.flag("quantize_a")) {
     for (int64_t e = 0, count = settings.integer("experts"); e < count; ++e) {
       const Weights& w = *weights_.emplace_back(settings.object<Weights>("weights_" + std::to_string(e)));
-      check_weights(settings.context, w, w4a8_);
+      check_weights(settings.context, w, quantize_a_);
       require(w.groups == 1 && w.segments == 1 && (w.kind == Weights::Kind::float32 || w.kind == Weights::Kind::blocks),
               "matrices for float activations");
       require(w.length == first().length && w.words == first().words && w.columns == first().columns,
@@ -85,7 +86,7 @@ class GroupedGemm {
         const float* from = x.as<float>() + choices[i] / k * token_stride + choices[i] % k * choice_stride;
         std::fill_n(std::copy_n(from, length, rows.as<float>() + i * padded), padded - length, 0.0F);
       });
-      run_gemm(context, *weights_[e], {rows.data, Type::f32, {count}, {4 * padded}, {0}, 0}, w4a8_, epilogue);
+      run_gemm(context, *weights_[e], {rows.data, Type::f32, {count}, {4 * padded}, {0}, 0}, quantize_a_, epilogue);
       const auto map = context.kernels.map;
       context.each(count, columns / 2, [&](int64_t i, int) {
         float *product = products.as<float>() + i * columns,
@@ -129,7 +130,7 @@ class GroupedGemm {
 
   std::vector<std::shared_ptr<const Weights>> weights_;
   Epilogue epilogue_{};
-  bool w4a8_;
+  bool quantize_a_;
 };
 
 Step grouped_gemm(const Settings& settings) { return GroupedGemm(settings); }

@@ -1,4 +1,4 @@
-// A matrix product with constant weights.
+// A matrix product with constant weights, and a lookup in those weights.
 #include <cstring>
 
 #include "gemm/gemm.hpp"
@@ -36,7 +36,49 @@ Step linear(const Settings& settings) {
   };
 }
 
-const StepKind kind{"linear", linear};
+// `space` holds a block of a panel.
+void read_column(const Weights& w, int64_t column, float* space, float* to) {
+  const bool has_blocks = w.kind == Weights::Kind::blocks;
+  const KSegment part{0, has_blocks ? w.format.block : w.length};
+  Tile tile{};
+  tile.segments = &part;
+  tile.format = &w.format;
+  tile.global_scales = w.global_scales ? w.global_scales + column / w.width * w.width : nullptr;
+  tile.weights = w.panel(column / w.width);
+  for (int64_t first = 0; first < w.length; first += part.words, tile.weights += w.format.block_bytes) {
+    if (has_blocks) w.target->dequantize_panel(tile, space);
+    const float* from = (has_blocks ? space : reinterpret_cast<const float*>(tile.weights)) + column % w.width;
+    for (int64_t k = first; k < std::min(first + part.words, w.length); ++k, from += w.width) to[k] = *from;
+  }
+}
+
+// Rows of an embedding table that is tied to an output layer, and so are columns of its packed "weights".
+// With "or_zeros", an index that is out of range gives zeros.
+Step gather_columns(const Settings& settings) {
+  const auto weights = settings.object<Weights>("weights");
+  const Type type = settings.type("type");
+  if (weights->target != &settings.context.kernels) throw BadSetting("the weights are packed for another target");
+  const bool of_floats = weights->kind == Weights::Kind::float32 || weights->kind == Weights::Kind::blocks;
+  require(weights->groups == 1 && weights->segments == 1 && of_floats && is_float(type), "one matrix of floats");
+  return [=, or_zeros = settings.flag("or_zeros")](Context& context, Values& v) {
+    const Weights& w = *weights;
+    const Tensor indices = context.dense(v[0]), y = context.allocate(Type::f32, indices.shape + Dims{w.length});
+    std::vector<int64_t> columns(indices.count());
+    for (int64_t i = 0; i < indices.count(); ++i) {
+      const int64_t index = indices.integer(i);
+      columns[i] = or_zeros && (index < -w.columns || index >= w.columns) ? -1 : checked_index(index, w.columns);
+    }
+    const Scratch scratch = context.scratch(w.format.block * w.width);
+    context.each(indices.count(), 8 * w.length, [&](int64_t i, int thread) {
+      float* row = y.as<float>() + i * w.length;
+      if (columns[i] >= 0) return read_column(w, columns[i], scratch.of(thread), row);
+      std::fill_n(row, w.length, 0);
+    });
+    v.set(context.narrowed(y, type));
+  };
+}
+
+const StepKind kinds[] = {{"linear", linear}, {"gather_columns", gather_columns}};
 
 }  // namespace
 }  // namespace sonnx

@@ -182,10 +182,12 @@ Step shape(const Settings& settings) {
   };
 }
 
-const StepKind kinds[] = {{"identity", identity}, {"reshape", reshape},     {"flatten", flatten},
-                          {"squeeze", squeeze},   {"unsqueeze", unsqueeze}, {"transpose", transpose},
-                          {"expand", expand},     {"slice", slice},         {"split", split},
-                          {"shape", shape},       {"tile", tile},           {"grouped_heads", grouped_heads}};
+const StepKind kinds[] = {{"identity", identity, Reads::as_view},   {"reshape", reshape, Reads::as_view},
+                          {"flatten", flatten, Reads::as_view},     {"squeeze", squeeze, Reads::as_view},
+                          {"unsqueeze", unsqueeze, Reads::as_view}, {"transpose", transpose, Reads::as_view},
+                          {"expand", expand, Reads::as_view},       {"slice", slice, Reads::as_view},
+                          {"split", split, Reads::as_view},         {"grouped_heads", grouped_heads, Reads::as_view},
+                          {"shape", shape, Reads::as_stored},       {"tile", tile}};
 
 }  // namespace
 }  // namespace sonnx

@@ -137,7 +137,7 @@ constexpr float kRounding = 4e-6F;
 
 void check_gemm(Checks& check) {
   const Tensor one = check.list({1}), offset = check.random(Type::i32, {70}, 0x01);
-  for (const int64_t rows : {1, 29}) {
+  for (const int64_t rows : {1, 7, 29}) {
     const Tensor x = check.random(Type::f32, {rows, 96});
     check("linear", {{"kind", "float32"}, {"epilogue", "gelu; tanh; mul operand"}},
           {{"weights", check.random(Type::f32, {1, 1, 96, 70})}}, {x, check.random(Type::f16, {rows, 70})}, 1e-4F);
@@ -146,19 +146,19 @@ void check_gemm(Checks& check) {
                      {"block", check.list({16})},
                      {"scales", check.random(Type::e4m3, {6, 70}, 0x3F)},
                      {"global_scale", check.random(Type::f32, {1})}};
-      if (type == Type::u4) narrow["zero_points"] = check.random(Type::i8, {6, 70}, 0x0F);
+      if (type == Type::u4 || type == Type::i8) narrow["zero_points"] = check.random(Type::i8, {6, 70}, 0x0F);
       for (const char* rounded : {"float32", "float16", "bfloat16"}) {
         check("linear", {{"kind", "blocks"}, {"dequantized_type", rounded}}, narrow, {x}, kRounding);
       }
-      narrow["w4a8"] = one;
-      if (type == Type::e2m1 || type == Type::i4 || type == Type::u4)
+      narrow["quantize_a"] = one;
+      if (type == Type::e2m1 || type == Type::i4 || type == Type::u4 || type == Type::i8)
         check("linear", {{"kind", "blocks"}}, narrow, {x}, kRounding);
     }
     // The largest codes and equal activations, which sums of 16 bits must hold.
-    for (const Type type : {Type::u4, Type::e2m1}) {
+    for (const Type type : {Type::u4, Type::e2m1, Type::i8}) {
       const Tensor codes = check.random(type, {1, 1, 96, 70}), flat = check.random(Type::f32, {rows, 1});
-      std::fill_n(codes.data, codes.count(), type == Type::u4 ? 15 : 7);
-      const Tensors largest{{"weights", codes}, {"block", check.list({32})}, {"w4a8", one}};
+      std::fill_n(codes.data, codes.count(), type == Type::e2m1 ? 7 : 127);
+      const Tensors largest{{"weights", codes}, {"block", check.list({32})}, {"quantize_a", one}};
       check("linear", {{"kind", "blocks"}}, largest, {flat.broadcast({rows, 96})}, kRounding);
     }
     for (const Type type : {Type::u8, Type::i8}) {
@@ -229,8 +229,9 @@ void check_rows(Checks& check) {
 void check_attention(Checks& check) {
   const Tensor first = check.list({20}), end = check.list({290}), one = check.list({1});
   for (const Type type : {Type::f32, Type::f16}) {
-    for (const int64_t queries : {1, 37}) {
-      const Tensor q = check.random(type, {1, 4, queries, 21}), kv = check.random(type, {1, 2, 300, 21});
+    for (const int64_t queries : {1, 3, 4, 37}) {
+      const int64_t size = queries > 3 ? 21 : 80;
+      const Tensor q = check.random(type, {1, 6, queries, size}), kv = check.random(type, {1, 2, 300, size});
       const Tensor sink = check.random(Type::f32, {1}), mask = check.random(type, {queries, 300});
       for (const int64_t softcap : {0, 5}) {
         check("attention", {{"masks", "add"}}, {{"grouped", one}, {"softcap", check.list({softcap})}},

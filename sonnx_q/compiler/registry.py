@@ -30,7 +30,7 @@ class Lowering(Analysis):
 
     def __init__(self, graph: ir.Graph, fast: bool) -> None:
         super().__init__(graph)
-        self.fast = fast
+        self.main, self.fast = graph, fast
         self.fingerprints: dict[ir.Value, bytes] = {}
         self._fused: dict[ir.Node, list[Step]] = {}
         self._reasons: dict[ir.Node, str] = {}

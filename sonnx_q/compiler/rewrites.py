@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from sonnx_q.compiler.rules.bnb4 import bnb4_source
 from sonnx_q.compiler.rules.narrow import blocks_along_n, stays_packed
+from sonnx_q.compiler.rules.tied import TIED_TO, mark_tied_tables
 from sonnx_q.compiler.rules.types import BYTES, NIBBLES
 from sonnx_q.compiler.rules.weights import dequantization_of
 from sonnx_q.errors import InvalidModelError
@@ -114,6 +115,7 @@ def _gather(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
         or rank_of(table) != 2
         or attributes(node)["axis"] != 0
         or not analysis.is_constant(table)
+        or TIED_TO in node.meta
     ):
         return None
     if source.scale_indices() is None:
@@ -219,6 +221,7 @@ def rewrite(graph: ir.Graph) -> None:
         if not node.domain and node.op_type in ("MatMul", "Gemm"):
             with error_context(node, InvalidModelError):
                 _keep_narrow(before, node)
+    mark_tied_tables(graph, nodes)
     for node in nodes:
         rule = _REWRITES.get((node.domain, node.op_type))
         if rule is None or len(node.outputs) != 1 or before.is_constant(node.outputs[0]):

@@ -38,7 +38,7 @@ class DecoderGraph:
         self.mixes_rows = any(node.op_type in _QUANTIZING_ALL_ROWS_AT_ONCE for node in all_nodes(model))
         declared_outputs = [Port(y) for y in model.graph.outputs]
         graph = self._adapted(model)
-        self._find_states(graph, given)
+        self._find_states(graph, given, precision == "fast")
         self._find_tokens(given)
         self._logits = self._find_logits(graph, declared_outputs)
         self.most_positions = most_positions(graph, [x for x in graph.inputs if x.name in roles.POSITIONS])
@@ -74,8 +74,10 @@ class DecoderGraph:
             self.fillers[_FINAL_LENGTH] = lambda piece, port: piece.total + piece.to_follow
         return graph
 
-    def _find_states(self, graph: ir.Graph, given: Collection[Key]) -> None:
-        caches = {cache.past: cache for cache in kv_caches(graph) if cache.past.name not in self.fillers}
+    def _find_states(self, graph: ir.Graph, given: Collection[Key], fast: bool) -> None:
+        caches = {
+            cache.past: cache for cache in kv_caches(graph, fast) if cache.past.name not in self.fillers
+        }
         pairs = {past: cache.present for past, cache in caches.items()}
         inputs = [x for x in graph.inputs if x not in pairs and x.name not in self.fillers]
         outputs = [y for y in graph.outputs if y not in pairs.values()]

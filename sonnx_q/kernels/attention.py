@@ -8,8 +8,14 @@ from sonnx_q.kernels.kernel import Kernel
 from sonnx_q.kernels.machine import DType
 
 MOST_MASKS = 4
-KV_APPEND = Kernel("kv_append")
-"""Of a KV cache, the new tokens, where they start in each sequence, and the total length."""
+
+
+def kv_append(overwrites: bool) -> Kernel:
+    """Of a KV cache, the new tokens, where they start in each sequence, and the total length.
+
+    `overwrites` lets it write within the past too, which nothing else may then read.
+    """
+    return Kernel("kv_append", {"overwrites": overwrites})
 
 
 def attention(

@@ -6,10 +6,10 @@ from sonnx_q.kernels.kernel import Kernel
 from sonnx_q.kernels.machine import PackedWeights
 
 
-def grouped_gemm(experts: Sequence[PackedWeights], w4a8: bool) -> Kernel:
+def grouped_gemm(experts: Sequence[PackedWeights], quantize_a: bool) -> Kernel:
     """Of x, the chosen experts, and optionally a bias for each expert and a share for each choice."""
     weights = {f"weights_{i}": each for i, each in enumerate(experts)}
-    return Kernel("grouped_gemm", {"experts": len(experts), "w4a8": w4a8, **weights})
+    return Kernel("grouped_gemm", {"experts": len(experts), "quantize_a": quantize_a, **weights})
 
 
 def top_k(axis: int, largest: bool) -> Kernel:

@@ -156,16 +156,27 @@ def linear(
     *,
     only_matrix: bool = False,
     transpose_a: bool = False,
-    w4a8: bool = False,
+    quantize_a: bool = False,
 ) -> Kernel:
-    """`only_matrix` refuses an x of another rank than 2. `w4a8` quantizes x to int8 for 4-bit weights."""
-    options = {"only_matrix": only_matrix, "transpose_a": transpose_a, "w4a8": w4a8}
+    """`only_matrix` refuses an x of another rank than 2.
+
+    `quantize_a` rounds x to int8, for blocks of 4-bit or int8 weights.
+    """
+    options = {"only_matrix": only_matrix, "transpose_a": transpose_a, "quantize_a": quantize_a}
     return Kernel("linear", _settings(weights, epilogue) | options)
 
 
 def transposed_linear(weights: AnyWeights) -> Kernel:
     """x times the transpose of `blocked_weights`."""
     return Kernel("transposed_linear", {"weights": weights})
+
+
+def gather_columns(weights: AnyWeights, dtype: DType, or_zeros: bool) -> Kernel:
+    """Of indices, the columns of a matrix of float or blocked weights, each as a row.
+
+    With `or_zeros`, an index that is out of range gives zeros.
+    """
+    return Kernel("gather_columns", {"weights": weights, "type": dtype.name, "or_zeros": or_zeros})
 
 
 def convolution(weights: AnyWeights, window: Window, epilogue: Epilogue | None = None) -> Kernel:

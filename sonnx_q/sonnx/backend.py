@@ -30,7 +30,7 @@ def prepare(
     """Compile a model, given as a ModelProto or a path. `threads` defaults to the CPUs the process may use.
 
     With `precision="exact"` no value is rounded that the graph does not round; "fast" lets activations be
-    rounded to int8 where they meet 4-bit weights.
+    rounded to int8 where they meet 4-bit or 8-bit integer weights.
     """
     if not supports_device(device):
         raise UnsupportedError(f"device {device!r} is not supported; expected 'CPU'")

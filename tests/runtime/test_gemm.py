@@ -60,24 +60,30 @@ def test_scales_and_zero_points_that_are_stored_in_fewer_bits_keep_their_values(
     np.testing.assert_array_equal(linear.run(np.eye(48, dtype=np.float32)), expected.reshape(48, 70))
 
 
-@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("rows", [1, 7, 9])
 @pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("block", [16, 32])
+@pytest.mark.parametrize("block", [16, 32, 64])
 @pytest.mark.parametrize(
     ("dtype", "code", "zeros"),
-    [(ml_dtypes.uint4, 15, [0, 0]), (ml_dtypes.uint4, 15, [0, 15]), (ml_dtypes.float4_e2m1fn, 6, None)],
+    [
+        (ml_dtypes.uint4, 15, [0, 0]),
+        (ml_dtypes.uint4, 15, [0, 15]),
+        (ml_dtypes.float4_e2m1fn, 6, None),
+        (np.int8, 127, None),
+        (np.int8, -128, [0, 127]),
+    ],
 )
-def test_w4a8_holds_the_largest_sums(rows, sign, block, dtype, code, zeros):
+def test_int8_activations_hold_the_largest_sums(rows, sign, block, dtype, code, zeros):
     zero_points = None if zeros is None else np.array(zeros, np.int8)
     weights = gemm.blocked_weights(np.full((64, 2), code, dtype), block, zero_points=zero_points)
-    y = gemm.linear(weights, w4a8=True).run(np.full((rows, 64), sign * 127, np.float32))
+    y = gemm.linear(weights, quantize_a=True).run(np.full((rows, 64), sign * 127, np.float32))
     np.testing.assert_array_equal(
         y, np.broadcast_to(sign * 127 * 64 * (code - np.array(zeros or 0)), y.shape)
     )
 
 
 @pytest.mark.parametrize("rows", [1, 9])
-def test_w4a8_keeps_rows_apart(rows):
+def test_int8_activations_keep_rows_apart(rows):
     """Blocks of neighbouring rows are quantized together."""
     text = "w = DequantizeLinear <axis = 0, block_size = 32> (c, s) \n y = MatMul(x, w)"
     x, weights = normal(rows + 1, 96), {"c": nibbles(ml_dtypes.int4, 96, 70), "s": normal(3, 70)}
@@ -86,6 +92,32 @@ def test_w4a8_keeps_rows_apart(rows):
     [together], [alone] = rep.run([x]), rep.run([x[1:]])
     assert not np.isfinite(together[0]).any()
     np.testing.assert_array_equal(together[1:], alone)
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+@pytest.mark.parametrize("float_type", [np.float32, np.float16])
+@pytest.mark.parametrize(
+    ("dtype", "block"),
+    [
+        (ml_dtypes.int4, 32),
+        (ml_dtypes.uint4, 128),
+        (ml_dtypes.float4_e2m1fn, 16),
+        (np.int8, 16),
+        (np.uint8, 64),
+        (ml_dtypes.float8_e4m3fn, 32),
+        (None, 256),
+    ],
+)
+def test_a_row_has_the_same_bits_alone_and_among_eight(dtype, block, float_type, precision):
+    x, c = normal(8, 256).astype(float_type), abs(normal(256, 70) * 2).clip(0, 6).astype(dtype or float_type)
+    weights = {"c": c, "s": normal(256 // block, 70).astype(float_type), "z": c[: 256 // block]}
+    parameters = "s, z" if dtype in (ml_dtypes.uint4, np.uint8) else "s"
+    text = f"w = DequantizeLinear <axis = 0, block_size = {block}> (c, {parameters}) \n y = MatMul(x, w)"
+    model = graph(text if dtype else "y = MatMul(x, c)", {"x": x}, weights, dynamic=True)
+    rep = sonnx_q.prepare(model, precision=precision)
+    alone = np.concatenate([rep.run([row[None]])[0] for row in x])
+    for rows in range(2, 9):
+        np.testing.assert_array_equal(rep.run([x[:rows]])[0], alone[:rows])
 
 
 SCALE, BIAS, OPERAND = normal(70), normal(70), normal(9, 70)

@@ -163,8 +163,11 @@ def test_mxfp4():
     check(text, {"x": normal(3, 64)}, {"c": narrow(E2M1, 24, 64), "s": scales}, ["linear float4_e2m1fn"])
 
 
-@pytest.mark.parametrize("rows", [1, 2, 31])
-@pytest.mark.parametrize(("dtype", "block"), [(E2M1, 16), (ml_dtypes.int4, 32), (ml_dtypes.uint4, 128)])
+@pytest.mark.parametrize("rows", [1, 7, 33])
+@pytest.mark.parametrize(
+    ("dtype", "block"),
+    [(E2M1, 16), (ml_dtypes.int4, 32), (ml_dtypes.uint4, 128), (np.int8, 16), (np.uint8, 64), (np.int8, 256)],
+)
 def test_fast_is_exact_on_activations_that_int8_holds(rows, dtype, block):
     x = codes(np.int8, rows, 256).clip(-127).astype(np.float32)
     x[:, ::16] = 127
@@ -179,6 +182,49 @@ def test_fast_is_exact_on_activations_that_int8_holds(rows, dtype, block):
         assert np.linalg.norm(rep.run([feed])[0] - expected) <= bound * np.linalg.norm(expected)
     x[0, 5] = np.nan
     assert np.isnan(rep.run([x])[0][0]).all()
+
+
+@pytest.mark.parametrize("depth", [5, 72, 96])
+def test_fast_rounds_activations_against_weights_with_a_scale_for_each_column(depth):
+    x, weights = normal(3, depth), {"c": codes(np.int8, depth, 70), "s": positive(70)}
+    model = graph("w = DequantizeLinear(c, s) \n y = MatMul(x, w)", {"x": x}, weights)
+    rep, expected = sonnx_q.prepare(model, precision="fast"), x @ (weights["c"] * weights["s"])
+    assert kernels_of(rep, [x]) == ["linear int8 x int8"]
+    assert np.linalg.norm(rep.run([x])[0] - expected) <= 1e-2 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("head", ["t = Transpose(w) \n y = MatMul(x, t)", "y = Gemm <transB = 1> (x, w)"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.uint4, np.int8, E2M1])
+def test_a_tied_table_is_read_from_the_packed_weights(dtype, head):
+    text = f"x = Gather(w, ids) \n {head}"
+    if dtype in (np.float32, np.float16):
+        weights = {"w": normal(150, 72).astype(dtype)}
+    else:
+        weights = {"c": narrow(dtype, 150, 72), "s": positive(150, 3)}
+        text = f"w = DequantizeLinear <block_size = 32> (c, s) \n {text}"
+    feed = {"ids": np.array([0, 149, -70, 64, 63])}
+    rep = check(text, feed, weights, outputs=("y", "x"))
+    assert kernels_of(rep, feed)[0] == "gather_columns"
+    np.testing.assert_array_equal(
+        rep.run(feed)[1], by_definition(graph(text, feed, weights, ("x",)), feed)[0]
+    )
+    with pytest.raises(sonnx_q.InputError, match="150"):
+        rep.run({"ids": np.array([0, 1, 2, 3, 150])})
+
+
+def test_a_table_that_is_tied_to_matmulnbits_is_held_once():
+    text = """table = Reshape(c, shape)
+    x = com.microsoft.GatherBlockQuantized <block_size = 32> (table, ids, s)
+    y = com.microsoft.MatMulNBits <K = 64, N = 70, block_size = 32> (x, c, s)"""
+    weights = {"c": codes(np.uint8, 70, 2, 16), "s": positive(70, 2), "shape": np.array([70, 32])}
+    feed = {"ids": np.array([[69, 70, -1, -71, 5]])}
+    check(text, feed, weights, ["gather_columns", "linear uint4"], outputs=("y", "x"))
+
+
+def test_a_table_of_the_heads_shape_is_not_taken_for_it():
+    text = "x = Gather(table, ids) \n y = Gemm <transB = 1> (x, w)"
+    weights = {"table": normal(20, 8), "w": normal(20, 8, seed=1)}
+    check(text, {"ids": np.array([3, 19])}, weights, ["gather", "linear float32"])
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), SHAPES)

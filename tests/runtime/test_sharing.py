@@ -9,15 +9,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import sonnx_q
-from sonnx_q.compiler.pipeline import optimized
-from sonnx_q.compiler.registry import Lowering
-from sonnx_q.graph.source import Source
 from sonnx_q.kernels.kernel import Weights
-from sonnx_q.kernels.machine import KvCache
 from sonnx_q.runtime import executable
-from sonnx_q.runtime.program import Program
-from sonnx_q.runtime.weights import SharedWeights
-from tests.ops.cases import Case, codes, ints, normal
+from tests.ops.cases import codes, ints, normal
 from tests.runtime.plans import assert_same, by_definition, graph
 from tests.texts import parsed
 
@@ -119,48 +113,3 @@ def test_a_rep_goes_on_working_when_its_file_is_replaced(tmp_path, external):
     again = sonnx_q.prepare(graph(LAYERS, FEED, WEIGHTS))
     for ours, theirs in zip(rep.run(FEED, ["a", "y"]), again.run(FEED, ["a", "y"]), strict=True):
         np.testing.assert_array_equal(ours, theirs)
-
-
-def program_of(model):
-    for value in model.graph.input:
-        for dim in (
-            value.type.tensor_type.shape.dim[2:3] if len(value.type.tensor_type.shape.dim) == 4 else ()
-        ):
-            dim.Clear()
-    weights = SharedWeights(2)
-    return Program(Lowering(optimized(Source(model).model()), fast=False), weights), weights.engine
-
-
-def test_a_kv_cache_grows_in_place_and_can_be_rewound():
-    tokens = normal(2, 3, 300, 8)
-    program, engine = program_of(graph("y = Concat <axis = 2> (past, new)", {"past": tokens, "new": tokens}))
-    cache, addresses = KvCache(engine, tokens[:, :, :0], 2), set()
-    for i in range(300):
-        [cache] = program.run([cache, tokens[:, :, i : i + 1]])
-        addresses.add(cache.view().ctypes.data)
-    np.testing.assert_array_equal(cache.view(), tokens)
-    assert len(addresses) == 2  # it was full once
-    [cache] = program.run([cache.prefix(10), -tokens[:, :, :2]])
-    np.testing.assert_array_equal(cache.view(), np.concatenate([tokens[:, :, :10], -tokens[:, :, :2]], 2))
-
-
-def test_two_appends_to_one_past_leave_each_other_alone():
-    a, b = normal(1, 2, 1, 4), normal(1, 2, 1, 4, seed=1)
-    text = "y = Concat <axis = 2> (past, a) \n z = Concat <axis = 2> (past, b)"
-    program, engine = program_of(graph(text, {"past": a, "a": a, "b": b}, outputs=("y", "z")))
-    y, z = program.run([KvCache(engine, -a, 2), a, b])
-    np.testing.assert_array_equal(y.view(), np.concatenate([-a, a], 2))
-    np.testing.assert_array_equal(z, np.concatenate([-a, b], 2))
-
-
-def test_group_query_attention_appends_in_place():
-    past = [normal(1, 2, 7, 16, seed=seed) for seed in range(2)]
-    given = normal(1, 3, 128), None, None, *past, np.int32([9]), np.int32(10)
-    case = Case("GroupQueryAttention", *given, domain="com.microsoft", outputs=3, num_heads=4, kv_num_heads=2)
-    model, feed = case.model()
-    program, engine = program_of(model)
-    caches = [KvCache(engine, x, 2) for x in past]
-    y, *grown = program.run([feed["x0"], *caches, feed["x5"], feed["x6"]])
-    for actual, expected in zip([y, *(x.view() for x in grown)], by_definition(model, feed), strict=True):
-        assert_same(actual, expected)
-    assert all(np.shares_memory(a.view(), b.view()) for a, b in zip(caches, grown, strict=True))

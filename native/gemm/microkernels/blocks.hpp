@@ -43,4 +43,16 @@ struct Block {
 
 SONNX_INLINE int64_t block_count(const Tile& tile) { return tile.segments[0].words / tile.format->block; }
 
+SONNX_INLINE const float* row_of(const Tile& tile, int row) {
+  return reinterpret_cast<const float*>(tile.rows[row] + tile.segments[0].offset);
+}
+
+// Calls `body(height, first)` for tiles of `Tallest` rows, and then of two and one.
+template <int Tallest, class Body> SONNX_INLINE void in_row_tiles(int rows, Body body) {
+  int first = 0;
+  for (; first + Tallest <= rows; first += Tallest) body(std::integral_constant<int, Tallest>{}, first);
+  for (; first + 2 <= rows; first += 2) body(std::integral_constant<int, 2>{}, first);
+  if (first < rows) body(std::integral_constant<int, 1>{}, first);
+}
+
 }  // namespace sonnx::SONNX_TARGET

@@ -26,6 +26,13 @@ template <Type Codes, class Use> SONNX_INLINE void eight_rows(const Nibbles& nib
       nibbles.decode(load<U32>(codes + v * sizeof(U32)), values);
       unroll<8>(SONNX_EACH(k) { use(k, v, values[k]); });
     });
+  } else if constexpr (Codes == Type::i8) {
+    unroll<8>(SONNX_EACH(k) {
+      unroll<kVectors>(SONNX_EACH(v) {
+        const U32 word = load<U32>(codes + (k / 4 * kVectors + v) * sizeof(U32));
+        use(k, v, to_float(as<I32>(word << (24 - k % 4 * 8)) >> 24));
+      });
+    });
   } else {
     unroll<8>(SONNX_EACH(k) {
       unroll<kVectors>(SONNX_EACH(v) {
@@ -76,27 +83,34 @@ void dequantize_panel(const Tile& tile, float* weights) {
                         __attribute__((always_inline)) { store(weights + k * kPanel + int64_t{v} * kLanes, w); });
 }
 
-// Where no weight is rounded, a block's scale is applied once, to its sum.
-template <Type Codes, bool ZeroPoints> void multiply_then_scale(const Tile& tile, const float* row, float* out) {
+// Where no weight is rounded, a block's scale is applied once, to its sum. The rows share the decoding.
+template <Type Codes, bool ZeroPoints, int Rows>
+__attribute__((noinline)) void multiply_then_scale(const Tile& tile, int first_row) {
   const BlockFormat format = *tile.format;
   const NibbleValues table(format);
   const Nibbles nibbles(table.values);
-  F32 total[kVectors] = {};
+  const float* rows[Rows];
+  unroll<Rows>(SONNX_EACH(r) { rows[r] = row_of(tile, first_row + r); });
+  float* total = static_cast<float*>(tile.acc) + first_row * kPanel;
+  unroll<Rows * kVectors>(SONNX_EACH(i) { store(total + i * kLanes, F32{}); });
   for (int64_t b = 0, count = block_count(tile); b < count; ++b) {
     Block block(format, tile.global_scales, tile.weights + b * format.block_bytes);
     F32 zero[kVectors];
     unroll<kVectors>(SONNX_EACH(v) { zero[v] = ZeroPoints ? to_float(block.zero_point(v)) : F32{}; });
-    F32 acc[kVectors] = {};
-    for (const float* end = row + format.block; row != end; row += 8) {
+    F32 acc[Rows * kVectors] = {};
+    for (int64_t first = b * format.block; first != (b + 1) * format.block; first += 8) {
       eight_rows<Codes>(nibbles, block.codes, [&](int k, auto v, F32 value) __attribute__((always_inline)) {
-        acc[v] = fma(value - zero[v], splat(row[k]), acc[v]);
+        const F32 weight = value - zero[v];
+        unroll<Rows>(
+            SONNX_EACH(r) { acc[r * kVectors + v] = fma(weight, splat(rows[r][first + k]), acc[r * kVectors + v]); });
       });
     }
-    unroll<kVectors>(SONNX_EACH(v) { total[v] = fma(acc[v], block.scale[v], total[v]); });
+    unroll<Rows * kVectors>(
+        SONNX_EACH(i) { store(total + i * kLanes, fma(acc[i], block.scale[i % kVectors], load(total + i * kLanes))); });
   }
-  unroll<kVectors>(SONNX_EACH(v) { store(out + v * kLanes, total[v]); });
 }
 
+// One chain along K, so the bits are those of `dequantize_panel` and the float GEMM.
 void scale_then_multiply(const Tile& tile, const float* row, float* out) {
   F32 acc[kVectors] = {};
   each_weight(tile,
@@ -104,20 +118,25 @@ void scale_then_multiply(const Tile& tile, const float* row, float* out) {
   unroll<kVectors>(SONNX_EACH(v) { store(out + v * kLanes, acc[v]); });
 }
 
-void multiply_row(const Tile& tile, const float* row, float* out) {
-  if (tile.format->rounded != Type::f32) return scale_then_multiply(tile, row, out);
-  with_codes(tile.format->codes, [&](auto codes) {
-    constexpr Type kCodes = decltype(codes)::value;
-    if (tile.format->zero_points) return multiply_then_scale<kCodes, true>(tile, row, out);
-    multiply_then_scale<kCodes, false>(tile, row, out);
+template <Type Codes, bool ZeroPoints> void multiply_rows(const Tile& tile) {
+  in_row_tiles<4>(tile.row_count, [&](auto height, int first) {
+    multiply_then_scale<Codes, ZeroPoints, decltype(height)::value>(tile, first);
   });
 }
 
 void gemv(const Tile& tile) {
-  for (int r = 0; r < tile.row_count; ++r) {
-    const auto* row = reinterpret_cast<const float*>(tile.rows[r] + tile.segments[0].offset);
-    multiply_row(tile, row, static_cast<float*>(tile.acc) + r * tile.acc_stride);
+  if (tile.format->rounded != Type::f32) {
+    for (int r = 0; r < tile.row_count; ++r)
+      scale_then_multiply(tile, row_of(tile, r), static_cast<float*>(tile.acc) + r * kPanel);
+    return;
   }
+  with_codes(tile.format->codes, [&](auto codes) {
+    constexpr Type kCodes = decltype(codes)::value;
+    if constexpr (kCodes == Type::u4 || kCodes == Type::i8) {
+      if (tile.format->zero_points) return multiply_rows<kCodes, true>(tile);
+    }
+    multiply_rows<kCodes, false>(tile);
+  });
 }
 
 }  // namespace

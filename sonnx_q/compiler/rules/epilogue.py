@@ -111,7 +111,7 @@ def _requantized(analysis: Analysis, match: _Match) -> _Match:
 
 def _affine(analysis: Analysis, match: _Match) -> _Match:
     dtype = dtype_of(match.value)
-    # In half precision each node w4a8, and constants cannot be merged.
+    # In half precision each node rounds, and constants cannot be merged.
     op_types, longest = (("Add", "Sub", "Mul"), _LONGEST_AFFINE) if dtype == FLOAT32 else (("Add",), 1)
     while (
         dtype in FLOATS

@@ -39,8 +39,7 @@ class _Stack:
         )
         if self._block < 8:
             raise NoKernel("the scales are not shared by blocks of eight or more along the reduced axis")
-        self.w4a8 = analysis.fast and self.dtype in (UINT4, E2M1) and self._block >= 16
-        self._block = min(self._block, 32) if self.w4a8 else self._block
+        self.quantize_a = analysis.fast and self.dtype in (UINT4, E2M1, INT8) and self._block >= 16
         self.key = *(fingerprint(analysis, x) for x in self._values), repr(attrs), self._block
 
     @cached_property
@@ -111,9 +110,9 @@ def _grouped_matmul(analysis: Lowering, node: ir.Node) -> Step:
 
     def kernel(resources: Resources) -> Kernel:
         packed = [resources.packed((stack.key, i), partial(stack.weights, i)) for i in range(stack.count)]
-        return experts.grouped_gemm(packed, stack.w4a8)
+        return experts.grouped_gemm(packed, stack.quantize_a)
 
-    detail = f"{stack.dtype} x int8" if stack.w4a8 else str(stack.dtype)
+    detail = f"{stack.dtype} x int8" if stack.quantize_a else str(stack.dtype)
     return Step(kernel, operands(node, 4), node.outputs, detail=detail)
 
 

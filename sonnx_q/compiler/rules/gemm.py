@@ -14,7 +14,7 @@ from sonnx_q.compiler.rules.bnb4 import bnb4_weights
 from sonnx_q.compiler.rules.narrow import blocks_along_n
 from sonnx_q.compiler.rules.pools import window_of
 from sonnx_q.compiler.rules.quantized import dequantized, params_of
-from sonnx_q.compiler.rules.types import BYTES, NIBBLES
+from sonnx_q.compiler.rules.types import BYTES
 from sonnx_q.compiler.rules.weights import (
     as_signed,
     block_for,
@@ -187,10 +187,10 @@ def _try_blocks(analysis: Analysis, call: GemmCall, transposed: bool, fast: bool
         return ""
     matrix = blocked_matrix(analysis, w, transposed)
     if not isinstance(matrix, str):
-        w4a8 = fast and matrix.dtype in NIBBLES and matrix.block >= 16
-        call.weights = lambda: matrix.weights(w4a8)
-        call.kernel = partial(call.kernel, w4a8=w4a8)
-        call.detail = f"{matrix.dtype} x int8" if w4a8 else str(matrix.dtype)
+        quantize_a = fast and matrix.takes_int8
+        call.weights = matrix.weights
+        call.kernel = partial(call.kernel, quantize_a=quantize_a)
+        call.detail = f"{matrix.dtype} x int8" if quantize_a else str(matrix.dtype)
         return ""
     if dtype_of(w) != FLOAT32:
         block = block_for(math.prod(fixed_shape(w) or ()) // call.columns)

@@ -92,8 +92,12 @@ def as_signed(codes: Array, zero_points: Array) -> tuple[Array, Array]:
 class BlockedMatrix(NamedTuple):
     dtype: DType
     block: int
-    weights: Callable[[bool], Weights]
-    """Its argument asks for blocks short enough to quantize activations in."""
+    weights: Callable[[], Weights]
+
+    @property
+    def takes_int8(self) -> bool:
+        """Whether a kernel multiplies it by activations that are quantized to int8."""
+        return self.dtype in NIBBLES | BYTES and self.block >= 16
 
 
 def blocked_matrix(analysis: Analysis, value: ir.Value, transposed: bool) -> BlockedMatrix | str:
@@ -110,7 +114,9 @@ def blocked_matrix(analysis: Analysis, value: ir.Value, transposed: bool) -> Blo
         changes = np.flatnonzero((scale_indices[1:] != scale_indices[:-1]).any(1)) + 1
         down = int(np.gcd.reduce(changes)) or k_size
         scale_indices = scale_indices[::down].copy()
-    block = block_for(k_size) if down >= k_size else next((b for b in _BLOCKS if down % b == 0), 0)
+    block = next((b for b in _BLOCKS if down % b == 0), 0)
+    if down >= k_size and block < 16:  # one scale for each column, and a last block that is padded
+        block = 32
     if not block:
         return "the scales are not shared by blocks of eight or more along the reduced axis"
     scale, zero_point = weights.tensor.scale, weights.tensor.zero_point
@@ -123,9 +129,8 @@ def blocked_matrix(analysis: Analysis, value: ir.Value, transposed: bool) -> Blo
     if weights.dtype == E4M3 and has_nan(weights.codes()):
         return "the weights hold NaN"
 
-    def laid_out(short_blocks: bool) -> Weights:
-        rows = min(block, 32) if short_blocks else block
-        which = scale_indices if rows == down else scale_indices[np.arange(0, k_size, rows) // down]
+    def laid_out() -> Weights:
+        which = scale_indices if block == down else scale_indices[np.arange(0, k_size, block) // down]
         which = which if across == 1 else which[:, np.arange(width) // across]
         is_one_zero = zero_point is None or not any(analysis.array(zero_point).strides)
         zeros = weights.parameter(zero_point, which[:1, :1] if is_one_zero else which)
@@ -140,7 +145,7 @@ def blocked_matrix(analysis: Analysis, value: ir.Value, transposed: bool) -> Blo
         zeros = zeros.astype(INT8)
         scales, global_scale = _scales(weights, scale, which)
         return gemm.blocked_weights(
-            codes, rows, scales, global_scale, zeros if zeros.any() else None, weights.rounded
+            codes, block, scales, global_scale, zeros if zeros.any() else None, weights.rounded
         )
 
     return BlockedMatrix(_TWO_BITS.get(weights.dtype, weights.dtype), block, laid_out)
