@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(shell find native -name '*.[ch]pp')
+NATIVE := $(shell find native -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test lint test-arm test-packaging sanitize benchmark clean
+.PHONY: build demo test lint test-arm test-cuda test-packaging sanitize benchmark clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -40,6 +40,11 @@ lint: .venv/with-test .venv/with-lint
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: .venv/with-build
 	$(BIN)/python -m tools.native arm
+
+# Needs nvcc and a GPU. With SONNX_Q_CUDA=1, a test that lacks one of them fails and does not skip.
+test-cuda: build .venv/with-test .venv/with-test-cuda
+	SONNX_Q_CUDA=1 $(BIN)/python setup.py --quiet build_ext --inplace
+	SONNX_Q_CUDA=1 $(BIN)/pytest --quiet tests/cuda
 
 test-packaging: | $(BIN)/python
 	$(BIN)/python -m tools.check_packaging

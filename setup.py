@@ -3,7 +3,9 @@
 import os
 import platform
 import shlex
+import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -53,6 +55,8 @@ WITH_A_BASE = [
 ]
 # Contraction is off so that a kernel rounds only where its source says so.
 FLAGS = "-O3 -g0 -Wall -Wextra -ffp-contract=off -fno-math-errno -pthread"
+NVCC_FLAGS = "-std=c++17 -O3 --fmad=false -Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra"
+CUDA = "sonnx_q._cuda"
 
 
 def files(pattern: str, *folders: str) -> list[str]:
@@ -89,6 +93,9 @@ def is_stale(output: Path) -> bool:
 
 class BuildEachTarget(build_ext):
     def build_extension(self, ext: Extension) -> None:
+        if ext.name == CUDA:
+            self.build_with_nvcc(ext)
+            return
         self.kernel_flags = self.branch_padding() if platform.machine() == "x86_64" else []
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(
@@ -97,6 +104,25 @@ class BuildEachTarget(build_ext):
         self.compiler.link_shared_object(
             objects, self.get_ext_fullpath(ext.name), extra_postargs=ext.extra_link_args, target_lang="c++"
         )
+
+    def build_with_nvcc(self, ext: Extension) -> None:
+        """By default, machine code for each generation that nvcc knows, and PTX for later ones."""
+        arch = os.environ.get("SONNX_Q_CUDA_ARCH") or "all-major"
+        nvcc, library = ["nvcc", f"-arch={arch}"], Path(self.get_ext_fullpath(ext.name))
+        includes = [f"-I{folder}" for folder in (*ext.include_dirs, *self.include_dirs)]
+
+        def compiled(source: str) -> str:
+            output = Path(self.build_temp, "cuda", arch, Path(source).stem + ".o")
+            output.parent.mkdir(parents=True, exist_ok=True)
+            if self.force or is_stale(output):
+                command = [*nvcc, *NVCC_FLAGS.split(), *includes, "-MMD", "-c", source, "-o", str(output)]
+                subprocess.run(command, check=True)
+            return str(output)
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(compiled, ext.sources))
+        library.parent.mkdir(parents=True, exist_ok=True)
+        subprocess.run([*nvcc, "-shared", *objects, "-o", str(library)], check=True)
 
     def branch_padding(self) -> list[str]:
         """On Skylake, a loop whose branch happens to cross a multiple of 32 bytes is up to a fifth slower."""
@@ -113,6 +139,18 @@ class BuildEachTarget(build_ext):
         return output
 
 
+def cuda_extensions() -> list[Extension]:
+    """The kernels of sonnx_q.pack for CUDA devices, if they are asked for."""
+    wanted = os.environ.get("SONNX_Q_CUDA") or "0"
+    if wanted not in ("0", "1"):
+        sys.exit(f"SONNX_Q_CUDA is {wanted!r}; expected 0 or 1")
+    if wanted == "0":
+        return []
+    if not shutil.which("nvcc"):
+        sys.exit("SONNX_Q_CUDA=1 needs nvcc on the PATH; install the CUDA toolkit, or unset SONNX_Q_CUDA")
+    return [Pybind11Extension(CUDA, files("*.cpp", "cuda") + files("*.cu", "cuda"), include_dirs=["native"])]
+
+
 if __name__ == "__main__":
     flags = [*FLAGS.split(), *shlex.split(os.environ.get("SONNX_Q_CXXFLAGS", ""))]
     native = Pybind11Extension(
@@ -124,4 +162,4 @@ if __name__ == "__main__":
         extra_link_args=flags,
         cxx_std=17,
     )
-    setup(ext_modules=[native], cmdclass={"build_ext": BuildEachTarget})
+    setup(ext_modules=[native, *cuda_extensions()], cmdclass={"build_ext": BuildEachTarget})

@@ -1,13 +1,14 @@
 """Bit packing: bitorch-engine's six functions, ONNX's order for narrow types, and FP4 and FP8 encoding.
 
-Each function takes NumPy arrays or Tensors, and gives back the same kind.
+Each function takes NumPy arrays or Tensors, and gives back the same kind. With the CUDA build it also takes
+any array on a CUDA device that has `__dlpack__`, and gives back a `CudaArray`.
 """
 
 import math
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,9 +17,11 @@ from sonnx_q.eager.tensor import Tensor, constant
 from sonnx_q.errors import InputError
 from sonnx_q.formats import packing
 from sonnx_q.formats.dtypes import E2M1, E4M3, E5M2, FLOAT32, HALVES, Array
-from sonnx_q.kernels import bits, elementwise
+from sonnx_q.kernels import bits, cuda
+from sonnx_q.kernels.cuda import CudaArray
 
 __all__ = [
+    "CudaArray",
     "encode_fp4",
     "encode_fp8",
     "fp32toint4",
@@ -31,22 +34,42 @@ __all__ = [
     "unpack_uint8_tensor",
 ]
 
-Data = TypeVar("Data", Array, Tensor)
+
+class OnDevice(Protocol):
+    """What goes in from a CUDA device. What comes out is a `CudaArray`, which is one too."""
+
+    def __dlpack_device__(self) -> tuple[Any, int]: ...
+
+
+Data = TypeVar("Data", Array, Tensor, OnDevice)
 _FLOATS = (FLOAT32, *HALVES)
 
 
-def _array(name: str, given: Any, dtypes: Sequence[DTypeLike] = (), least_rank: int = 0) -> Array:
+def _array(name: str, given: Any, dtypes: Sequence[DTypeLike] = (), least_rank: int = 0) -> Any:
+    """A NumPy array, or its stand-in for a CUDA device."""
     array = given.data if isinstance(given, Tensor) else given
-    if not isinstance(array, np.ndarray | np.generic):
-        raise InputError(f"{name} is a {type(given).__name__}; expected a NumPy array or a Tensor")
+    if isinstance(array, np.ndarray | np.generic):
+        array = np.asarray(array)
+    elif (device := cuda.device_of(name, given)) is not None:
+        array = cuda.borrow(name, given, device)
+    else:
+        expected = "a NumPy array or a Tensor, or an array on a CUDA device"
+        raise InputError(f"{name} is a {type(given).__name__}; expected {expected}")
     if dtypes and array.dtype not in dtypes:
         raise InputError(f"{name} is {array.dtype}; expected {' or '.join(str(np.dtype(t)) for t in dtypes)}")
     if array.ndim < least_rank:
         raise InputError(f"{name} has shape {array.shape}; expected a rank of at least {least_rank}")
-    return np.asarray(array)
+    return array
 
 
-def _like(given: Any, result: Array) -> Any:
+def _place(name: str, given: Any) -> str:
+    device = cuda.device_of(name, given)
+    return "the CPU" if device is None else f"cuda:{device}"
+
+
+def _like(given: Any, result: Any) -> Any:
+    if isinstance(result, cuda.Operand):
+        return CudaArray(result.data, result.shape, result.dtype)
     return constant(result) if isinstance(given, Tensor) else result
 
 
@@ -60,7 +83,7 @@ def _turned(shape: tuple[int, ...], turn: bool) -> tuple[int, ...]:
     return (*shape[:-2], shape[-1], shape[-2]) if turn else shape
 
 
-def _matrices(x: Array) -> Array:
+def _matrices(x: Any) -> Any:
     return x.reshape(math.prod(x.shape[:-2]), *(1, *x.shape)[-2:])
 
 
@@ -79,9 +102,11 @@ def tensor_to_packed_uint8(input: Data) -> Data:
     return _like(input, bits.PACK_SIGNS.run(x.reshape(-1)).reshape(shape))
 
 
-def unpack_uint8_tensor(input: Data, scale: Array | Tensor) -> Data:
+def unpack_uint8_tensor(input: Data, scale: Array | Tensor | OnDevice) -> Data:
     """float32 `scale` for each 1 bit and `-scale` for each 0. `scale` has an entry for each row."""
-    x: Array = _array("input", input, [np.uint8], 1)
+    if (here := _place("input", input)) != (there := _place("scale", scale)):
+        raise InputError(f"input is on {here} and scale on {there}; expected both on one device")
+    x: Any = _array("input", input, [np.uint8], 1)
     scales = _array("scale", scale, [FLOAT32])
     if scales.shape != (*x.shape[:-1], 1):
         raise InputError(f"scale has shape {scales.shape}; expected {(*x.shape[:-1], 1)}")
@@ -117,9 +142,21 @@ def q4_unpack_and_scaling_tensor(input: Data, scale: float, is_transpose: bool =
     return _unpack_pairs(input, is_transpose, signed=True, scale=float(scale))
 
 
-def pack_onnx(codes: Data) -> Data:
-    """int4, uint4, float4_e2m1fn, int2 or uint2 as the flat uint8 of a TensorProto's `raw_data`."""
-    return _like(codes, packing.pack_codes(_array("codes", codes)))
+def pack_onnx(codes: Data, *, dtype: DTypeLike | None = None) -> Data:
+    """int4, uint4, float4_e2m1fn, int2 or uint2 as the flat uint8 of a TensorProto's `raw_data`.
+
+    For libraries without these types, `dtype` names the one whose codes are the low bits of uint8 or int8.
+    """
+    if dtype is None:
+        return _like(codes, packing.pack_codes(_array("codes", codes)))
+    try:
+        element = np.dtype(dtype)
+    except TypeError as error:
+        raise InputError(f"expected a dtype, not {dtype!r}") from error
+    packing.bits_of(element)
+    return _like(
+        codes, packing.pack_codes(_array("codes", codes, [np.uint8, np.int8, element]).view(element))
+    )
 
 
 def unpack_onnx(packed: Data, dtype: DTypeLike, shape: Sequence[int]) -> Data:
@@ -133,7 +170,7 @@ def unpack_onnx(packed: Data, dtype: DTypeLike, shape: Sequence[int]) -> Data:
 
 def _encoded(values: Any, dtype: DTypeLike) -> Any:
     x = _array("values", values, _FLOATS)
-    return _like(values, elementwise.chain(1, [], dtype).run(x.reshape(-1)).reshape(x.shape))
+    return _like(values, bits.encode(dtype).run(x.reshape(-1)).reshape(x.shape))
 
 
 def encode_fp4(values: Data) -> Data:

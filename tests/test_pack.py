@@ -1,3 +1,5 @@
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -68,6 +70,12 @@ def test_onnx_order(dtype, shape):
     packed = pack.pack_onnx(x)
     assert packed.tobytes() == numpy_helper.from_array(x).raw_data
     assert pack.unpack_onnx(packed, dtype, x.shape).tobytes() == x.tobytes()
+    for holder in (np.uint8, np.int8, dtype):
+        assert pack.pack_onnx(x.view(holder), dtype=dtype).tobytes() == packed.tobytes()
+
+
+def test_int8_values_pack_as_their_low_bits():
+    assert pack.pack_onnx(np.int8([-1, 2, -8]), dtype=ml_dtypes.int4).tolist() == [0x2F, 0x08]
 
 
 @pytest.mark.parametrize("dtype", [E2M1, E4M3, ml_dtypes.float8_e5m2])
@@ -93,26 +101,33 @@ def test_tensors_give_tensors():
     np.testing.assert_array_equal(tensor.to_numpy(pack.q4_pack_tensor(x)), [[0x1E]])
 
 
-@pytest.mark.parametrize(
-    ("function", "arguments", "message"),
-    [
-        (pack.fp32toint4, [[1.0]], "is a list"),
-        (pack.fp32toint4, [floats(1, np.nan)], "finite"),
-        (pack.fp32toint4, [np.ones(2)], "float64; expected float32"),
-        (pack.tensor_to_packed_uint8, [normal(2, 12)], "multiple of 8"),
-        (pack.tensor_to_packed_uint8, [normal()], "rank"),
-        (pack.unpack_uint8_tensor, [codes(np.uint8, 2, 3), normal(3, 1)], "scale has shape"),
-        (pack.q4_pack_tensor, [codes(np.int32, 2, 3)], "multiple of 2"),
-        (pack.q4_pack_tensor, [codes(np.int32, 3, 2), True], "multiple of 2"),
-        (pack.q4_unpack_tensor, [codes(np.int8, 4), True], "rank"),
-        (pack.q4_unpack_tensor, [codes(np.uint8, 4)], "expected int8"),
-        (pack.q4_unpack_and_scaling_tensor, [codes(np.int8, 4), "2"], "a number"),
-        (pack.pack_onnx, [codes(np.int8, 4)], "4-bit or 2-bit"),
-        (pack.unpack_onnx, [codes(np.uint8, 4), E2M1, (9,)], "do not hold"),
-        (pack.unpack_onnx, [codes(np.uint8, 4), E2M1, 8], "a shape"),
-        (pack.encode_fp8, [normal(3), np.int8], "float8_e4m3fn"),
-    ],
-)
+REFUSALS = [
+    (pack.fp32toint4, [[1.0]], "is a list"),
+    (pack.fp32toint4, [floats(1, np.nan)], "finite"),
+    (pack.fp32toint4, [np.ones(2)], "float64; expected float32"),
+    (pack.tensor_to_packed_uint8, [normal(2, 12)], "multiple of 8"),
+    (pack.tensor_to_packed_uint8, [normal()], "rank"),
+    (pack.unpack_uint8_tensor, [codes(np.uint8, 2, 3), normal(3, 1)], "scale has shape"),
+    (pack.q4_pack_tensor, [codes(np.int32, 2, 3)], "multiple of 2"),
+    (pack.q4_pack_tensor, [codes(np.int32, 3, 2), True], "multiple of 2"),
+    (pack.q4_unpack_tensor, [codes(np.int8, 4), True], "rank"),
+    (pack.q4_unpack_tensor, [codes(np.uint8, 4)], "expected int8"),
+    (pack.q4_unpack_and_scaling_tensor, [codes(np.int8, 4), "2"], "a number"),
+    (pack.pack_onnx, [codes(np.int8, 4)], "4-bit or 2-bit"),
+    (pack.unpack_onnx, [codes(np.uint8, 4), E2M1, (9,)], "do not hold"),
+    (pack.unpack_onnx, [codes(np.uint8, 4), E2M1, 8], "a shape"),
+    (pack.encode_fp8, [normal(3), np.int8], "float8_e4m3fn"),
+    (pack.fp32toint4, [floats(1, -np.inf)], "finite"),
+    (pack.fp32toint4, [floats(-3e37, 3e37)], "fits in float32"),
+    (pack.unpack_uint8_tensor, [codes(np.uint8, 2, 3), np.ones((2, 1))], "scale is float64"),
+    (pack.encode_fp4, [np.ones(2, bool)], "values is bool"),
+    (partial(pack.pack_onnx, dtype=E2M1), [codes(np.int32, 4)], "expected uint8 or int8 or float4_e2m1fn"),
+    (partial(pack.pack_onnx, dtype=np.int8), [codes(np.int8, 4)], "4-bit or 2-bit"),
+    (partial(pack.pack_onnx, dtype="nibble"), [codes(np.int8, 4)], "expected a dtype"),
+]
+
+
+@pytest.mark.parametrize(("function", "arguments", "message"), REFUSALS)
 def test_refusals(function, arguments, message):
     with pytest.raises(InputError, match=message):
         function(*arguments)

@@ -1,7 +1,6 @@
 // Bit packing of dense tensors. Results are given their final shape by the caller.
-#include <cmath>
-
 #include "runtime/step.hpp"
+#include "steps/levels.hpp"
 #include "steps/min_max.hpp"
 
 namespace sonnx {
@@ -126,9 +125,7 @@ Step pack_range(const Settings&) {
     require(v[0].type == Type::f32, "float32");
     const Tensor x = context.dense(v[0]), y = context.allocate(Type::i64, {divide_up(x.count(), 16)});
     const auto [lowest, highest] = min_max_of(context, x);
-    require(x.count() == 0 || std::isfinite((highest - lowest) * 15),
-            "finite values whose range, times 15, fits in float32");
-    const float range = highest > lowest ? highest - lowest : 1;
+    const float range = x.count() ? range_of_levels(lowest, highest) : 1;
     const int64_t whole = x.count() / 16;
     by_lines(context, 8 * whole, [&, low = lowest](int64_t i, int64_t n) {
       context.kernels.pack_range(x.as<float>() + 2 * i, n, low, range, y.as<uint8_t>() + i);

@@ -1,22 +1,40 @@
-"""Bit packing. Results are flat: the caller gives them their shape."""
+"""Bit packing, on the CPU or a CUDA device. Results are flat: the caller gives them their shape."""
 
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from sonnx_q.kernels import cuda, elementwise
 from sonnx_q.kernels.kernel import Kernel
 
-PACK_SIGNS, UNPACK_SIGNS, PACK_RANGE = map(Kernel, ("pack_signs", "unpack_signs", "pack_range"))
+
+class Packing(Kernel):
+    """A step that runs where its operands are."""
+
+    def run(self, *operands: Any) -> Any:
+        return cuda.run(self, *operands) if isinstance(operands[0], cuda.Operand) else super().run(*operands)
 
 
-def pack_codes(bits: int) -> Kernel:
-    return Kernel("pack_codes", {"bits": bits})
+PACK_SIGNS, UNPACK_SIGNS, PACK_RANGE = map(Packing, ("pack_signs", "unpack_signs", "pack_range"))
 
 
-def unpack_codes(bits: int) -> Kernel:
-    return Kernel("unpack_codes", {"bits": bits})
+def pack_codes(bits: int) -> Packing:
+    return Packing("pack_codes", {"bits": bits})
 
 
-def pack_pairs(transposed: bool) -> Kernel:
-    return Kernel("pack_pairs", {"transposed": transposed})
+def unpack_codes(bits: int) -> Packing:
+    return Packing("unpack_codes", {"bits": bits})
 
 
-def unpack_pairs(transposed: bool, signed: bool, scale: float | None) -> Kernel:
+def pack_pairs(transposed: bool) -> Packing:
+    return Packing("pack_pairs", {"transposed": transposed})
+
+
+def unpack_pairs(transposed: bool, signed: bool, scale: float | None) -> Packing:
     """To int32 or, with a `scale`, to float32."""
-    return Kernel("unpack_pairs", {"transposed": transposed, "signed": signed, "scale": scale})
+    return Packing("unpack_pairs", {"transposed": transposed, "signed": signed, "scale": scale})
+
+
+def encode(dtype: DTypeLike) -> Packing:
+    cast = elementwise.chain(1, [], dtype)
+    return Packing(cast.kind, cast.settings)
