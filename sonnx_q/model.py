@@ -21,7 +21,7 @@ __all__ = ["Model"]
 class Model(Layer):
     """Write `forward` and `train_one_batch`. A call runs the second while `training`, else the first."""
 
-    training = True
+    training = _is_model = True
     graph_mode = sequential = False
     optimizer: Any = None
 

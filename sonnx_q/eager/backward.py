@@ -83,6 +83,8 @@ def _step_back(tape_node: TapeNode, received: dict[int, Array]) -> Iterator[tupl
             "before the forward pass, and call backward once for each pass"
         )
     saved, tape_node.saved = tape_node.saved, None
+    if tape_node.batch is not None:
+        tape_node.batch.confirm()
     if op.gradient_rule is None:
         yield from _through_subgraphs(tape_node, saved[0], received)
         return

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sonnx_q.eager.batch import batch_of
 from sonnx_q.eager.device import CPU
 from sonnx_q.eager.tape import ArrayType, Mode, TapeNode, Variable, keeping, recording
 from sonnx_q.formats.dtypes import is_float, is_integer
@@ -39,15 +40,16 @@ def record(
     saves = trains and (Mode.training or keeping.get())
     # A gradient rule may read outputs that the node did not ask for, such as Dropout's mask.
     results = op.compute(arrays, seeded, max(output_count, tuple_length(op) or 0) if saves else output_count)
-    asked = results[:output_count]
+    asked, batch = results[:output_count], batch_of(operands)
     tape_node = TapeNode(
         op,
         attributes,
-        [None if x is None else x.origin() for x in inputs],
+        [None if x is None else batch.link(x) if batch else x.origin() for x in inputs],
         {value: x.origin() for value, x in captured.items()},
         [ArrayType(y.dtype, y.shape) if isinstance(y, np.ndarray) else None for y in asked],
         wanted,
         [trains and _takes_a_gradient(op, arrays, wanted, y) for y in asked],
+        batch,
     )
     if saves and any(tape_node.carries):
         tape_node.saved = arrays, results

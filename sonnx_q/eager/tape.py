@@ -1,6 +1,7 @@
 """The record of applied operators, from which gradients and exports are made."""
 
 import itertools
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -53,6 +54,17 @@ Origin: TypeAlias = Output | Variable
 """Where a value comes from: a tape node, or a leaf."""
 
 
+class Held:
+    """A leaf that the tape does not keep alive. Once it is gone, `stand_in` has what it had."""
+
+    def __init__(self, leaf: Variable) -> None:
+        self.leaf, self.stand_in = weakref.ref(leaf), Variable()
+        self.stand_in.__dict__ = vars(leaf)
+
+    def origin(self) -> Variable:
+        return self.stand_in if (leaf := self.leaf()) is None else leaf
+
+
 class ArrayType(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
@@ -79,7 +91,7 @@ class TapeNode:
 
     op: Operator
     attributes: Mapping[str, Any]
-    sources: "list[Origin | None]"
+    links: "list[Origin | Held | None]"
     captured: "dict[ir.Value, Origin]"
     """What the operator's subgraphs read from outside."""
     types: list[ArrayType | None]
@@ -87,12 +99,18 @@ class TapeNode:
     """For each source, then each captured value: whether a gradient for it would reach a parameter."""
     carries: list[bool]
     """The same for each output."""
+    batch: Any = None
+    """The `Batch` of the pass that it is part of."""
     saved: tuple[list[Any], list[Any]] | None = None
     """The inputs and outputs, from a pass in training mode until `backward` has used them."""
     labels: dict[int, Label] = field(default_factory=dict)
     inference_form: InferenceForm | None = None
     serial: int = field(default_factory=_serial.__next__)
     """Higher than that of every tape node before it."""
+
+    @property
+    def sources(self) -> "list[Origin | None]":
+        return [x.origin() if isinstance(x, Held) else x for x in self.links]
 
     @property
     def name(self) -> str:

@@ -1,10 +1,13 @@
 """Losses. Each has shape (1,), as in SINGA, and no gradient flows into a target."""
 
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 import numpy as np
 
+from sonnx_q.eager.batch import loss_of
 from sonnx_q.eager.tensor import Tensor, array_from, as_tensor, call, whole
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array, is_float
@@ -13,6 +16,20 @@ from sonnx_q.functional.shapes import reduce_mean, reduce_sum
 from sonnx_q.ops.training_losses import DOMAIN
 
 _LEAST_PROBABILITY = 1e-4
+
+
+P = ParamSpec("P")
+
+
+def _with_target(loss: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """The result keeps the target no longer than it keeps the inputs of `x`."""
+
+    @functools.wraps(loss)
+    def wrapper(*operands: P.args, **options: P.kwargs) -> Tensor:
+        with loss_of(operands[0] if operands else options.get("x")):
+            return loss(*operands, **options)
+
+    return wrapper
 
 
 def _target(t: Any, x: Tensor) -> Tensor:
@@ -28,6 +45,7 @@ def _per_sample(terms: Tensor) -> Tensor:
     return reduce_mean(reduce_sum(terms.reshape([0, -1]), 1, keepdims=0))
 
 
+@_with_target
 def softmax_cross_entropy(x: Tensor, t: Any) -> Tensor:
     """The mean over rows; classes are the last axis. `t` has a label, or a weight per class, for each row."""
     t, classes = as_tensor(t), x.shape[-1]
@@ -43,12 +61,14 @@ def softmax_cross_entropy(x: Tensor, t: Any) -> Tensor:
     return call("SoftmaxCrossEntropyLoss", rows, labels).reshape([1])
 
 
+@_with_target
 def mse_loss(x: Tensor, t: Any) -> Tensor:
     """The mean over all elements."""
     error = x - _target(t, x)
     return reduce_mean(error * error).reshape([1])
 
 
+@_with_target
 def cross_entropy(x: Tensor, t: Any) -> Tensor:
     """`x` holds probabilities, and `t` a weight for each."""
     target = _target(t, x)
@@ -56,6 +76,7 @@ def cross_entropy(x: Tensor, t: Any) -> Tensor:
     return -_per_sample(target * log(x + (target == 0)))
 
 
+@_with_target
 def binary_cross_entropy(x: Tensor, t: Any) -> Tensor:
     """`x` holds probabilities. The sum over a sample, and the mean over samples."""
     target = _target(t, x)
@@ -67,6 +88,7 @@ def ranking_loss(pos: Tensor, neg: Tensor, M: float = 0.2) -> Tensor:
     return _per_sample(relu(neg - pos + M))
 
 
+@_with_target
 def kl_divergence(x: Tensor, t: Any, temperature: float = 1.0, mask: Any = None) -> Tensor:
     """T² KL(softmax(t / T) ‖ softmax(x / T)) of a student's logits `x` and a teacher's `t`, on the last axis.
 
@@ -99,6 +121,7 @@ def _lengths(name: str, given: Any, default: Any, least: int) -> Array:
     return lengths
 
 
+@_with_target
 def ctc_loss(
     x: Tensor, t: Any, input_lengths: Any = None, target_lengths: Any = None, blank: int = 0
 ) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
+from sonnx_q.eager import batch
 from sonnx_q.eager.tensor import Tensor, array_from
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import FLOAT32, is_float
@@ -36,6 +37,9 @@ def checked_patterns(given: str | Collection[str], names: Collection[str | None]
 def _initializing(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def wrapper(self: "Layer", *inputs: Any, **options: Any) -> Any:
+        if batch.scope.get() is None:
+            with batch.pass_over([*inputs, *options.values()], self._is_model):
+                return wrapper(self, *inputs, **options)
         if not self._initialized:
             self.initialize(*inputs, **options)
             self._settle()
@@ -63,7 +67,7 @@ class Layer:
     """
 
     name: str | None = None
-    _initialized = False
+    _initialized = _is_model = False
     _state_names: tuple[str, ...] = ()
     """The attributes that are saved with the parameters, but not trained."""
 
