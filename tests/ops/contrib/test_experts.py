@@ -218,7 +218,7 @@ def test_weights_that_are_fed_and_no_tokens():
 
 
 @pytest.mark.parametrize("block", [0, 16, 32])
-@pytest.mark.parametrize(("bits", "stored"), [(2, "uint4"), (4, "uint4")])
+@pytest.mark.parametrize(("bits", "stored"), [(2, "uint4"), (4, "uint4"), (8, "int8")])
 def test_fast_rounds_the_activations(bits, stored, block, isa):
     case, layers = qmoe(bits, block, True)
     model, feed = with_weights(case, (0, 1))
