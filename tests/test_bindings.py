@@ -46,6 +46,12 @@ SEEDS = [
     ),
     ("attention", {"rounded": "float16", "round_softmax": 1}, [IMAGE.astype(np.float16)] * 3),
     ("gather_columns", BLOCKS | {"type": "float16"}, [ints(2, -3)]),
+    (
+        "attention_gradient",
+        {"scale": 0.5, "softcap": 2.0},
+        [IMAGE, IMAGE, normal(1, 2, 70, 5), normal(1, 2, 70, 5), ints(20), ints(50), normal(1), normal(70)],
+    ),
+    ("normalize_gradient", {"center": 1}, [normal(40, 5), normal(40, 5), normal(5)]),
     ("gather_elements", {"axis": 1}, [normal(2, 3), ints(0, -1).reshape(2, 1)]),
     ("scatter_elements", {"axis": 1}, [normal(2, 3), ints(0, -1).reshape(2, 1), normal(2, 1)]),
     ("top_k", {"axis": 1, "largest": 1}, [IMAGE, ints(2)]),

@@ -28,7 +28,9 @@ def infer_all(
     for node in graph:
         fault = None
         try:
-            infer(node, find(node.op_type, node.domain))
+            infer(node, op := find(node.op_type, node.domain))
+            if op.expands and op.shape_rule is not None:
+                op.shape_rule(node)
         except InvalidModelError as error:
             fault = error
         if is_marker(node):

@@ -9,6 +9,7 @@ from sonnx_q.eager.tape import ArrayType, Label, Origin, Output, TapeNode
 from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.export.axes import check_axes_are_free, infer_all, output_shape, traced_type
+from sonnx_q.export.composites import decompose_composites
 from sonnx_q.export.fused import restore
 from sonnx_q.export.opset import opsets_for
 from sonnx_q.export.trace import Trace, reads_of
@@ -156,6 +157,7 @@ def model_from_tape(
     graph = ir.Graph(starts, ends, nodes=writer.nodes, initializers=writer.constants, name=name)
     export.declare(graph, outputs)
     restore(graph, opset if isinstance(opset, int) else None, decompose)
+    decompose_composites(graph)
     graph.opset_imports.update(opsets_for(graph, opset))
     for node in graph:
         is_inferred = not node.domain and schema_of(node.op_type, graph.opset_imports[""]) is not None

@@ -16,7 +16,7 @@ from sonnx_q.graph.source import Source
 from sonnx_q.graph.weights import VIEW_OF
 from sonnx_q.ops.registry import OPERATORS, weight_axes
 from sonnx_q.ops.traits import WeightAxes
-from sonnx_q.passes.normalize import normalize
+from sonnx_q.passes.for_the_tape import normalize_for_the_tape
 from sonnx_q.runtime.feeds import Port
 
 # Not TensorRT's, which mark weights that are still to be compressed, and which no other runtime has.
@@ -60,7 +60,7 @@ class Structure:
         """Those that the file gives. Any other is made up, and differs each time that it is loaded."""
         stored = [x for graph in graphs_of(model.graph) for x in graph.initializers.values()]
         fused = list(_fused_nodes(model))
-        self.graph = normalize(model, share=False)
+        self.graph = normalize_for_the_tape(model)
         by_name = {graph: {x.name: x for x in values_of(graph)} for graph in graphs_of(self.graph)}
         outer = set(self.graph.initializers)
         _hoist_constants(self.graph, self.own_names)

@@ -12,6 +12,7 @@ from sonnx_q.eager.tensor import Tensor, alike, call, call_many
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import limits
 from sonnx_q.functional import shapes
+from sonnx_q.ops.registry import INTERNAL
 from sonnx_q.singa_wrap import BatchNormHandle, ConvHandle, PoolingHandle
 
 _NO_PADDING = (0, 0, 0, 0)
@@ -150,27 +151,20 @@ def attention(
             "attention expects (batch, heads, length, size), with a multiple of k's heads in q; "
             f"got {q.shape}, {k.shape} and {v.shape}"
         )
-    heads, shared, size = q.shape[1], k.shape[1], q.shape[3]
-    scaled = q * (1 / math.sqrt(size) if scale is None else scale)
-    # The queries of a group are stacked as rows, so that k and v need not be repeated.
-    scores = _with_heads(_with_heads(scaled, shared) @ k.transpose((0, 1, 3, 2)), heads)
-    if mask is not None:
-        scores = scores + (_barrier(mask, scores) if mask.data.dtype == bool else mask)
+    q, k, v = alike(q, k, v)
+    masks = [] if mask is None else [_barrier(mask, q) if mask.data.dtype == bool else mask]
+    end = None
     if is_causal:
         queries, keys = shapes.shape(q)[2], shapes.shape(k)[2]
-        visible = call("LessOrEqual", shapes.arange(0, keys), shapes.arange(keys - queries, keys)[:, None])
-        scores = scores + _barrier(visible, scores)
-    return _with_heads(_with_heads(call("Softmax", scores), shared) @ v, heads)
+        end = shapes.arange(keys - queries + 1, keys + 1)[:, None]
+        if masks or q.shape[2] > k.shape[2]:  # a row may then see nothing, which a bound would make NaN
+            masks.append(_barrier(call("Less", shapes.arange(0, keys), end), q))
+            end = None
+    scale = 1 / math.sqrt(q.shape[3]) if scale is None else float(scale)
+    return call("SDPA", q, k, v, None, end, None, *masks, domain=INTERNAL, scale=scale, grouped=1)
 
 
-def _with_heads(x: Tensor, heads: int) -> Tensor:
-    """(batch, heads, rows, columns) with as many rows as that leaves."""
-    if x.shape[1] == heads:
-        return x
-    return x.reshape([0, heads, -1, 0])
-
-
-def _barrier(visible: Tensor, scores: Tensor) -> Tensor:
+def _barrier(visible: Tensor, like: Tensor) -> Tensor:
     """Finite, even when two are added, so that a row which sees nothing gives no NaN."""
-    dtype = scores.data.dtype
+    dtype = like.data.dtype
     return call("Where", visible, np.zeros((), dtype), np.array(limits(dtype)[0] / 4, dtype))

@@ -36,6 +36,11 @@ def attention(
     return Kernel("attention", settings | masking | stages | {"rounded": rounded.name})
 
 
+def attention_gradient(scale: float, softcap: float) -> Kernel:
+    """Of dy and the operands of SDPA: the gradients of query, key, value and sink, by query head."""
+    return Kernel("attention_gradient", {"scale": scale, "softcap": softcap})
+
+
 def rotate(width: int, interleaved: bool, by_channel: bool) -> Kernel:
     """Its operands and options are those of the operator Rotate."""
     return Kernel("rotate", {"width": width, "interleaved": interleaved, "by_channel": by_channel})

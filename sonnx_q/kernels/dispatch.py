@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from sonnx_q.kernels.machine import Array, Unsupported
+from sonnx_q.kernels.machine import Unsupported
 
+Result = TypeVar("Result")
 _threshold: ContextVar[float] = ContextVar("_threshold", default=2**16)
 """In elements of the largest operand. Below it, NumPy is done before a step is built."""
 
@@ -39,12 +40,12 @@ def _are_large_float32(arguments: tuple[Any, ...]) -> bool:
     return is_worth_a_kernel(largest)
 
 
-def dispatches_to(kernel: Callable[..., Array]) -> Callable[[Callable[..., Any]], Callable[..., Array]]:
+def dispatches_to(kernel: Callable[..., Result]) -> Callable[[Callable[..., Any]], Callable[..., Result]]:
     """`kernel` takes the function's arguments, and agrees with it to rounding or raises `Unsupported`."""
 
-    def decorate(definition: Callable[..., Any]) -> Callable[..., Array]:
+    def decorate(definition: Callable[..., Any]) -> Callable[..., Result]:
         @wraps(definition)
-        def either(*arguments: Any, **options: Any) -> Array:
+        def either(*arguments: Any, **options: Any) -> Result:
             if _are_large_float32(arguments):
                 with suppress(Unsupported, MemoryError):
                     return kernel(*arguments, **options)

@@ -1,5 +1,6 @@
 """A native step that is not yet part of a plan."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,11 +36,19 @@ class Kernel:
 
     def __call__(self, *operands: Any, keep_layout: bool = True) -> Any:
         """Run it alone, for its first output. This may raise `Unsupported` or `TooLarge`."""
+        return self.many(1, *operands, keep_layout=keep_layout)[0]
+
+    def many(self, count: int, *operands: Any, keep_layout: bool = True) -> list[Any]:
+        """The same for `count` outputs. None leaves an operand out."""
         engine = new_engine(eager_threads())
         settings = {k: x.packed(engine) if isinstance(x, Weights) else x for k, x in self.settings.items()}
-        plan = Plan(engine, len(operands))
-        plan.seal([plan.add_step(self.kind, settings, range(len(operands)), 1, None)], keep_layout)
-        return plan.run([np.asarray(x) for x in operands])[0]
+        given, places = [np.asarray(x) for x in operands if x is not None], itertools.count()
+        plan = Plan(engine, len(given))
+        first = plan.add_step(
+            self.kind, settings, [-1 if x is None else next(places) for x in operands], count, None
+        )
+        plan.seal(range(first, first + count), keep_layout)
+        return plan.run(given)
 
     def run(self, *operands: Any) -> Any:
         """The same for a caller with no other way to the result, which is in row-major order."""

@@ -20,6 +20,11 @@ def normalize(axis: int, center: bool, epsilon: float) -> Kernel:
     return Kernel("normalize", {"axis": axis, "center": center, "epsilon": epsilon})
 
 
+def normalize_gradient(center: bool, epsilon: float) -> Kernel:
+    """Of the matrices dy and x, and the gain: dx, and the gradients of gain and bias as two rows."""
+    return Kernel("normalize_gradient", {"center": center, "epsilon": epsilon})
+
+
 def reduce(
     kind: Literal["sum", "mean", "max", "min", "absmax"],
     axes: Sequence[int] = (),

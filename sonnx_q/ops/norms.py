@@ -8,7 +8,10 @@ import numpy as np
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import Array, numpy_type
 from sonnx_q.graph.builder import Builder, Value
+from sonnx_q.kernels.dispatch import dispatches_to
 from sonnx_q.kernels.formulas import fused, times
+from sonnx_q.kernels.machine import Unsupported
+from sonnx_q.kernels.rows import normalize, normalize_gradient
 from sonnx_q.ops.arguments import axis_of, check_broadcasts, check_choice, check_rank, check_shape, wide
 from sonnx_q.ops.channels import channel_sums, per_channel
 from sonnx_q.ops.elementwise import unbroadcast
@@ -53,9 +56,36 @@ def _scaled_in_place(y: Array, scale: Array, bias: Array | None) -> Array:
     return y
 
 
-def _trailing_gradients(
-    dy: Array, standardized: _Standardized, scale: Array, bias: Array | None
+def _native_norm(
+    x: Array, scale: Array, bias: Array | None, *, axis: int, epsilon: float, centre: bool
+) -> Array:
+    return normalize(axis, centre, epsilon)(x, scale, bias)
+
+
+@dispatches_to(_native_norm)
+def _norm(x: Array, scale: Array, bias: Array | None, *, axis: int, epsilon: float, centre: bool) -> Array:
+    """Computed in float32 at least."""
+    y = _Standardized(_trailing(x, axis), epsilon, centre=centre).rows.reshape(x.shape)
+    return _scaled_in_place(y, scale, bias)
+
+
+def _native_norm_gradients(
+    dy: Array, x: Array, scale: Array, bias: Array | None, *, axis: int, epsilon: float, centre: bool
 ) -> Gradients:
+    row = x.shape[axis:]
+    if scale.shape != row or (bias is not None and bias.shape != row):
+        raise Unsupported("expected a scale and a bias of the shape of a row")
+    dx, sums = normalize_gradient(centre, epsilon).many(
+        2, _trailing(dy, axis), _trailing(x, axis), scale.ravel()
+    )
+    return [dx.reshape(x.shape), sums[0].reshape(row), None if bias is None else sums[1].reshape(row)]
+
+
+@dispatches_to(_native_norm_gradients)
+def _norm_gradients(
+    dy: Array, x: Array, scale: Array, bias: Array | None, *, axis: int, epsilon: float, centre: bool
+) -> Gradients:
+    standardized = _Standardized(_trailing(x, axis), epsilon, centre=centre)
     return [
         lambda: standardized.gradient(times(dy, scale)),
         lambda: unbroadcast(times(dy, standardized.rows.reshape(dy.shape)), scale.shape),
@@ -72,15 +102,16 @@ def layer_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> tuple[Array, Array, Array]:
-    """Computed in float32 at least, and rounded once."""
+    output_count: int,
+) -> tuple[Array, ...]:
+    operands = (None if each is None else wide(each) for each in (x, scale, bias))
+    y = _norm(*operands, axis=axis, epsilon=epsilon, centre=True).astype(x.dtype, copy=False)
+    if output_count == 1:
+        return (y,)
     standardized = _Standardized(_trailing(x, axis), epsilon)
-    y = _scaled_in_place(standardized.rows.reshape(x.shape), scale, bias)
     shape = (*x.shape[:axis], *[1] * len(x.shape[axis:]))
-    mean, inverse = (
-        np.reshape(s, shape).astype(numpy_type(stash_type)) for s in (standardized.mean, standardized.inverse)
-    )
-    return y.astype(x.dtype, copy=False), mean, inverse
+    statistics = standardized.mean, standardized.inverse
+    return y, *(np.reshape(s, shape).astype(numpy_type(stash_type)) for s in statistics)
 
 
 @layer_normalization.gradient
@@ -97,22 +128,22 @@ def _(
 ) -> Gradients:
     if dys[0] is None or any(dy is not None for dy in dys[1:]):
         raise UnsupportedError("Mean and InvStdDev of LayerNormalization have no gradient")
-    return _trailing_gradients(dys[0], _Standardized(_trailing(x, axis), epsilon), scale, bias)
+    return _norm_gradients(dys[0], x, scale, bias, axis=axis, epsilon=epsilon, centre=True)
 
 
 @operator("RMSNormalization")
 def rms_normalization(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Array:
-    y = _Standardized(_trailing(x, axis), epsilon, centre=False).rows.reshape(x.shape)
-    return _scaled_in_place(y, scale, None).astype(scale.dtype, copy=False)
+    y = _norm(wide(x), wide(scale), None, axis=axis, epsilon=epsilon, centre=False)
+    return y.astype(scale.dtype, copy=False)
 
 
 @rms_normalization.gradient
 def _(
     dy: Array, y: Array, x: Array, scale: Array, *, axis: int, epsilon: float, stash_type: int
 ) -> Gradients:
-    return _trailing_gradients(dy, _Standardized(_trailing(x, axis), epsilon, centre=False), scale, None)[:2]
+    return _norm_gradients(dy, x, scale, None, axis=axis, epsilon=epsilon, centre=False)[:2]
 
 
 def _groups(x: Array, count: int) -> Array:

@@ -97,6 +97,7 @@ class Operator:
             raise ValueError(f"{domain}::{name} is defined twice")
         OPERATORS[domain, name] = self
         self.domain, self.name, self.form = domain, name, Form(function)
+        self.definition = self.form
         self.expands, self.widen, self.random = expands, widen, random
         self.moves, self.weight_axes, self.makes_codes = moves, weight_axes, makes_codes
         self.gradient_rule: Callable[..., Gradients] | None = None
@@ -112,6 +113,11 @@ class Operator:
         """
         self.gradient_rule = rule
         return rule
+
+    def on_arrays(self, definition: Function) -> Function:
+        """Give a composite a definition too. With a gradient rule, it then stays whole on the tape."""
+        self.definition = Form(definition)
+        return definition
 
     def types(self, rule: Function) -> Function:
         """Register `rule(*input_dtypes, **attributes) -> output dtypes`, where ONNX has no schema to ask."""
@@ -157,7 +163,7 @@ class Operator:
                 operands = [_widened(x) for x in inputs] if self.widen else inputs
                 outputs = [
                     np.asarray(y) if isinstance(y, np.generic) else y
-                    for y in self.form(operands, attributes, output_count)
+                    for y in self.definition(operands, attributes, output_count)
                 ]
                 if narrow is None:
                     return outputs
@@ -226,6 +232,11 @@ def find(name: str, domain: str = "") -> Operator:
     if (domain, name) not in OPERATORS:
         raise UnsupportedError(f"unknown operator {domain}{'::' if domain else ''}{name}")
     return OPERATORS[domain, name]
+
+
+def trained_whole() -> set[tuple[str, str]]:
+    """The composites that training does not decompose, by domain and name."""
+    return {key for key, op in OPERATORS.items() if op.expands and op.gradient_rule is not None}
 
 
 def attributes(node: ir.Node) -> dict[str, Any]:

@@ -2,15 +2,19 @@
 
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.errors import InvalidModelError
-from sonnx_q.formats.dtypes import DType
+from sonnx_q.formats.dtypes import Array, DType
 from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.graph.nodes import operands
 from sonnx_q.graph.shapes import new_symbol, sizes_of
+from sonnx_q.kernels import attention
+from sonnx_q.kernels.dispatch import dispatches_to
 from sonnx_q.ops.composing import ints, known_size, size_of, with_rank
-from sonnx_q.ops.registry import INTERNAL, expansion
+from sonnx_q.ops.elementwise import unbroadcast
+from sonnx_q.ops.registry import INTERNAL, Gradients, expansion
 from sonnx_q.ops.sdpa import join_heads, split_heads
 
 _LAST, _END = ints(-1), ints(2**63 - 1)
@@ -42,6 +46,40 @@ def rotate(
     else:
         y = g("Concat", new_a, new_b, axis=-1)
     return g("Concat", y, g("Slice", x, ints(width), _END, _LAST), axis=-1) if width else y
+
+
+def _halves(width: int, interleaved: int) -> tuple[slice, slice]:
+    return (
+        (slice(0, width, 2), slice(1, width, 2))
+        if interleaved
+        else (slice(width // 2), slice(width // 2, width))
+    )
+
+
+@rotate.on_arrays
+@dispatches_to(
+    lambda x, cos, sin, width=0, interleaved=0: attention.rotate(width, interleaved, False)(x, cos, sin)
+)
+def _rotated(x: Array, cos: Array, sin: Array, *, width: int = 0, interleaved: int = 0) -> Array:
+    """With an entry for each pair, as operators have their tables."""
+    first, second = _halves(width or x.shape[-1], interleaved)
+    a, b = x[..., first], x[..., second]
+    new_a = a * cos - b * sin
+    y = np.broadcast_to(x, (*new_a.shape[:-1], x.shape[-1])).copy()
+    y[..., first], y[..., second] = new_a, b * cos + a * sin
+    return y
+
+
+@rotate.gradient
+def _(
+    dy: Array, y: Array, x: Array, cos: Array, sin: Array, *, width: int, interleaved: int, by_channel: int
+) -> Gradients:
+    a, b, of_a, of_b = (z[..., half] for z in (x, dy) for half in _halves(width or x.shape[-1], interleaved))
+    return [
+        lambda: unbroadcast(_rotated(dy, cos, -sin, width=width, interleaved=interleaved), x.shape),
+        lambda: unbroadcast(of_a * a + of_b * b, cos.shape),
+        lambda: unbroadcast(of_b * a - of_a * b, sin.shape),
+    ]
 
 
 @rotate.types

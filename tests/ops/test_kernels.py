@@ -109,6 +109,17 @@ def test_products(rows):
     assert_close(dispatch.summed_over_rows(a, c), np.matmul(*doubles(a.T, c)))
 
 
+@pytest.mark.parametrize("shape", [(3, 5), (7, 50, 33), (1100, 64)])
+@pytest.mark.parametrize("op_type", ["LayerNormalization", "RMSNormalization"])
+def test_norms(op_type, shape, threads_asked):
+    inputs = [normal(*shape) + 3, normal(shape[-1]), normal(shape[-1], seed=1)][: 2 + ("Layer" in op_type)]
+    with dispatch_threshold(0):
+        dispatched = both_ways(Case(op_type, *inputs))
+    assert len(threads_asked) == 2
+    for actual, expected in zip(dispatched, both_ways(Case(op_type, *doubles(*inputs))), strict=True):
+        assert_close(actual, expected)
+
+
 def test_a_maximum_pool_gives_ties_and_nans_to_the_first():
     x = np.rint(normal(2, 19, 7, 8))
     x[0, :, 2:4, 3] = np.nan
