@@ -147,6 +147,7 @@ SEEDS = [
     ("shape", {"start": 1, "end": -1}, [IMAGE]),
     ("slice", {}, [IMAGE, ints(4), ints(0), ints(2), ints(-2)]),
     ("softmax", {"axis": 1}, [IMAGE]),
+    ("softmax", {"axis": 1, "log": 1}, [IMAGE]),
     ("split", {"axis": 1}, [IMAGE, ints(4)]),
     ("spread", {"axis": 1, "block_size": 2}, [normal(3, 2), normal(3, 3)]),
     ("squeeze", {}, [IMAGE, ints(0)]),

@@ -3,6 +3,8 @@
 namespace sonnx {
 namespace {
 
+constexpr int64_t kManyTaps = 3;
+
 Weights::Kind kind_named(const std::string& name) {
   if (name == "float32") return Weights::Kind::float32;
   if (name == "int8") return Weights::Kind::int8;
@@ -59,6 +61,17 @@ void Weights::pack_dense(const Settings& settings, const Tensor& given) {
   uint32_t *totals = take_by_column(), *excess = take_by_column();
   settings.context.each(groups * panels, panel_bytes, [&](int64_t p, int) {
     const int64_t group = p / panels, first = p % panels * width, column = group * columns + first;
+    if (kind == Kind::float32 && segments >= kManyTaps && std::abs(given.strides[1]) == 1) {
+      // The taps of a filter lie side by side, so those of one channel are transposed at once.
+      const int64_t start = given.strides[1] > 0 ? 0 : segments - 1;
+      const float* from = given.as<float>() + group * given.strides[0] + first * given.strides[3] - start;
+      float* to = reinterpret_cast<float*>(data + p * panel_bytes) + start * words * width;
+      for (int64_t k = 0; k < length; ++k) {
+        kernels.pack_columns(from + k * given.strides[2], segments, static_cast<int>(std::min(width, columns - first)),
+                             1, given.strides[3], to + k * width, given.strides[1] * words * width);
+      }
+      return;
+    }
     for (int64_t s = 0; s < segments; ++s) {
       const UnpackedB b{given.at(group * given.strides[0] + s * given.strides[1] + first * given.strides[3]), length,
                         static_cast<int>(std::min(width, columns - first)), given.strides[2], given.strides[3]};

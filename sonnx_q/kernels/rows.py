@@ -15,6 +15,10 @@ def softmax(axis: int) -> Kernel:
     return Kernel("softmax", {"axis": axis})
 
 
+def log_softmax(axis: int) -> Kernel:
+    return Kernel("softmax", {"axis": axis, "log": True})
+
+
 def normalize(axis: int, center: bool, epsilon: float) -> Kernel:
     """Of x, a gain and a bias: a layer norm, or without `center` an RMS norm."""
     return Kernel("normalize", {"axis": axis, "center": center, "epsilon": epsilon})

@@ -37,6 +37,7 @@ def _(dy: Array, y: Array, x: Array, *, axis: int) -> Gradients:
 
 
 @operator("LogSoftmax", widen=True)
+@dispatches_to(lambda x, axis=-1: rows.log_softmax(axis)(x))
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
     shifted = _shifted(x, axis)
     weights = exp(shifted)
@@ -46,9 +47,14 @@ def log_softmax(x: Array, *, axis: int = -1) -> Array:
     return shifted
 
 
+@fused
+def _log_softmax_gradient(dy: Array, y: Array, total: Array) -> Array:
+    return dy - np.exp(y) * total
+
+
 @log_softmax.gradient
 def _(dy: Array, y: Array, x: Array, *, axis: int) -> Gradients:
-    return [dy - np.exp(y) * dy.sum(axis, keepdims=True)]
+    return [_log_softmax_gradient(dy, y, dy.sum(axis, keepdims=True))]
 
 
 @operator("Hardmax", widen=True)

@@ -120,6 +120,15 @@ def test_norms(op_type, shape, threads_asked):
         assert_close(actual, expected)
 
 
+def test_log_softmax_keeps_near_certain_classes_ties_and_special_values(threads_asked):
+    x = normal(6, 37)
+    x[0, 3], x[1, 4:7], x[2, 5], x[3, 9], x[4, 1] = 40, 9, -np.inf, np.nan, np.inf
+    with dispatch_threshold(0):
+        [y] = find("LogSoftmax").compute([x], {})
+    assert len(threads_asked) == 1
+    np.testing.assert_allclose(y, find("LogSoftmax").compute(doubles(x), {})[0], 5e-6)
+
+
 def test_a_maximum_pool_gives_ties_and_nans_to_the_first():
     x = np.rint(normal(2, 19, 7, 8))
     x[0, :, 2:4, 3] = np.nan
