@@ -22,7 +22,10 @@ void log_softmax(const Kernels& kernels, const float* x, int64_t count, float* y
   kernels.map(Op::exp, y, nullptr, nullptr, count, y);
   int32_t ties = -1;
   for (int64_t i = 0; i < count; ++i) ties += x[i] == largest;
-  for (int64_t i = 0; i < count; ++i) y[i] *= static_cast<float>(x[i] != largest);
+  for (int64_t i = 0; i < count; ++i) {
+    const float weight = y[i];
+    y[i] = x[i] == largest ? 0 : weight;
+  }
   kernels.reduce_rows(Reduction::sum, y, 1, count, &others);
   const float shift = std::log1p(others + static_cast<float>(ties));
   for (int64_t i = 0; i < count; ++i) y[i] = x[i] - largest - shift;
