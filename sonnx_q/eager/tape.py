@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -70,12 +70,26 @@ class ArrayType(NamedTuple):
     shape: tuple[int, ...]
 
 
+class ImportedRun(NamedTuple):
+    """One run of an imported file, and what an export keeps of that file."""
+
+    ports: "list[TapeNode | None]"
+    """Through which each input came, if it was a Tensor."""
+    output_names: list[str]
+    opset: int | None
+    metadata: Mapping[str, str]
+    written_back: Callable[[], ir.Model | None]
+    """The file with its present weights, if it can hold them."""
+
+
 class Label(NamedTuple):
     """What an imported file calls a value and, for an input or output, the shape that it declares."""
 
     name: str
     shape: ir.Shape | None = None
     is_input: bool = False
+    node_name: str | None = None
+    run: ImportedRun | None = None
 
 
 class InferenceForm(NamedTuple):

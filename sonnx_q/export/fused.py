@@ -1,5 +1,6 @@
 """Fused operators of an imported file: mark where each was decomposed, and put it back in an export."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -59,33 +60,38 @@ def fused_node(marker: ir.Node) -> ir.Node:
     )
 
 
-def restore(graph: ir.Graph, opset: int | None, decompose: bool) -> None:
+def restore(graph: ir.Graph, opset: int | None, lowest: int, decompose: bool) -> None:
     """Leave no marker: keep its node or, if asked or if `opset` does not have that, its decomposition."""
     names, constants = Names(graph), Constants()
     for marker in filter(is_marker, nodes_of(graph)):
         if marker.graph is None:  # only a decomposition that is gone read it
             continue
         node = fused_node(marker)
-        needed = 0 if node.domain else opset_of(node)
+        needed = 0 if node.domain else opset_of(node, lowest)
         if decompose or needed is None or (opset is not None and needed > opset):
             node.resize_inputs(0)
             dissolve(marker)
             continue
-        node.name = names.node(node.op_type + str(marker.name).removeprefix(fused.name))
+        node.name = names.node(name) if (name := _name_for(marker, node)) != marker.name else name
         marker.graph.insert_before(marker, node)
-        packed, repacked = attributes_of(marker).get("packed", ()), {}
+        packed, changed = attributes_of(marker).get("packed", ()), {}
         for position, codes in zip(packed, marker.inputs[len(marker.inputs) - len(packed) :], strict=True):
             octets = node.inputs[position]
             assert octets is not None
             assert codes is not None
-            if (array := _repacked(constants.array(octets), constants.array(codes))) is not None:
-                repacked[octets] = Inserter(node, names, str(octets.name), home=graph).constant(array)
-                node.replace_input_with(position, repacked[octets])
+            if (array := repacked(constants.array(octets), constants.array(codes))) is not None:
+                changed[octets] = Inserter(node, names, str(octets.name), home=graph).constant(array)
+                node.replace_input_with(position, changed[octets])
         _remove(marker, [y for y in node.outputs if y.name])
-        for old, new in repacked.items():
+        for old, new in changed.items():
             if old.name not in graph.initializers:
                 new.name = old.name
     _make_checks_standard(graph)
+
+
+def _name_for(marker: ir.Node, node: ir.Node) -> str:
+    """The file's, if it gave one."""
+    return re.sub(f"^{fused.name}#", f"{node.op_type}#", str(marker.name))
 
 
 def _make_checks_standard(graph: ir.Graph) -> None:
@@ -123,7 +129,7 @@ def _remove(marker: ir.Node, results: Sequence[ir.Value]) -> None:
     discard(marker.outputs[0])
 
 
-def _repacked(octets: Array, codes: Array) -> Array | None:
+def repacked(octets: Array, codes: Array) -> Array | None:
     """The bytes with these codes in them, or None if they hold them already. Rows keep their padding."""
     flat, rows = octets.reshape(-1), codes.size // codes.shape[-1]
     if is_packed(codes.dtype):

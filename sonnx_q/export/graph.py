@@ -5,24 +5,22 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from sonnx_q.eager.tape import ArrayType, Label, Origin, Output, TapeNode
+from sonnx_q.eager.tape import ArrayType, Origin, Output, TapeNode
 from sonnx_q.eager.tensor import Tensor
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.export.axes import check_axes_are_free, infer_all, output_shape, traced_type
 from sonnx_q.export.composites import decompose_composites
 from sonnx_q.export.fused import restore
-from sonnx_q.export.opset import opsets_for
+from sonnx_q.export.opset import lowest_for, opsets_for
+from sonnx_q.export.packed import unpack_layers
 from sonnx_q.export.trace import Trace, reads_of
+from sonnx_q.export.whole import label_of
 from sonnx_q.export.writer import Claim, Writer
 from sonnx_q.formats.dtypes import onnx_type
 from sonnx_q.graph.nodes import tensor_of
 from sonnx_q.graph.schemas import schema_of
 
 DynamicAxes: TypeAlias = Mapping[Any, Mapping[int, str] | Sequence[int]]
-
-
-def _label_of(origin: Origin) -> Label | None:
-    return origin.node.labels.get(origin.position) if isinstance(origin, Output) else None
 
 
 def _is_port(tape_node: TapeNode) -> bool:
@@ -112,7 +110,7 @@ class _Export:
                 self.writer.write(tape_node)
 
     def add_output(self, y: Tensor, default_name: str) -> ir.Value:
-        value, label = self.writer.read(y.origin(), "constant"), _label_of(y.origin())
+        value, label = self.writer.read(y.origin(), "constant"), label_of(y)
         is_leaf = value.producer() is None
         if is_leaf or self.interface.get(str(value.name)) is value:
             value = self.writer("Identity", value)
@@ -128,7 +126,7 @@ class _Export:
         symbols = {n.value for x in graph.inputs for n in x.shape or () if isinstance(n, ir.SymbolicDim)}
         for value, y in zip(graph.outputs, outputs, strict=True):
             if traced_type(y.origin()) is not None:
-                label = _label_of(y.origin())
+                label = label_of(y)
                 declared = label.shape if label and self.keeps_declarations else None
                 named = self._named_axes(y, str(value.name))
                 value.shape = output_shape(value, y.ndim(), symbols, declared, named)
@@ -156,12 +154,18 @@ def model_from_tape(
     writer.settle_names()
     graph = ir.Graph(starts, ends, nodes=writer.nodes, initializers=writer.constants, name=name)
     export.declare(graph, outputs)
-    restore(graph, opset if isinstance(opset, int) else None, decompose)
+    runs = [x.run for node in export.trace.tape_nodes for x in node.labels.values() if x.run is not None]
+    lowest = lowest_for({run.opset for run in runs if run.opset}, opset)
+    restore(graph, opset if isinstance(opset, int) else None, lowest, decompose)
     decompose_composites(graph)
-    graph.opset_imports.update(opsets_for(graph, opset))
+    unpack_layers(graph, decompose)
+    graph.opset_imports.update(opsets_for(graph, opset, lowest))
     for node in graph:
         is_inferred = not node.domain and schema_of(node.op_type, graph.opset_imports[""]) is not None
         for value in node.outputs:
             if not value.is_graph_output():  # inference has its own symbols, which mean nothing to others
                 value.type, value.shape = None if is_inferred else value.type, None
-    return ir.Model(graph, ir_version=0, producer_name="sonnx_q")
+    metadata = {
+        key: text for run in {id(run): run for run in runs}.values() for key, text in run.metadata.items()
+    }
+    return ir.Model(graph, ir_version=0, producer_name="sonnx_q", metadata_props=metadata)

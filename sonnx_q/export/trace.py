@@ -9,6 +9,7 @@ from sonnx_q.errors import UnsupportedError
 from sonnx_q.ops import training_losses
 from sonnx_q.ops.contrib.fake_quantize import DOMAIN
 from sonnx_q.ops.contrib.fused_marker import fused
+from sonnx_q.ops.contrib.packed_layer import packed_layer
 
 
 def sources_of(tape_node: TapeNode) -> "list[Origin | None]":
@@ -47,7 +48,7 @@ class Trace:
 
     def is_stored(self, tape_node: TapeNode) -> bool:
         """Whether it rounds a weight, so that the file holds the codes and not what they came from."""
-        if tape_node.op.domain != DOMAIN or tape_node.op is fused:
+        if tape_node.op.domain != DOMAIN or tape_node.op in (fused, packed_layer):
             return tape_node.op.name == "QuantizeLinear" and tape_node not in self._varying
         if tape_node in self._varying:
             raise UnsupportedError("a quantized weight depends on an input, so it has no codes to store")

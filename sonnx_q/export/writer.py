@@ -71,7 +71,7 @@ class Writer(NodeBuilder):
         self.tape_nodes: dict[ir.Node, TapeNode] = {}
         self._claims: dict[ir.Value, tuple[Claim, str]] = {}
         self._shared: dict[Any, ir.Value] = {}
-        self._numbers = itertools.count()
+        self._numbers, self._node_names = itertools.count(), Namespace()
 
     def claim(self, value: ir.Value, name: str, claim: Claim) -> ir.Value:
         self._claims[value], value.name = (claim, name), name
@@ -115,10 +115,11 @@ class Writer(NodeBuilder):
         return wish or "value"
 
     def node_name(self, op_type: str, wish: str | None = None) -> str:
-        return f"{op_type}#{next(self._numbers)}"
+        return self._node_names(f"{op_type}#{next(self._numbers)}")
 
     def write(self, tape_node: TapeNode, name: str | None = None) -> None:
-        name = name or self.node_name(tape_node.op.name)
+        imported = tape_node.labels[0].node_name if 0 in tape_node.labels else None
+        name = name or (self._node_names(imported) if imported else self.node_name(tape_node.op.name))
         results = (
             [self._stored(tape_node, name)]
             if self.trace.is_stored(tape_node)
@@ -158,9 +159,6 @@ class Writer(NodeBuilder):
         for i, y in enumerate(node.outputs):
             if y not in self._claims:
                 self.claim(y, f"{node.name}:{i}", Claim.MADE_UP)
-        if op.name == "Loop":  # ONNX Runtime insists on the shapes of the counter and the condition
-            for x in node.attributes["body"].as_graph().inputs[:2]:
-                x.shape = ir.Shape([])
 
     def _copied(self, body: ir.Graph, outer: Mapping[ir.Value, ir.Value]) -> ir.Graph:
         """A subgraph that reads this graph's values. Its constants move out to this graph too."""

@@ -1,20 +1,22 @@
 """One forward pass of an imported model, on the tape."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
 from sonnx_q.autograd import batchnorm_2d, dropout
 from sonnx_q.eager.interpreter import TapeInterpreter
-from sonnx_q.eager.tape import Label
-from sonnx_q.eager.tensor import Tensor, apply
+from sonnx_q.eager.tape import ImportedRun, Label
+from sonnx_q.eager.tensor import Tensor, apply, constant
+from sonnx_q.finetune.batch import Resized
 from sonnx_q.finetune.structure import Site, Structure
 from sonnx_q.finetune.subgraphs import QuantizedCopy, observe, setting_of, warn_of_unreached
 from sonnx_q.graph.edit import graphs_of, is_read
 from sonnx_q.graph.nodes import attributes_of, error_context, operands, subgraphs_of
 from sonnx_q.layer.quantizer import Quantizer
 from sonnx_q.ops.interpreter import Scope
-from sonnx_q.ops.registry import attributes, find
+from sonnx_q.ops.registry import Operator, attributes, find
 from sonnx_q.singa_wrap import BatchNormHandle
 
 
@@ -26,8 +28,11 @@ class ForwardPass(TapeInterpreter):
         structure: Structure,
         quantizers: Mapping[Site, Quantizer],
         tracks: Callable[[Tensor], bool] | None,
+        run: ImportedRun | None = None,
+        resized: Resized | None = None,
     ) -> None:
         self._structure, self._quantizers, self._tracks = structure, quantizers, tracks
+        self._run, self._resized = run, resized
         self._sites = {site.node: site for site in quantizers}
 
     def step(self, node: ir.Node, scope: Scope) -> None:
@@ -43,11 +48,21 @@ class ForwardPass(TapeInterpreter):
             self._quantized_inside(node, scope, inner)
         else:
             super().step(node, scope)
+        structure = self._structure
         for value in node.outputs:
             if value.name and value in scope and (tape_node := scope[value].creator) is not None:
-                tape_node.labels[scope[value].output_index] = Label(
-                    value.name, self._structure.declared.get(value.name)
-                )
+                declared, node_name = structure.declared.get(value.name), structure.node_names.get(value.name)
+                label = Label(value.name, declared, node_name=node_name, run=self._run)
+                tape_node.labels[scope[value].output_index] = label
+
+    def compute(
+        self, node: ir.Node, op: Operator, inputs: list[Any], attributes: Mapping[str, Any]
+    ) -> Sequence[Tensor]:
+        if self._resized and op.name == "Reshape":
+            is_stored, is_baked = (self._structure.constants.is_constant(x) for x in node.inputs)
+            if is_baked and not is_stored:
+                inputs = [inputs[0], constant(self._resized.target(inputs[0].shape, inputs[1].data))]
+        return super().compute(node, op, inputs, attributes)
 
     def _is_broken(self, marker: ir.Node) -> bool:
         """A fused operator cannot say what a quantizer in its decomposition does."""

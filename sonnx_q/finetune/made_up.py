@@ -1,29 +1,26 @@
 """Tell which made-up name of one loading of a model is which of another.
 
-Decompositions name what they make `<operator>~<serial number>`. The numbers depend on the release and on
-what the process loaded before, but their order does not. So pickles and checkpoints are matched by order.
+Decompositions name what they make `<operator>~<serial number>`. The numbers differ between releases, and in
+the first between loadings, but their order does not. So pickles and checkpoints are matched by order.
 """
 
 import bisect
-import re
 from collections import defaultdict
 from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 
 from sonnx_q.errors import InputError
-from sonnx_q.finetune.structure import Site, Structure
+from sonnx_q.finetune.structure import MADE_UP, Site, Structure
 from sonnx_q.layer.quantizer import Quantizer
-
-_MADE_UP = re.compile(r"(\w+)~(\d+)")
 
 
 def is_made_up(name: str, structure: Structure) -> bool:
     """`name` may have a layer's path in front of it, and a quantizer's state behind it."""
-    found = _MADE_UP.search(name)
+    found = MADE_UP.search(name)
     return found is not None and name not in structure.own_names and found[0] not in structure.own_names
 
 
 def _parsed(name: str) -> tuple[str, int]:
-    found = _MADE_UP.search(name)
+    found = MADE_UP.search(name)
     assert found is not None
     return found[1], int(found[2])
 
@@ -38,7 +35,7 @@ def paired(
     groups: dict[Hashable, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, kinds in enumerate((old, new)):
         for name in sorted(kinds, key=lambda name: _parsed(name)[1]):
-            groups[_MADE_UP.sub(r"\1~", name), kinds[name]][side].append(name)
+            groups[MADE_UP.sub(r"\1~", name), kinds[name]][side].append(name)
     pairs: dict[str, str] = {}
     for olds, news in groups.values():
         for candidates in news, [name for name in news if name not in optional]:
@@ -63,7 +60,7 @@ def sites_of_first_release(
             site for site in sites if site.label in structure.own_names and name.endswith(f".{site.label}")
         ]:
             found[max(named, key=lambda site: len(site.label))] = quantizer
-        elif _MADE_UP.search(name):
+        elif MADE_UP.search(name):
             op_type, serial = _parsed(name)
             waiting[op_type].append((position, serial, quantizer))
         else:

@@ -1,17 +1,22 @@
 """Which constants of an imported graph are weights that training may change."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 
 import onnx_ir as ir
 
 from sonnx_q.finetune.codes import quantized_weight, scales_of_sums
+from sonnx_q.finetune.fixed import formula_constants
 from sonnx_q.formats.dtypes import is_float
 from sonnx_q.graph.nodes import ancestors, dtype_of, nodes_of, subgraphs_of
 from sonnx_q.graph.quantized import QuantizedTensor
 from sonnx_q.graph.shapes import sizes_of
+from sonnx_q.graph.weights import VIEW_OF
 from sonnx_q.ops.registry import moves, weight_axes
 from sonnx_q.passes.constants import Constants
 
+SETTING = "a scale or a running statistic"
+UNREACHABLE_CODES = "codes that are not read with stored scales of their own, so no float can stand for them"
+_TIED = "as a table, it keeps the file's codes; as the output layer, it trains"
 _DATA_INPUTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "Clip", "Dropout", "Pad", "Pow", "Resize"), (0,)),
     **dict.fromkeys(("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "RotaryEmbedding"), (0,)),
@@ -36,14 +41,28 @@ _HAVE_SETTINGS = (
 
 
 class ValueRoles:
-    """Sorts the values of a normalized graph. `initializers` names those that the file itself stores."""
+    """Sorts the values of a normalized graph.
 
-    def __init__(self, graph: ir.Graph, initializers: Collection[str]) -> None:
-        self._initializers, self._stored = initializers, list(graph.initializers.values())
+    `stored` are those that the file itself holds, `initializers` names those that are no Constant nodes, and
+    `rotary` those that its rotary operators read.
+    """
+
+    def __init__(
+        self,
+        graph: ir.Graph,
+        initializers: Collection[str],
+        stored: Collection[ir.Value],
+        rotary: Collection[str | None],
+    ) -> None:
+        self._initializers, self._stored, self._own = initializers, list(graph.initializers.values()), stored
         self.constants = Constants()
         self._data = set(graph.outputs)
         self._follow_data(graph)
-        self._settings = self._settings_in(graph)
+        tables = (x for x in self._stored if x.name in rotary)
+        self._reasons = formula_constants(graph, self.constants) | dict.fromkeys(tables, "a rotary table")
+        self._reasons |= dict.fromkeys(self._settings_in(graph), SETTING)
+        weights = (x for x in stored if any(weight_axes(node) for node in x.consumers()))
+        self._has_constant_weights = any(x.name not in initializers for x in weights)
 
     def _follow_data(self, graph: ir.Graph) -> None:
         for node in reversed(graph):
@@ -77,14 +96,36 @@ class ValueRoles:
         """A number without axes is part of the formula, like an epsilon."""
         if value is None or value.const_value is None or not len(value.const_value.shape):
             return False
-        return value in self._data and value not in self._settings
+        return value in self._data and value not in self._reasons
 
     def is_float_weight(self, value: ir.Value) -> bool:
-        """Most exporters keep weights as initializers, and a few as Constant nodes in front of a layer."""
+        """Most exporters keep weights as initializers, and their formulas' numbers as Constant nodes."""
         dtype = dtype_of(value)
         if not self._is_stored_data(value) or dtype is None or not is_float(dtype) or dtype.itemsize < 2:
             return False
-        return value.name in self._initializers or any(map(_is_layer, value.consumers()))
+        if value.name in self._initializers or any(map(_is_layer, value.consumers())):
+            return True
+        return self._has_constant_weights and value in self._own and _size(value) > 1
+
+    def fixed(self, quantized: Container[ir.Value]) -> dict[ir.Value, str]:
+        """Why each stored float or code with axes that the outputs depend on is no parameter."""
+        found, viewed = {}, {x.meta.get(VIEW_OF) for x in self._stored}
+        for x in self._stored:
+            dtype, is_own = dtype_of(x), (x in self._own and x not in viewed) or VIEW_OF in x.meta
+            if not is_own or dtype is None or x in quantized or self.is_float_weight(x):
+                continue
+            if x in self._reasons and x.shape:
+                found[x] = self._reasons[x]
+            elif (
+                self._is_stored_data(x)
+                and dtype.itemsize == 1
+                and dtype.kind != "b"
+                and len(x.shape or ()) > 1
+            ):
+                found[x] = _TIED if quantized_weight(x, self.constants) else UNREACHABLE_CODES
+            elif self._is_stored_data(x) and is_float(dtype):
+                found[x] = "a Constant node, which this file uses for what is no weight"
+        return found
 
     def quantized_weights(self) -> dict[ir.Value, QuantizedTensor]:
         """By their stored codes."""
@@ -107,6 +148,10 @@ class ValueRoles:
         if dtype is not None and not is_float(dtype):  # a QLinear node has a scale in the weight's place
             return False
         return not self.constants.is_constant(x) and self.is_float(w) and (sizes is None or len(sizes) > 1)
+
+
+def _size(value: ir.Value) -> int:
+    return 0 if value.const_value is None else value.const_value.size
 
 
 def _is_layer(node: ir.Node) -> bool:

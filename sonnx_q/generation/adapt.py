@@ -1,6 +1,5 @@
 """Changes to a decoder's graph that leave its logits as they are, and let it be fed in any pieces."""
 
-import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.generation.roles import key_of
@@ -59,7 +58,7 @@ def rotary_switch(graph: ir.Graph, final_length: ir.Value) -> int | None:
         entries, limit = entries_of(length), constants.integers(test.inputs[1])
         is_size = entries is not None and entries.size == 1 and isinstance(entries.item(), str)
         if is_size and limit and all(map(constants.is_constant, tables)):
-            final_length.type, final_length.shape = length.type, ir.Shape(np.shape(entries))
+            final_length.type, final_length.shape = length.type, length.shape
             test.replace_input_with(0, final_length)
             graph.inputs.append(final_length)
             discard(length)

@@ -44,6 +44,7 @@ class DecoderGraph:
         self.most_positions = most_positions(graph, [x for x in graph.inputs if x.name in roles.POSITIONS])
 
         logits, declared = graph.outputs[self._logits], declared_outputs[self._logits]
+        self.logits_name = declared.name
         sizes = sizes_of(logits) or tuple(
             declared.size(axis) or "" for axis in range(len(declared.shape or ()))
         )

@@ -52,6 +52,8 @@ def _attribute(name: str, value: Any) -> ir.Attr:
         return ir.AttrTensor(name, tensor_of(value))
     if isinstance(value, ir.TypeAndShape):
         return ir.AttrTypeProto(name, value)
+    if callable(value):  # of an operator that no file holds
+        return ir.Attr(name, ir.AttributeType.UNDEFINED, value)
     return ir.convenience.convert_attribute(name, value)
 
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from sonnx_q.errors import InvalidModelError, SonnxError
-from sonnx_q.graph.nodes import type_initializers
+from sonnx_q.graph.nodes import nodes_of, type_initializers
 from sonnx_q.graph.protos import restore_map_types
 from sonnx_q.graph.repair import repair, sort
 
@@ -28,6 +28,7 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     sort(model.graph)  # a caller's edits are no flaw to be logged
     repair(model)
     type_initializers(model.graph)
+    _declare_loop_counters(model.graph)
     model.graph.name = model.graph.name or "main"
     try:
         proto = ir.serde.serialize_model(model)
@@ -40,6 +41,14 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     _settle_declarations(proto)
     proto.ir_version = max(model.ir_version, _lowest_ir_version(model, proto))
     return proto
+
+
+def _declare_loop_counters(graph: ir.Graph) -> None:
+    """ONNX Runtime insists on the shapes of the counter and the condition."""
+    for node in nodes_of(graph):
+        if (node.domain, node.op_type) == ("", "Loop"):
+            for x in node.attributes["body"].as_graph().inputs[:2]:
+                x.shape = ir.Shape([]) if x.shape is None and x.type is not None else x.shape
 
 
 def _lowest_ir_version(model: ir.Model, proto: onnx.ModelProto) -> int:

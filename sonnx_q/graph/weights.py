@@ -120,6 +120,11 @@ def bytes_of(tensor: ir.TensorProtocol) -> Array:
     return np.frombuffer(data, np.uint8)
 
 
+def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """A copy that outlives the file, with narrow codes still packed."""
+    return _of_bytes(bytes_of(tensor).copy(), tensor)
+
+
 def array_of(tensor: ir.TensorProtocol) -> Array:
     """A tensor's values, one element per entry. They may be a view of a file: copy what you keep."""
     try:

@@ -1,6 +1,7 @@
 """Export: write down what a forward pass did."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import onnx
@@ -13,6 +14,7 @@ from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.export.fused import fused_node, is_marker
 from sonnx_q.export.graph import DynamicAxes, model_from_tape
 from sonnx_q.export.trace import Trace, reads_of, sources_of
+from sonnx_q.export.whole import whole_file
 from sonnx_q.export.writer import Claim, Writer, role_of
 from sonnx_q.graph.repair import newest_opset
 from sonnx_q.graph.save import to_proto
@@ -31,7 +33,7 @@ def to_onnx(
 
     Parameters have their present values. `dynamic_axes` maps an input or output, or its name, to
     `{axis: symbol}` or a list of axes. `opset` defaults to the lowest from 21 up that holds the graph.
-    The fused operators of an imported file come back as they were, unless `decompose` asks for their parts.
+    An imported file keeps its opset, names and metadata, and its fused operators unless `decompose` is set.
     """
     # SINGA programs list Clip's bounds and Reshape's shape among the inputs. They are constants.
     starts, ends = [x for x in _listed(inputs) if not isinstance(x, int | float | tuple)], _listed(y)
@@ -46,6 +48,10 @@ def to_onnx(
     for x in starts + ends:
         if not isinstance(x, Tensor):
             raise InputError(f"to_onnx expects the Tensors of a forward pass, not {type(x).__name__}")
+    if not axes and not decompose and (whole := whole_file(starts, ends, opset)) is not None:
+        whole.graph.name = whole.graph.name if model_name == "sonnx" else model_name
+        with suppress(InvalidModelError):  # it broke a rule that the tape's own nodes keep
+            return to_proto(whole)
     model = model_from_tape(starts, ends, model_name, axes, opset, decompose)
     while True:
         try:

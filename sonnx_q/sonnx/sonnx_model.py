@@ -1,20 +1,28 @@
 """An ONNX file as a Model."""
 
+import logging
+import os
 from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from sonnx_q.eager.tensor import Tensor, array_from
+from sonnx_q.finetune import adapters
 from sonnx_q.finetune.made_up import is_made_up, paired
+from sonnx_q.finetune.roles import UNREACHABLE_CODES
 from sonnx_q.finetune.structure import Site
 from sonnx_q.formats.dtypes import is_float
+from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.graph.source import ModelOrPath
 from sonnx_q.layer.base import checked_patterns, matches
 from sonnx_q.layer.quantizer import Quantizer
 from sonnx_q.model import Model
 from sonnx_q.sonnx.singa_rep import SingaRep
+
+_logger = logging.getLogger("sonnx_q.finetune")
 
 
 class SONNXModel(Model):
@@ -23,10 +31,16 @@ class SONNXModel(Model):
     A stored narrow weight becomes a float master that is rounded, with the file's scales, in each pass.
     """
 
-    def __init__(self, onnx_model: ModelOrPath, freeze: str | Collection[str] = ()) -> None:
+    def __init__(
+        self, onnx_model: ModelOrPath, freeze: str | Collection[str] = (), *, freeze_statistics: bool = False
+    ) -> None:
+        """With `freeze_statistics`, every BatchNormalization keeps to its stored mean and variance."""
         self.sg_ir = SingaRep(onnx_model)
         self.sg_ir.is_graph = True
+        self.sg_ir._imported.keeps_statistics = bool(freeze_statistics)
         self.freeze(freeze)
+        if lost := [name for name, reason in self.fixed_weights().items() if reason == UNREACHABLE_CODES]:
+            _logger.warning("%s will not train; fixed_weights() says why", adapters.listed(lost))
 
     def forward(self, *input: Any, **options: Any) -> Any:
         """A list of Tensors. The options are those of `SingaRep.run`."""
@@ -34,20 +48,52 @@ class SONNXModel(Model):
 
     def freeze(self, names: str | Collection[str]) -> Self:
         """Fix the weights and running statistics that these names, prefixes or wildcards match."""
-        weights = self.sg_ir.tensor_map
-        patterns = checked_patterns(names, weights, "weight")
-        for name, x in weights.items():
-            if matches(name, patterns):
+        imported = self.sg_ir._imported
+        known = {name: imported.structure.file_name(name) for name in self.sg_ir.tensor_map}
+        packed = imported.structure.packed_names
+        patterns = checked_patterns(names, [*known, *known.values(), *packed], "weight")
+        for name, x in imported.tensors.items():
+            if matches(name, patterns) or matches(known[name], patterns):
                 x.requires_grad = x.stores_grad = False
-                self.sg_ir._imported.frozen.add(name)
+                imported.frozen.add(name)
+        return self
+
+    def fixed_weights(self) -> dict[str, str]:
+        """The stored floats and codes that are no parameters though nobody froze them, and what each is."""
+        structure = self.sg_ir._imported.structure
+        return {structure.file_name(str(x.name)): reason for x, reason in structure.fixed.items()}
+
+    def add_lora(
+        self, rank: int = 8, alpha: float | None = None, targets: str | Collection[str] | None = None
+    ) -> Self:
+        """Freeze the file's weights, and train y = x W + (alpha / rank) x A B for each linear layer.
+
+        `alpha` is `rank` by default. `targets` are names, prefixes or wildcards of weights or nodes; by
+        default all layers but an output layer that is tied to the embeddings. Narrow weights stay packed.
+        """
+        self.sg_ir._imported = adapters.with_adapters(self.sg_ir._imported, rank, alpha, targets)
+        return self
+
+    def merge_lora(self) -> Self:
+        """Add the adapters to their weights, and drop them. A quantized weight keeps its scales."""
+        self.sg_ir._imported = adapters.merged(self.sg_ir._imported)
+        return self
+
+    def save_lora(self, path: str | os.PathLike[str]) -> None:
+        """Write the adapters alone, as an .npz file."""
+        adapters.save(self.sg_ir._imported, Path(path))
+
+    def load_lora(self, path: str | os.PathLike[str]) -> Self:
+        """Read what `save_lora` wrote. A model without adapters gets those of the file."""
+        self.sg_ir._imported = adapters.loaded(self.sg_ir._imported, Path(path))
         return self
 
     def _tensors(self) -> dict[str, Tensor]:
-        stored = set(self.sg_ir._imported.stored_names)
+        stored, values = set(self.sg_ir._imported.stored_names), self.sg_ir._imported.structure.values
         imported = {
             self._path(name): x
             for name, x in self.sg_ir.tensor_map.items()
-            if x.stores_grad or (name in stored and is_float(x.data.dtype))
+            if x.stores_grad or (name in stored and is_float(dtype_of(values[name])))
         }
         return imported | super()._tensors()
 
@@ -64,6 +110,9 @@ class SONNXModel(Model):
         own, fixed = self._tensors(), set(imported.master_names())
         if not any(self._path(name) in loaded for name in imported.structure.hoisted):
             fixed |= {name for name in imported.structure.hoisted if self._path(name) in own}
+        # The first release trained few of the Constant nodes, and left statistics tied.
+        later = {str(x.name) for x in imported.structure.floats} - set(imported.stored_names)
+        fixed |= {name for name in later | imported.structure.untied.keys() if self._path(name) in own}
         lacking = {self._path(name): name for name in fixed if self._path(name) not in loaded}
         if any(path not in loaded and path not in lacking for path in own):
             return ()

@@ -186,7 +186,7 @@ def test_a_checkpoint_with_scales_and_no_masters_keeps_the_codes(tmp_path):
     model = integer_product("a = Mul(wide, step); b = Mul(a, columns); y = Add(b, bias)")
     net, stored, x = sonnx.SONNXModel(model), weights_of(model), Tensor(data=normal(3, 8))
     states = {"columns": Tensor(data=stored["columns"] / 2), "bias": Tensor((3,))}
-    checkpoint.write(tmp_path / "states.zip", states, {})
+    checkpoint.write(tmp_path / "states.zip", checkpoint.Checkpoint(states, {}, {}))
     with warnings.catch_warnings(action="error"):
         net.load_states(tmp_path / "states.zip")
     after = weights_of(exported([x], net.forward(x)))
