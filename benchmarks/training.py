@@ -19,40 +19,15 @@ from threadpoolctl import threadpool_limits
 from torch.nn import functional
 
 import sonnx_q
+from benchmarks.networks import BATCH, DEPTH, HEADS, IMAGES, LENGTH, WIDTH, WORDS, Transformer
 from models.resnet import ResNet
-from sonnx_q import autograd, device, layer, model, opt
+from sonnx_q import autograd, device, model, opt
 from sonnx_q.tensor import Tensor
 
 Step = Callable[[], float]
 Weights = dict[str, torch.Tensor]
 
-IMAGES = (8, 3, 224, 224)
-BATCH, LENGTH, WORDS, WIDTH, HEADS, DEPTH = 16, 128, 2000, 256, 4, 4
 CHAIN = 10_000
-
-
-class Block(layer.Layer):
-    def __init__(self) -> None:
-        super().__init__()
-        self.first, self.attention = layer.LayerNorm(), layer.MultiHeadAttention(WIDTH, HEADS, is_causal=True)
-        self.second, self.up, self.down = layer.LayerNorm(), layer.Linear(4 * WIDTH), layer.Linear(WIDTH)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.attention(self.first(x))
-        return x + self.down(autograd.gelu(self.up(self.second(x))))
-
-
-class Transformer(model.Model):
-    def __init__(self) -> None:
-        super().__init__()
-        self.words, self.blocks = layer.Embedding(WORDS, WIDTH), [Block() for _ in range(DEPTH)]
-        self.head = layer.Linear(WORDS)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        x = self.words(ids)
-        for block in self.blocks:
-            x = block(x)
-        return self.head(x)
 
 
 def torch_transformer(w: Weights, ids: torch.Tensor) -> torch.Tensor:

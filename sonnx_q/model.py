@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from sonnx_q.eager.tape import Mode, tracing
 from sonnx_q.eager.tensor import Tensor, digest
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.layer import Layer, checkpoint
-from sonnx_q.opt import Optimizer
+from sonnx_q.opt import DistOpt, Optimizer
+from sonnx_q.opt.ranks import World, world
 
 __all__ = ["Model"]
 
@@ -37,8 +39,15 @@ class Model(Layer):
             raise InputError("compile expects a list of Tensors")
         with tracing():
             self.forward(*inputs)
+        for optimizer in self._distributed():
+            optimizer._share(self)
         self.train(is_train)
         self.graph(use_graph, sequential)
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        super().__setattr__(key, value)
+        if isinstance(value, DistOpt):  # here, as SINGA programs write their own set_optimizer
+            value._share(self)
 
     def set_optimizer(self, optimizer: Any) -> None:
         self.optimizer = optimizer
@@ -63,7 +72,13 @@ class Model(Layer):
 
     def _optimizers(self) -> dict[str, Any]:
         """By attribute: SINGA programs hold theirs under any name."""
-        return {name: x for name, x in vars(self).items() if isinstance(x, Optimizer)}
+        return {name: x for name, x in vars(self).items() if isinstance(x, Optimizer | DistOpt)}
+
+    def _distributed(self) -> list[DistOpt]:
+        return [x for x in self._optimizers().values() if isinstance(x, DistOpt)]
+
+    def _ranks(self) -> World:
+        return world() if self._distributed() else World()
 
     def save_states(
         self,
@@ -87,16 +102,24 @@ class Model(Layer):
                 optimizers[name] = snapshot
             except InputError as error:
                 warnings.warn(f"{fpath} will lack the state of the {name}: {error}", stacklevel=2)
-        training = {"optimizers": optimizers, "random": CPU.random.bit_generator.state, "left_out": left_out}
+        ranks = self._ranks()
+        random = [
+            *ranks.random_states[: ranks.rank],
+            CPU.random.bit_generator.state,
+            *ranks.random_states[ranks.rank + 1 :],
+        ]
+        moment = [x._moment() for x in self._distributed()] if ranks.size > 1 else None
+        training = {"optimizers": optimizers, "random": random, "left_out": left_out, "moment": moment}
         kept = {name: x for name, x in states.items() if name not in left_out}
-        checkpoint.write(Path(fpath), checkpoint.Checkpoint(kept, aux_states or {}, training))
+        write = partial(checkpoint.write_as_rank, ranks.rank) if moment else checkpoint.write
+        write(Path(fpath), checkpoint.Checkpoint(kept, aux_states or {}, training))
 
     def load_states(self, fpath: str | os.PathLike[str], *, resume: bool = True) -> dict[str, Tensor]:
         """Read states into a compiled model, and return the aux states.
 
         With `resume`, the optimizer that the model has by now and the random numbers go on where they were.
         """
-        saved = checkpoint.read(Path(fpath))
+        saved = checkpoint.read_as_rank(self._ranks().rank, Path(fpath))
         left_out = saved.training.get("left_out", {})
         # Made-up names are matched by their order, in which those that were left out count too.
         listed = {
@@ -125,7 +148,9 @@ class Model(Layer):
         return dict(saved.aux_states)
 
     def _resume(self, training: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        CPU.random.bit_generator.state = training["random"]
+        ranks, random = self._ranks(), training["random"]
+        CPU.random.bit_generator.state = random[ranks.rank % len(random)]
+        ranks.random_states = [random[rank % len(random)] for rank in range(ranks.size)]
         for name, optimizer in self._optimizers().items():
             if name in training["optimizers"]:
                 optimizer._resume(training["optimizers"][name], tensors)

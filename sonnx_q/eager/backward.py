@@ -32,7 +32,18 @@ def backward(y: Tensor, dy: Any = None) -> Iterator[tuple[Tensor, Tensor]]:
     if seed.size != 1 and seed.shape != y.shape:
         raise InputError(f"dy has shape {seed.shape}; expected {y.shape}")
     found = _propagate([(y, np.full(y.shape, seed.item(), seed.dtype) if seed.size == 1 else seed)])
-    return ((x, constant(gradient.astype(x.data.dtype, copy=False))) for x, gradient in found.items())
+    return iter(_handed_out(found))
+
+
+def _handed_out(found: dict[Tensor, Array]) -> list[tuple[Tensor, Tensor]]:
+    """Add gives both operands one array, but SINGA's `all_reduce(gradient.data)` works in place."""
+    pairs, owners = [], set()
+    for x, gradient in found.items():
+        owner = id(gradient if gradient.base is None else gradient.base)
+        is_shared = owner in owners or not gradient.flags.writeable
+        pairs.append((x, constant(gradient.astype(x.data.dtype, copy=is_shared))))
+        owners.add(owner)
+    return pairs
 
 
 def gradients(y: Tensor, dy: Any = None) -> dict[int, Tensor]:

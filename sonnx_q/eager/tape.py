@@ -41,14 +41,30 @@ class Variable:
     output_index = 0
     name: str | None = None
     requires_grad = False
-    stores_grad = False
     is_codes = False
     """Of an integer leaf: it stands for floats, and so takes a gradient."""
+
+    @property
+    def stores_grad(self) -> bool:
+        return self.__dict__.get("stores_grad", False)
+
+    @stores_grad.setter
+    def stores_grad(self, value: bool) -> None:
+        self.__dict__["stores_grad"] = value
+        if value:
+            PARAMETERS.setdefault(id(self), self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
 
     def origin(self) -> "Origin":
         """What a tape node holds on to. A parameter is a leaf, however it was computed."""
         return self if self.creator is None or self.stores_grad else Output(self.creator, self.output_index)
 
+
+PARAMETERS: weakref.WeakValueDictionary[int, Variable] = weakref.WeakValueDictionary()
+"""In the order in which they became parameters, by which ranks tell those apart that belong to no layer."""
 
 Origin: TypeAlias = Output | Variable
 """Where a value comes from: a tape node, or a leaf."""

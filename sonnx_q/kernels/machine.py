@@ -18,6 +18,8 @@ DType: TypeAlias = np.dtype[Any]
 __all__ = ["Engine", "KvCache", "PackedWeights", "Plan", "TooLarge", "Unsupported"]
 
 _MOST_THREADS = 256
+_ranks = {"cores": 1, "quota": 1}
+"""How many share each."""
 
 
 def instruction_set() -> str:
@@ -45,9 +47,17 @@ def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pro
     return min(shares, default=math.inf)
 
 
+def usable_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def share_cores(on_these_cores: int, on_this_machine: int) -> None:
+    """Say how many ranks of a job run there, this one included."""
+    _ranks.update(cores=on_these_cores, quota=on_this_machine)
+
+
 def default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.ceil(min(cores, cpu_quota())))
+    return max(1, math.ceil(min(len(usable_cores()) // _ranks["cores"], cpu_quota() / _ranks["quota"])))
 
 
 def new_engine(threads: int | None = None) -> Engine:

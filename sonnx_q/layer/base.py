@@ -1,6 +1,7 @@
 """What every layer shares: lazy initialization, dotted names, and its parameters and states."""
 
 import functools
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Self
@@ -12,6 +13,8 @@ from sonnx_q.formats.dtypes import FLOAT32, is_float
 from sonnx_q.formats.table import number_format
 
 _BOOKKEEPING = ("_registered", "_owned", "_ever_trained")
+LAYERS: "weakref.WeakValueDictionary[int, Layer]" = weakref.WeakValueDictionary()
+"""In the order in which they were made, by which ranks tell them apart."""
 
 
 def parameter(like: Tensor | None, *shape: int) -> Tensor:
@@ -70,6 +73,13 @@ class Layer:
     _initialized = _is_model = False
     _state_names: tuple[str, ...] = ()
     """The attributes that are saved with the parameters, but not trained."""
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        if (arguments or options) and cls.__init__ is object.__init__:
+            raise TypeError(f"{cls.__name__}() takes no arguments")
+        layer = super().__new__(cls)
+        LAYERS[id(layer)] = layer
+        return layer
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -4,8 +4,11 @@ What resuming needs is stored as arrays of a third `state_type`, which SINGA pas
 a third member of the zip: SINGA extracts them all, deletes the two that it knows, and removes the folder.
 """
 
+import filecmp
 import io
 import json
+import os
+import secrets
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -61,10 +64,14 @@ def _nested(tensors: Mapping[str, Tensor]) -> Any:
     return json.loads(tensors[_TRAINING].data.tobytes(), object_hook=decoded) if tensors else {}
 
 
+def _exists_already(path: Path) -> InputError:
+    return InputError(f"{path} exists already; remove it, or choose another name")
+
+
 def write(path: Path, checkpoint: Checkpoint) -> None:
     """The file appears whole or not at all."""
     if path.exists():
-        raise InputError(f"{path} exists already; remove it, or choose another name")
+        raise _exists_already(path)
     states, aux_states, training = checkpoint
     if clashes := states.keys() & aux_states.keys():
         raise InputError(f"the aux state {min(clashes)!r} has the name of one of the model's states")
@@ -124,3 +131,38 @@ def read(path: Path) -> Checkpoint:
     ) as error:
         raise InputError(f"{path} is not a checkpoint of plain arrays: {error}") from error
     return Checkpoint(groups[_MODEL_STATE], groups[_AUX_STATE], training)
+
+
+def _beside(path: Path, rank: int) -> Path:
+    return path.with_name(f"{path.name}.rank{rank}")
+
+
+def write_as_rank(rank: int, path: Path, checkpoint: Checkpoint) -> None:
+    """No rank waits for another, so any of them may save, to one path or to several.
+
+    The first to finish takes the path. One that has something else to say of that moment writes beside it.
+    """
+    draft = path.with_name(f".sonnx-q-{secrets.token_hex(8)}.part")
+    try:
+        write(draft, checkpoint)
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            if filecmp.cmp(draft, path, shallow=False):
+                return
+            if read(path).training.get("moment") != checkpoint.training["moment"]:
+                raise _exists_already(path) from None
+            draft.replace(_beside(path, rank))
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_as_rank(rank: int, path: Path) -> Checkpoint:
+    """A file beside it counts only if it is of the same moment, and not left from an earlier one."""
+    shared = read(path)
+    if (moment := shared.training.get("moment")) and _beside(path, rank).exists():
+        own = read(_beside(path, rank))
+        return own if own.training.get("moment") == moment else shared
+    return shared

@@ -97,6 +97,10 @@ class Quantizer(Layer):
             raise InputError(f"the values that reach {self.name or 'a quantizer'} are NaN or infinite")
         if self.range.data.any():
             seen = self.range.data + _WEIGHT_OF_A_BATCH * (seen - self.range.data)
+        self.set_range(seen)
+
+    def set_range(self, seen: Array) -> None:
+        assert self.row is not None
         self.range.copy_from(seen)
         if not seen.any():
             return

@@ -1,9 +1,7 @@
 """SINGA's `opt` module: optimizers, and schedules for their settings."""
 
-from typing import Any, NoReturn
-
-from sonnx_q.errors import UnsupportedError
 from sonnx_q.opt.base import Optimizer
+from sonnx_q.opt.distributed import DistOpt
 from sonnx_q.opt.rules import SGD, AdaGrad, Adam, AdamW, RMSProp
 from sonnx_q.opt.schedules import Constant, CosineDecay, DecayScheduler, ExponentialDecay, WarmUp
 
@@ -21,9 +19,3 @@ __all__ = [
     "RMSProp",
     "WarmUp",
 ]
-
-
-def DistOpt(*arguments: Any, **options: Any) -> NoReturn:
-    raise UnsupportedError(
-        "DistOpt needs NCCL and GPUs, which sonnx_q does not use; call the optimizer itself"
-    )
