@@ -2,7 +2,8 @@
 
 usage: mpiexec -n 2 python -m benchmarks.distributed [--steps N]      (needs the `mpi` extra)
 
-Steps of the first rank alone, while the others sleep, take turns with steps of all ranks.
+Steps of the first rank alone, while the others sleep, take turns with steps of all ranks: each for itself,
+which is the most that the machine allows, and together.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import numpy as np
 from benchmarks.networks import BATCH, IMAGES, LENGTH, WORDS, Transformer
 from models.resnet import ResNet
 from sonnx_q import autograd, device, model, opt
-from sonnx_q.opt.ranks import world
+from sonnx_q.opt.ranks import Task, world
 from sonnx_q.tensor import Tensor
 
 LINKS = {"1 Gbit/s": 1e9 / 8, "10 Gbit/s": 1e10 / 8}
@@ -46,19 +47,23 @@ def measure(name: str, net: model.Model, inner: opt.Optimizer, inputs: Any, labe
         start = time.perf_counter()
         if takes_part:
             trained.optimizer(autograd.softmax_cross_entropy(trained.forward(x), labels))
-        return time.perf_counter() - start
+        own = time.perf_counter() - start
+        with ranks.meeting(Task.AVERAGING_A_NUMBER):
+            return max(ranks.gather(own))
 
     times = []
     for _ in range(steps + 1):
         before = ranks.bytes_given
-        times.append((seconds_of(twin, ranks.rank == 0), seconds_of(net, True)))
+        times.append((seconds_of(twin, ranks.rank == 0), seconds_of(twin, True), seconds_of(net, True)))
     size = ranks.bytes_given - before
-    alone, together = map(statistics.median, zip(*times[1:], strict=True))
+    alone, apart, together = map(statistics.median, zip(*times[1:], strict=True))
     if ranks.rank == 0:
         print(
             f"{name}: {len(inputs) / alone:.2f} samples a second alone ({alone:.2f} s a step), "
             f"{ranks.size * len(inputs) / together:.2f} on {ranks.size} ranks: "
-            f"{ranks.size * alone / together:.2f} times; {size / 1e6:.1f} MB summed in a step"
+            f"{ranks.size * alone / together:.2f} times "
+            f"({ranks.size * alone / apart:.2f} if nothing is shared); "
+            f"{size / 1e6:.1f} MB summed in a step"
         )
         for link, speed in LINKS.items():
             shares = (f"{efficiency(alone, size, n, speed):.0%} on {n} machines" for n in MACHINES)
