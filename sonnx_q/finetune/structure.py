@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from sonnx_q.export.fused import mark
 from sonnx_q.finetune.batch import open_batch_axis
+from sonnx_q.finetune.fewer_nodes import fuse_adapters, share_among_layers
 from sonnx_q.finetune.fixed import rotary_inputs
 from sonnx_q.finetune.lora import Lora, insert_adapters
 from sonnx_q.finetune.packed import pack_layers
@@ -82,6 +83,8 @@ class Structure:
                 x.const_value = in_memory(x.const_value)
         fused = list(_fused_nodes(model, indices))
         self.graph = normalize_for_the_tape(model)
+        if lora is not None:
+            fuse_adapters(self.graph, lora)
         _renumber(self.graph, self.own_names)
         by_name = {graph: {x.name: x for x in values_of(graph)} for graph in graphs_of(self.graph)}
         self.stored = [by_name.get(graph, {}).get(name) for graph, name in homes]  # type: ignore[arg-type]
@@ -108,6 +111,8 @@ class Structure:
             if each.graph in by_name:
                 self._mark(each, by_name, roles)
         self.fixed = roles.fixed(self.quantized)
+        if lora is not None:
+            share_among_layers(self.graph, self.own_names)
         self.positions = {node: i for i, node in enumerate(self.graph.all_nodes())}
         self.values = ir.convenience.create_value_mapping(self.graph, include_subgraphs=False)
 

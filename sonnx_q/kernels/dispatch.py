@@ -30,23 +30,28 @@ def is_worth_a_kernel(size: int) -> bool:
     return size >= _threshold.get()
 
 
-def _are_large_float32(arguments: tuple[Any, ...]) -> bool:
+def _are_large_float32(arguments: tuple[Any, ...], size_factor: int) -> bool:
     largest = -1
     for x in arguments:
         if isinstance(x, (np.ndarray, np.generic)):
             if x.dtype != np.float32:
                 return False
             largest = max(largest, x.size)
-    return is_worth_a_kernel(largest)
+    return is_worth_a_kernel(largest // size_factor)
 
 
-def dispatches_to(kernel: Callable[..., Result]) -> Callable[[Callable[..., Any]], Callable[..., Result]]:
-    """`kernel` takes the function's arguments, and agrees with it to rounding or raises `Unsupported`."""
+def dispatches_to(
+    kernel: Callable[..., Result], size_factor: int = 1
+) -> Callable[[Callable[..., Any]], Callable[..., Result]]:
+    """`kernel` takes the function's arguments, and agrees with it to rounding or raises `Unsupported`.
+
+    It pays only for operands that are `size_factor` times as large as usual.
+    """
 
     def decorate(definition: Callable[..., Any]) -> Callable[..., Result]:
         @wraps(definition)
         def either(*arguments: Any, **options: Any) -> Result:
-            if _are_large_float32(arguments):
+            if _are_large_float32(arguments, size_factor):
                 with suppress(Unsupported, MemoryError):
                     return kernel(*arguments, **options)
             return definition(*arguments, **options)

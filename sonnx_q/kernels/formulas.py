@@ -75,4 +75,8 @@ def fused(formula: Callable[..., Any]) -> Callable[..., Array]:
     return dispatches_to(partial(_run_traced, formula))(formula)
 
 
-plus, minus, times, exp = map(fused, (np.add, np.subtract, np.multiply, np.exp))
+exp = fused(np.exp)
+# NumPy makes one pass for these too, so only the threads gain.
+plus, minus, times = (
+    dispatches_to(partial(_run_traced, f), 8)(f) for f in (np.add, np.subtract, np.multiply)
+)

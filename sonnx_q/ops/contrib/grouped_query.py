@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.errors import InvalidModelError
-from sonnx_q.formats.dtypes import E4M3, DType
+from sonnx_q.errors import InputError, InvalidModelError
+from sonnx_q.formats.dtypes import E4M3, Array, DType
 from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.graph.shapes import new_symbol, sizes_of
@@ -23,7 +23,7 @@ from sonnx_q.ops.composing import (
 from sonnx_q.ops.contrib.cache_forms import Codes, Window, codes_of, window_of
 from sonnx_q.ops.contrib.fused import DOMAIN
 from sonnx_q.ops.contrib.rotary import rotated
-from sonnx_q.ops.registry import INTERNAL, expansion
+from sonnx_q.ops.registry import INTERNAL, Gradients, expansion
 from sonnx_q.ops.requirements import check_pairs, refuse, require
 from sonnx_q.ops.sdpa import (
     attend,
@@ -41,6 +41,35 @@ def kv_append(g: Builder, past: Value, new: Value, starts: Value, total: Value) 
     slots = g("Unsqueeze", positions(g, size_of(g, grown, 2)), ints(1))
     is_past = g("Less", slots, g("Reshape", starts, ints(-1, 1, 1, 1)))
     return g("TensorScatter", g("Where", is_past, grown, number_like(g, 0, new)), new, starts)
+
+
+@kv_append.on_arrays
+def _(past: Array, new: Array, starts: Array, total: Array) -> Array:
+    length, tokens = max(past.shape[2], total.item()), new.shape[2]
+    if (*past.shape[:2], *past.shape[3:]) != (*new.shape[:2], *new.shape[3:]) or starts.shape != new.shape[
+        :1
+    ]:
+        raise InputError(f"a cache of shape {past.shape} cannot take {new.shape} at {starts.tolist()}")
+    y = np.zeros((*past.shape[:2], length, *past.shape[3:]), past.dtype)
+    for i, start in enumerate(starts.tolist()):
+        if not 0 <= start <= length - tokens:
+            raise InputError(f"{tokens} tokens from {start} on do not fit a cache of {length}")
+        kept = min(start, past.shape[2])
+        y[i, :, :kept], y[i, :, start : start + tokens] = past[i, :, :kept], new[i]
+    return y
+
+
+@kv_append.gradient
+def _(dy: Array, y: Array, past: Array, new: Array, starts: Array, total: Array) -> Gradients:
+    def of_new() -> Array:
+        places = starts[:, None] + np.arange(new.shape[2])
+        return dy[np.arange(len(dy))[:, None], :, places].swapaxes(1, 2)
+
+    def of_past() -> Array:
+        is_kept = np.arange(past.shape[2])[:, None] < starts.reshape(-1, 1, 1, 1)
+        return np.where(is_kept, dy[:, :, : past.shape[2]], 0)
+
+    return [of_past, of_new]
 
 
 @kv_append.types

@@ -31,6 +31,19 @@ def ends(queries, past=0):
 HOLES = np.where(normal(2, 1, 60, 70) > 0, 0, -np.inf).astype(np.float32)
 HOLES[1, :, 7] = -np.inf
 CASES = [
+    Case(
+        "LowRank",
+        normal(2, 30, 70),
+        normal(70, 3),
+        normal(3, 90),
+        normal(2, 30, 90),
+        domain=INTERNAL,
+        scale=0.5,
+    ),
+    Case("LowRank", normal(7), normal(7, 1), normal(1, 5), domain=INTERNAL, scale=2.0),
+    Case("KVAppend", normal(2, 3, 5, 4), normal(2, 3, 2, 4), ints(5, 1), ints(7), domain=INTERNAL),
+    Case("KVAppend", normal(2, 3, 9, 4), normal(2, 3, 2, 4), ints(0, 4), ints(6), domain=INTERNAL),
+    Case("KVAppend", normal(1, 3, 0, 4), normal(1, 3, 2, 4), ints(0), ints(2), domain=INTERNAL),
     sdpa(5, 7),
     sdpa(1, 1, sizes=(1, 1), heads=(1, 1)),
     sdpa(130, 130, None, ends(130), sizes=(64, 64), scale=0.2),
