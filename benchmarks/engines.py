@@ -75,10 +75,10 @@ def _round() -> Round:
         start = time.perf_counter()
         run(feed)
         times.append(time.perf_counter() - start)
-    return Round(statistics.median(times), first, _peak_megabytes())
+    return Round(statistics.median(times), first, peak_megabytes())
 
 
-def _peak_megabytes() -> float:
+def peak_megabytes() -> float:
     with open("/proc/self/status") as status:  # getrusage would count the parent's memory too
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
 
