@@ -18,7 +18,7 @@ _LEAST_BYTES = 2**14  # a smaller value weighs less than the record of a pass, a
 
 class _Dropped(Variable):
     @property
-    def data(self) -> Any:  # type: ignore[override]
+    def data(self) -> Any:
         raise InputError(
             "the values of a batch were freed when the program dropped every input of its pass; "
             "to export them as constants, keep those Tensors until then"
@@ -39,9 +39,12 @@ class Batch:
         self._held: dict[int, Held] = {}
         self._is_confirmed = is_confirmed
         own = weakref.ref(self)  # a cycle would keep the values until the next collection
-        self._inputs = [
-            weakref.ref(x, lambda _: (batch := own()) and batch._drop_if_unused()) for x in inputs
-        ]
+
+        def on_release(_: object) -> None:
+            if (batch := own()) is not None:
+                batch._drop_if_unused()
+
+        self._inputs = [weakref.ref(x, on_release) for x in inputs]
 
     def _drop_if_unused(self) -> None:
         if self._is_confirmed and all(x() is None for x in self._inputs):

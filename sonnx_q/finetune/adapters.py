@@ -140,8 +140,9 @@ def _all_of(groups: Iterable[Iterable[ir.Node]]) -> set[ir.Node]:
 def save(imported: ImportedGraph, path: Path) -> None:
     lora = _lora_of(imported)
     arrays: dict[str, Any] = {name: imported.tensors[name].data for name in lora.names}
+    arrays[_ALPHA] = lora.alpha
     with replacing(path) as file:
-        np.savez(file, **arrays | {_ALPHA: lora.alpha})
+        np.savez(file, **arrays)
 
 
 def loaded(imported: ImportedGraph, path: Path) -> ImportedGraph:

@@ -144,7 +144,12 @@ def _(
     empty_rows: str = "nan",
 ) -> Gradients:
     operands = _in_one_type(dy, query, key, value, sink, *masks)
-    options = {"bounds": (first, end), "scale": _scale(query, scale), "softcap": softcap, "grouped": grouped}
+    options: dict[str, Any] = {
+        "bounds": (first, end),
+        "scale": _scale(query, scale),
+        "softcap": softcap,
+        "grouped": grouped,
+    }
     of_query, of_key, of_value, of_sink, *rest = _gradients(*operands, **options)
 
     @cache

@@ -105,6 +105,6 @@ def _(
         through = _arrivals(emitted, states) + emitted + departures
         slopes = np.exp(logs, out=dx[sample, : len(logs)])
         shares = np.exp(through - np.logaddexp.reduce(through[0])).astype(x.dtype)
-        np.subtract.at(slopes, (slice(None), states), shares)
+        np.subtract.at(slopes.T, states, shares.T)
         slopes *= dy[sample]
     return [dx, None, None, None]

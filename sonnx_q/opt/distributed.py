@@ -134,7 +134,7 @@ class DistOpt:
             parameters, is_stale = self._replicas.agree(gradients, may_drift=False)
             count = is_stale.count(False)
             own = {} if count and is_stale[self.global_rank] else gradients
-            means = {}
+            means: dict[Tensor, Array] = {}
             for positions in buckets([x.size() for x in parameters], threshold):
                 group = [parameters[position] for position in positions]
                 arrays = [own[x] if x in own else np.zeros(x.shape, wide_type(x)) for x in group]

@@ -138,7 +138,7 @@ class _MpiWorld(World):
         while not request.Test():
             if (waited := time.perf_counter() - start) > 0.002:
                 time.sleep(min(waited / 50, 0.01))
-        return [Task(task) for task in tasks]
+        return [Task(task) for task in tasks.tolist()]
 
     @contextmanager
     def meeting(self, task: Task) -> Iterator[None]:
