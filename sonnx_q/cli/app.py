@@ -86,7 +86,7 @@ def _top(
         bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Inspect, run, quantize, compare and time ONNX models, and generate text with them."""
+    """Inspect, run, quantize, fine-tune, compare and time ONNX models, and generate text with them."""
 
 
 @app.command(epilog=_examples("inspect model.onnx", "inspect model.onnx --json | jq .unsupported"))
@@ -340,3 +340,66 @@ def chat(
         max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed, stop
     )
     generating.chat(model, file, threads, precision, system, options)
+
+
+@app.command(
+    epilog=_examples(
+        "finetune folder/ stories.txt chats.jsonl -o tuned/",
+        "finetune int4.onnx images.npy --batch-size 8 --teacher model.onnx -o better.onnx",
+        "finetune int4/ text/ --teacher float/ --rank 8 -o better/ --resume",
+    )
+)
+def finetune(
+    model: LanguageModel,
+    data: Annotated[
+        list[Path], Argument(metavar="DATA", help="Text (.txt, .md, .jsonl), feeds, or folders.")
+    ],
+    output: Annotated[
+        Path,
+        Option("--output", "-o", metavar="PATH", help="An .onnx file, or a new folder for a language model."),
+    ],
+    teacher: Annotated[str | None, Option(metavar="MODEL", help="Learn this model's outputs.")] = None,
+    rank: Annotated[int | None, Option(min=1, metavar="N", help="Of the adapters. By default, 8.")] = None,
+    alpha: Annotated[float | None, Option(metavar="X", help="Adapters count alpha / rank times.")] = None,
+    target: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Weights or nodes to adapt. May be repeated.")
+    ] = None,
+    merge: Annotated[bool, Option("--merge", help="Round the adapters into the weights.")] = False,
+    steps: Annotated[
+        int | None, Option(min=1, metavar="N", help="By default, one pass over the data.")
+    ] = None,
+    learning_rate: Annotated[
+        float | None, Option(min=0, metavar="X", help="By default, 1e-3 for adapters and 2e-5 for weights.")
+    ] = None,
+    tokens: Annotated[int | None, Option(min=1, metavar="N", help="In a sequence. By default, 256.")] = None,
+    batch_size: Annotated[
+        int | None, Option(min=1, metavar="N", help="Sequences or samples in a batch.")
+    ] = None,
+    accumulate: Annotated[int, Option(min=1, metavar="N", help="Batches in a step, on each rank.")] = 1,
+    held_back: Annotated[
+        float, Option(min=0, max=0.5, metavar="SHARE", help="Of the data, from its end; at least a batch.")
+    ] = 0.05,
+    save_every: Annotated[int, Option(min=1, metavar="N", help="Steps between checkpoints.")] = 50,
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint, if there is one.")] = False,
+    seed: Annotated[int, Option(min=0, metavar="N", help="For the adapters and the order of the data.")] = 0,
+    file: Variant = None,
+    json: Json = False,
+) -> None:
+    """Train a file, and write one of the same kind.
+
+    On text, a language model gets LoRA adapters. With a teacher, any model learns that one's outputs: in its
+    own weights or, given --rank, in adapters. Start it with mpiexec for several ranks.
+    """
+    from sonnx_q.cli import tuning
+
+    result = tuning.finetune(
+        model,
+        file,
+        output,
+        tuning.Data(data, teacher, tokens, batch_size),
+        tuning.Adapters(rank, alpha, target, merge),
+        tuning.Schedule(steps, learning_rate or 0, accumulate, held_back, seed),
+        tuning.Saving(Path(f"{output}.checkpoint"), save_every, resume),
+    )
+    if result is not None:
+        show(result, json)
