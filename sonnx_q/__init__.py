@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         tensor,
     )
     from sonnx_q.generation.model import LanguageModel
+    from sonnx_q.graph.model_files import save
     from sonnx_q.quantization.ptq.api import quantize
     from sonnx_q.report.comparison import compare
     from sonnx_q.sonnx.backend import prepare, run_model, run_node, supports_device
@@ -54,6 +55,7 @@ __all__ = [
     "report",
     "run_model",
     "run_node",
+    "save",
     "singa_wrap",
     "sonnx",
     "supports_device",
@@ -70,6 +72,7 @@ _HOMES = {
     "quantize": "quantization.ptq.api",
     "run_model": "sonnx.backend",
     "run_node": "sonnx.backend",
+    "save": "graph.model_files",
     "supports_device": "sonnx.backend",
     "to_onnx": "sonnx.frontend",
 }

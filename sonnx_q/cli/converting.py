@@ -15,7 +15,8 @@ from sonnx_q.autocast import convert_to_mixed_precision
 from sonnx_q.cli.inspection import weight_bytes
 from sonnx_q.cli.terminal import Result
 from sonnx_q.errors import InputError
-from sonnx_q.graph.files import check_destination, save_model
+from sonnx_q.graph.files import check_destination
+from sonnx_q.graph.model_files import save_model
 from sonnx_q.graph.nodes import nodes_of
 from sonnx_q.graph.source import Source
 from sonnx_q.passes.inline import inline_functions

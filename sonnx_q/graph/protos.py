@@ -91,8 +91,9 @@ def restore_map_types(model: onnx.ModelProto) -> None:
             value.metadata_props.remove(entry)
 
 
-def stored_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
+def stored_tensors(graph: Body) -> Iterator[onnx.TensorProto]:
+    if isinstance(graph, onnx.GraphProto):
+        yield from graph.initializer
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
         if attribute.HasField("t"):
             yield attribute.t

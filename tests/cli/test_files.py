@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from sonnx_q.graph import files
+from sonnx_q.graph import model_files
 from tests.tools_support import weights
 
 WRITE = "quantize model.onnx --scheme int4 -o out.onnx"
@@ -22,7 +22,7 @@ def contents():
 def earlier(request, shell, monkeypatch):
     """The folder's files, with an earlier output among them."""
     if request.param == "external":
-        monkeypatch.setattr(files, "_MOST_INLINE_BYTES", 0)
+        monkeypatch.setattr(model_files, "_MOST_INLINE_BYTES", 0)
     shell.text(WRITE)
     return contents()
 
@@ -59,7 +59,7 @@ def test_a_stop_at_the_last_moment_leaves_everything_whole(shell, earlier, monke
 def test_external_data_holds_the_same_weights(shell, monkeypatch):
     shell.text(REWRITE)
     inline = weights(onnx.load("out.onnx"))
-    monkeypatch.setattr(files, "_MOST_INLINE_BYTES", 0)
+    monkeypatch.setattr(model_files, "_MOST_INLINE_BYTES", 0)
     model, data = shell.json(REWRITE)["files"]
     assert os.path.getsize(model) < 1024 < os.path.getsize(data)
     onnx.checker.check_model(model, full_check=True)
