@@ -10,7 +10,7 @@ from sonnx_q.graph.edit import graphs_of
 from sonnx_q.graph.nodes import dtype_of, nodes_of
 from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.editor import Editor
-from sonnx_q.quantization.ptq.folding import divide_input, fold_batch_norm, scale_weight
+from sonnx_q.quantization.ptq.folding import divide_input, fold_into_layers, scale_weight
 from sonnx_q.quantization.ptq.layers import (
     Site,
     WeightedNode,
@@ -41,10 +41,7 @@ def quantize_layers(
     reference = original.clone()
     editor, layers = Editor(reference), _layers_named(reference, names)
     groups = share_weights(layers)
-    if recipe.static_activations:
-        for first, *others in groups:
-            if first.im2col and not others:
-                fold_batch_norm(editor, first)
+    fold_into_layers(editor, groups, recipe)
     if data is not None and recipe.smoothing:
         _smooth(reference, editor, groups, recipe, data, tracker)
     quantized = reference.clone()

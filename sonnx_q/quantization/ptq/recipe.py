@@ -1,13 +1,14 @@
 """Check the options of `quantize`, and settle what they leave open."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Integral
 
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import UINT8, DType
-from sonnx_q.formats.table import FORMATS, NumberFormat, number_format
+from sonnx_q.formats.table import NumberFormat, number_format
 from sonnx_q.quantization.ptq.grid import Grid
 from sonnx_q.quantization.ptq.ranges import RANGES
+from sonnx_q.quantization.ptq.targets import TARGETS, Target
 
 _STEPS = {
     "smoothing": ("awq", "smoothquant"),
@@ -18,36 +19,6 @@ _STEPS = {
 _BEST_FOR_INTEGERS = "smoothquant+gptq+bias_correction+minmax"
 _BEST_FOR_FLOATS = "gptq+bias_correction+minmax"
 _BEST_FOR_WEIGHTS = "awq+gptq+bias_correction"
-
-
-@dataclass(frozen=True)
-class Target:
-    """What a runtime accepts."""
-
-    weights: tuple[str, ...] = tuple(FORMATS)
-    activations: tuple[str, ...] = tuple(FORMATS)
-    block_sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the first is the default
-    blocked_ops: tuple[str, ...] = ("MatMul", "Gemm", "Gather", "Conv", "ConvTranspose")
-    ragged_blocks: bool = True
-    symmetric: bool = False  # only positive scales, no zero points and no int32 bias
-    integer_results: bool = True  # it fuses a convolution only if the result is quantized too
-
-
-_MATRICES = ("MatMul", "Gemm", "Gather")
-_TARGETS = {
-    None: Target(),
-    "onnxruntime": Target(weights=("int8", "fp8", "int4"), block_sizes={"int4": (32, 16, 64, 128, 256)}),
-    "openvino": Target(activations=("int8", "fp8"), blocked_ops=_MATRICES, ragged_blocks=False),
-    "tensorrt": Target(
-        weights=("int8", "fp8", "int4", "nvfp4"),
-        activations=("int8", "fp8", "nvfp4"),
-        block_sizes={"int4": (64, 128), "nvfp4": (16,)},
-        blocked_ops=_MATRICES,
-        ragged_blocks=False,
-        symmetric=True,
-        integer_results=False,
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -63,7 +34,7 @@ class Recipe:
 
     @property
     def target(self) -> Target:
-        return _TARGETS[self.target_name]
+        return TARGETS[self.target_name]
 
     @property
     def static_activations(self) -> bool:
@@ -99,10 +70,10 @@ def choose_recipe(
     target: str | None,
 ) -> Recipe:
     row = number_format(str(scheme))
-    if target not in list(_TARGETS):
-        raise InputError(f"unknown target {target!r}; expected one of {', '.join(filter(None, _TARGETS))}")
+    if target not in list(TARGETS):
+        raise InputError(f"unknown target {target!r}; expected one of {', '.join(filter(None, TARGETS))}")
     activations = not row.block_size if activations is None else bool(activations)
-    accepts = _TARGETS[target]
+    accepts = TARGETS[target]
     if scheme not in accepts.weights:
         raise UnsupportedError(f"{target} cannot run {scheme}; it takes {', '.join(accepts.weights)}")
     if activations and scheme not in accepts.activations:
@@ -139,7 +110,7 @@ def _parsed(algorithm: str) -> dict[str, str]:
 
 
 def _block_size(row: NumberFormat, asked: int | None, target: str | None) -> int:
-    allowed = _TARGETS[target].block_sizes.get(row.name)
+    allowed = TARGETS[target].block_sizes.get(row.name)
     if asked is None:
         return allowed[0] if allowed else row.block_size
     if not row.block_size:
