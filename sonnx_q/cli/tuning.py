@@ -10,8 +10,8 @@ from sonnx_q.eager.device import CPU
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.generation.files import Files
 from sonnx_q.generation.whole import WholeSequences
-from sonnx_q.graph.files import check_destination, save_model
-from sonnx_q.graph.save import to_proto
+from sonnx_q.graph.files import check_destination
+from sonnx_q.graph.model_files import save_model
 from sonnx_q.opt.ranks import world
 from sonnx_q.report.progress import Tracker
 from sonnx_q.report.text import printable
@@ -113,4 +113,4 @@ def _write(net: SONNXModel, output: Path, destination: Path, files: Files | None
         destination.parent.mkdir(parents=True, exist_ok=True)
         settings = (x for x in sorted(files.folder.iterdir()) if x.is_file() and x.suffix in _COPIED)
         copies = [shutil.copyfile(x, output / x.name) for x in settings]
-    return [str(x) for x in (*save_model(to_proto(model), destination), *copies)]
+    return [str(x) for x in (*save_model(model, destination), *copies)]

@@ -5,9 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.formats.dtypes import FLOAT32, Array
-from sonnx_q.graph.edit import graphs_of
-from sonnx_q.graph.nodes import dtype_of, nodes_of
+from sonnx_q.quantization.ptq.activations import quantize_activations
 from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.editor import Editor
 from sonnx_q.quantization.ptq.folding import divide_input, fold_into_layers, scale_weight
@@ -19,14 +17,11 @@ from sonnx_q.quantization.ptq.layers import (
     op_of,
     share_weights,
 )
-from sonnx_q.quantization.ptq.placement import choose_pairs
-from sonnx_q.quantization.ptq.ranges import Coding, choose_parameters
 from sonnx_q.quantization.ptq.recipe import Recipe
 from sonnx_q.quantization.ptq.smoothing import choose_factors
-from sonnx_q.quantization.ptq.stages import measure_each, positions
-from sonnx_q.quantization.ptq.statistics import Channels, Histogram
+from sonnx_q.quantization.ptq.stages import measure_each
+from sonnx_q.quantization.ptq.statistics import Channels
 from sonnx_q.quantization.ptq.weights import Twins, WeightWriter
-from sonnx_q.quantization.ptq.writing import write_dynamic_pair, write_static_pair
 from sonnx_q.report.progress import Tracker
 
 
@@ -51,7 +46,7 @@ def quantize_layers(
     )
     input_scales = {}
     if recipe.activations:
-        input_scales = _quantize_activations(quantized, list(twins.layers), recipe, data, tracker)
+        input_scales = quantize_activations(quantized, list(twins.layers), recipe, data, tracker)
     steps = WeightWriter(twins, recipe, input_scales).write_all(data)
     for _ in tracker.track((None for count in steps for _ in range(count)), "weights", len(layers)):
         pass
@@ -105,43 +100,3 @@ def _can_smooth(group: Sequence[WeightedNode], recipe: Recipe) -> bool:
 def _follows_fused_relu(layer: WeightedNode, recipe: Recipe) -> bool:
     """A Mul there would break up the integer kernel of the Gemm before it."""
     return recipe.is_integer and layer.reads_matrix and op_of(layer.input.producer()) in ("Relu", "Clip")
-
-
-def _quantize_activations(
-    model: ir.Model,
-    layers: Sequence[WeightedNode],
-    recipe: Recipe,
-    data: Calibration | None,
-    tracker: Tracker,
-) -> dict[ir.Node, Array]:
-    """Insert the pairs, and give the scale of each layer's input where that is fixed."""
-    pairs = {
-        Site(graph, x): pair
-        for graph in graphs_of(model.graph)
-        for x, pair in choose_pairs(graph, [x for x in layers if x.graph is graph], recipe).items()
-    }
-    histograms: dict[Site, Histogram | None] = {}
-    if data is not None and (recipe.static_activations or recipe.format.two_level):
-        order, unique = positions(model.graph), {Site(at.graph, x.measured): None for at, x in pairs.items()}
-        sites = sorted(unique, key=lambda site: order[site.value])
-        measured = tracker.track(measure_each(data, model, sites, Histogram), "ranges", len(sites))
-        histograms = dict(zip(sites, measured, strict=True))
-    editor, by_slot = Editor(model), {layer.input_slot: layer for layer in layers if not layer.is_table}
-    scales: dict[ir.Node, Array] = {}
-    for (graph, x), pair in pairs.items():
-        histogram, g = histograms.get(Site(graph, pair.measured)), editor.after(x, graph)
-        readers = [by_slot[slot] for slot in pair.readers if slot in by_slot]
-        if data is not None and histograms and histogram is None:
-            data.unreached |= dict.fromkeys(layer.place for layer in readers)
-        elif histogram is not None and recipe.static_activations:
-            coding = Coding(recipe.activation_type, FLOAT32 if (dtype := dtype_of(x)) is None else dtype)
-            scale, zero_point = choose_parameters(histogram, str(recipe.ranges), coding)
-            scales |= {layer.node: scale for layer in readers}
-            editor.connect(pair.readers, write_static_pair(g, x, scale, zero_point, recipe))
-        else:
-            k = readers[0].layout.shape[readers[0].layout.k_axis]
-            absmax = 0 if histogram is None else max(histogram.high, -histogram.low)
-            editor.connect(pair.readers, write_dynamic_pair(g, x, k, absmax, recipe))
-    if any(node.domain == "trt" for node in nodes_of(model.graph)):
-        model.opset_imports.setdefault("trt", 1)
-    return scales

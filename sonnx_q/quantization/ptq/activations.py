@@ -1,0 +1,101 @@
+"""The Q/DQ pairs of activations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from sonnx_q.formats.dtypes import E2M1, E4M3, FLOAT32, Array, onnx_type
+from sonnx_q.graph.builder import NodeBuilder
+from sonnx_q.graph.dynamic_blocks import block_absmax, block_codes, block_scales
+from sonnx_q.graph.edit import graphs_of
+from sonnx_q.graph.nodes import dtype_of, nodes_of
+from sonnx_q.quantization.ptq.calibration import Calibration
+from sonnx_q.quantization.ptq.editor import Editor
+from sonnx_q.quantization.ptq.grid import as_scale
+from sonnx_q.quantization.ptq.layers import (
+    Site,
+    WeightedNode,
+)
+from sonnx_q.quantization.ptq.placement import choose_pairs
+from sonnx_q.quantization.ptq.ranges import Coding, choose_parameters
+from sonnx_q.quantization.ptq.recipe import Recipe
+from sonnx_q.quantization.ptq.stages import measure_each, positions
+from sonnx_q.quantization.ptq.statistics import Histogram
+from sonnx_q.report.progress import Tracker
+
+
+def quantize_activations(
+    model: ir.Model,
+    layers: Sequence[WeightedNode],
+    recipe: Recipe,
+    data: Calibration | None,
+    tracker: Tracker,
+) -> dict[ir.Node, Array]:
+    """Insert the pairs, and give the scale of each layer's input where that is fixed."""
+    pairs = {
+        Site(graph, x): pair
+        for graph in graphs_of(model.graph)
+        for x, pair in choose_pairs(graph, [x for x in layers if x.graph is graph], recipe).items()
+    }
+    histograms: dict[Site, Histogram | None] = {}
+    if data is not None and (recipe.static_activations or recipe.format.two_level):
+        order, unique = positions(model.graph), {Site(at.graph, x.measured): None for at, x in pairs.items()}
+        sites = sorted(unique, key=lambda site: order[site.value])
+        measured = tracker.track(measure_each(data, model, sites, Histogram), "ranges", len(sites))
+        histograms = dict(zip(sites, measured, strict=True))
+    editor, by_slot = Editor(model), {layer.input_slot: layer for layer in layers if not layer.is_table}
+    scales: dict[ir.Node, Array] = {}
+    for (graph, x), pair in pairs.items():
+        histogram, g = histograms.get(Site(graph, pair.measured)), editor.after(x, graph)
+        readers = [by_slot[slot] for slot in pair.readers if slot in by_slot]
+        if data is not None and histograms and histogram is None:
+            data.unreached |= dict.fromkeys(layer.place for layer in readers)
+        elif histogram is not None and recipe.static_activations:
+            coding = Coding(recipe.activation_type, FLOAT32 if (dtype := dtype_of(x)) is None else dtype)
+            scale, zero_point = choose_parameters(histogram, str(recipe.ranges), coding)
+            scales |= {layer.node: scale for layer in readers}
+            editor.connect(pair.readers, write_static_pair(g, x, scale, zero_point, recipe))
+        else:
+            k = readers[0].layout.shape[readers[0].layout.k_axis]
+            absmax = 0 if histogram is None else max(histogram.high, -histogram.low)
+            editor.connect(pair.readers, write_dynamic_pair(g, x, k, absmax, recipe))
+    if any(node.domain == "trt" for node in nodes_of(model.graph)):
+        model.opset_imports.setdefault("trt", 1)
+    return scales
+
+
+def write_static_pair(
+    g: NodeBuilder, x: ir.Value, scale: Array, zero_point: Array, recipe: Recipe
+) -> ir.Value:
+    parameters = [g.constant(scale, f"{x.name}_scale")]
+    options: dict[str, Any] = {}
+    if zero_point.dtype == E4M3 and recipe.target_name != "tensorrt":
+        # Given an FP8 zero point, ONNX Runtime wrongly drops a Relu in front of the node.
+        options = {"output_dtype": int(onnx_type(E4M3))}
+    else:
+        parameters.append(g.constant(zero_point, f"{x.name}_zero_point"))
+    codes = g("QuantizeLinear", x, *parameters, name=f"{x.name}_quantized", **options)
+    return g("DequantizeLinear", codes, *parameters, name=f"{x.name}_dequantized")
+
+
+def write_dynamic_pair(g: NodeBuilder, x: ir.Value, k: int, absmax: float, recipe: Recipe) -> ir.Value:
+    """Quantize along the last axis, with block scales from each run's own values."""
+    name, dtype = x.name, x.dtype or ir.DataType.FLOAT
+    size, row = recipe.block_size, recipe.format
+    if is_half := dtype != ir.DataType.FLOAT:
+        x = g("Cast", x, name=f"{name}_float32", to=int(ir.DataType.FLOAT))
+    tensor_scale = as_scale(np.array(absmax / (row.top * 448), FLOAT32), FLOAT32)
+    if recipe.target_name == "tensorrt":
+        options: dict[str, Any] = {"axis": -1, "block_size": size, "scale_type": int(onnx_type(E4M3))}
+        codes, stored = g.many(
+            2, "TRT_FP4DynamicQuantize", x, tensor_scale, domain="trt", name=f"{name}_quantized", **options
+        )
+        codes.type, stored.type = ir.TensorType(onnx_type(E2M1)), ir.TensorType(onnx_type(E4M3))
+        scales = g("DequantizeLinear", stored, tensor_scale, name=f"{name}_scale")
+    else:
+        _, scales = block_scales(g, row, block_absmax(g, x, -1, size, k), tensor_scale)
+        codes = block_codes(g, row, x, scales, -1, size)
+    y = g("DequantizeLinear", codes, scales, name=f"{name}_dequantized", axis=-1, block_size=size)
+    return g("Cast", y, name=f"{name}_rounded", to=int(dtype)) if is_half else y
