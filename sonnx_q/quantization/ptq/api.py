@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
@@ -24,7 +24,9 @@ from sonnx_q.passes.inline import inline_functions
 from sonnx_q.passes.raise_opset import raise_opset
 from sonnx_q.quantization.ptq.budget import Budget
 from sonnx_q.quantization.ptq.calibration import Calibration
+from sonnx_q.quantization.ptq.folding import remove_identities
 from sonnx_q.quantization.ptq.layers import WeightedNode, find_layers
+from sonnx_q.quantization.ptq.lowering import lower
 from sonnx_q.quantization.ptq.pipeline import quantize_layers
 from sonnx_q.quantization.ptq.recipe import Recipe, choose_recipe
 from sonnx_q.report.matching import RECORD
@@ -41,7 +43,7 @@ def quantize(
     *,
     algorithm: str | None = None,
     exclude: Iterable[str] = (),
-    activations: bool | None = None,
+    activations: bool | Literal["dynamic"] | None = None,
     block_size: int | None = None,
     embeddings: bool = False,
     target: str | None = None,
@@ -55,7 +57,8 @@ def quantize(
     `algorithm` joins steps with "+": "awq" or "smoothquant";
     "rtn" or "gptq"; "bias_correction"; "minmax", "percentile", "entropy" or "mse".
     `exclude` holds names or glob patterns of nodes, weights, outputs or operator types to leave wide.
-    `activations` defaults to True for the 8-bit schemes only. `embeddings` quantizes Gather tables too.
+    `activations` defaults to True for the 8-bit schemes only; "dynamic" is int8 without calibration.
+    `embeddings` quantizes Gather tables too.
     `target` is "onnxruntime", "openvino" or "tensorrt". `max_error` bounds each output's relative L2 error
     on the calibration data, by keeping layers wide. `executor` runs the calibration work. `progress`
     defaults to whether stderr is a terminal. What was done is in the metadata, under "sonnx_q.quantize".
@@ -72,6 +75,7 @@ def quantize(
         )
     model = Source(model_or_path).model()
     inline_functions(model)
+    remove_identities(model.graph)
     annotate(model)
     layers = _chosen(list(find_layers(model, embeddings)), exclude, recipe)
     names, has_halves = [x.name for x in layers], any(x.weight.dtype != FLOAT32 for x in layers)
@@ -98,6 +102,7 @@ def quantize(
                 "no calibration feed reaches these layers, so nothing was measured for them: %s",
                 ", ".join(data.unreached),
             )
+    lower(quantized, recipe)
     quantized.metadata_props[RECORD] = json.dumps(record)
     return to_proto(quantized)
 

@@ -7,11 +7,19 @@ import onnx_ir as ir
 
 from sonnx_q.formats.dtypes import FLOAT32, Array
 from sonnx_q.graph.edit import Slot, discard, only_use
-from sonnx_q.graph.nodes import operands
+from sonnx_q.graph.nodes import nodes_of, operands
 from sonnx_q.passes.constants import Constants
 from sonnx_q.quantization.ptq.editor import Editor
 from sonnx_q.quantization.ptq.layers import CONVOLUTIONS, WeightedNode, op_of, operand, stored_array
 from sonnx_q.quantization.ptq.recipe import Recipe
+
+
+def remove_identities(graph: ir.Graph) -> None:
+    """Paddle writes one behind every other node, which would hide what follows a layer."""
+    for node in nodes_of(graph):
+        if op_of(node) == "Identity" and not (y := node.outputs[0]).is_graph_output():
+            y.replace_all_uses_with(operand((node, 0)))
+            discard(y)
 
 
 def fold_into_layers(editor: Editor, groups: Sequence[Sequence[WeightedNode]], recipe: Recipe) -> None:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from sonnx_q.graph.edit import Slot, only_use
 from sonnx_q.quantization.ptq.layers import CONVOLUTIONS, WeightedNode, op_of
 from sonnx_q.quantization.ptq.recipe import Recipe
+from sonnx_q.quantization.ptq.targets import Target
 
 # What stands between the layers of a convolutional network, and loses little to 8-bit operands.
 _TOLERANT = {
@@ -36,16 +37,32 @@ def choose_pairs(graph: ir.Graph, layers: Sequence[WeightedNode], recipe: Recipe
             pairs.setdefault(layer.input, Pair(layer.input)).readers.append(layer.input_slot)
     if recipe.is_integer:
         convolutions = {layer.node for layer in layers if layer.node.op_type in CONVOLUTIONS}
-        (_add_results if recipe.target.integer_results else _add_shortcuts)(graph, convolutions, pairs)
+        if recipe.target.only_fused_pairs:
+            convolutions &= {node for pair in pairs.values() for node, _ in pair.readers}
+        if recipe.target.integer_results:
+            _add_results(graph, convolutions, pairs, recipe.target)
+        else:
+            _add_shortcuts(graph, convolutions, pairs)
     return pairs
 
 
 def _can_quantize(layer: WeightedNode, recipe: Recipe) -> bool:
     k = layer.layout.shape[layer.layout.k_axis]
+    if recipe.target.only_fused_pairs and recipe.is_integer and not _has_integer_kernel(layer):
+        return False
     return not recipe.block_size or (layer.reads_last_axis and k % recipe.block_size == 0)
 
 
-def _add_results(graph: ir.Graph, convolutions: set[ir.Node], pairs: dict[ir.Value, Pair]) -> None:
+def _has_integer_kernel(layer: WeightedNode) -> bool:
+    """A convolution's gives integers, which a graph's output is not to be rounded to."""
+    if layer.node.op_type == "Conv":
+        return not _past_activation(layer.node.outputs[0]).is_graph_output()
+    return len(layer.layout.shape) == 2
+
+
+def _add_results(
+    graph: ir.Graph, convolutions: set[ir.Node], pairs: dict[ir.Value, Pair], target: Target
+) -> None:
     leads_to_layer = set(pairs)
     for node in reversed(graph):
         if op_of(node) in _TOLERANT and node.outputs[0] in leads_to_layer:
@@ -58,7 +75,8 @@ def _add_results(graph: ir.Graph, convolutions: set[ir.Node], pairs: dict[ir.Val
         if not (is_sum or is_pool or (node in convolutions and x in pairs)):
             continue
         result = node.outputs[0] if is_pool else _past_activation(node.outputs[0])
-        if result not in leads_to_layer or result.is_graph_output():
+        is_needed = result in leads_to_layer or (target.only_fused_pairs and op == "Conv")
+        if not is_needed or result.is_graph_output():
             continue
         integers.add(result)
         pairs[result] = Pair(pairs[x].measured if is_pool and x else result, list(result.uses()))

@@ -31,6 +31,8 @@ class Recipe:
     rounding: str = "rtn"
     bias: str | None = None
     ranges: str | None = None
+    dynamic: bool = False
+    """Whether each run quantizes the inputs of int8 layers by their range. `activations` is then False."""
 
     @property
     def target(self) -> Target:
@@ -65,15 +67,15 @@ def choose_recipe(
     scheme: str,
     calibrated: bool,
     algorithm: str | None,
-    activations: bool | None,
+    activations: bool | str | None,
     block_size: int | None,
     target: str | None,
 ) -> Recipe:
     row = number_format(str(scheme))
     if target not in list(TARGETS):
         raise InputError(f"unknown target {target!r}; expected one of {', '.join(filter(None, TARGETS))}")
-    activations = not row.block_size if activations is None else bool(activations)
-    accepts = TARGETS[target]
+    accepts, dynamic = TARGETS[target], _is_dynamic(activations, scheme, target)
+    activations = not row.block_size if activations is None else bool(activations) and not dynamic
     if scheme not in accepts.weights:
         raise UnsupportedError(f"{target} cannot run {scheme}; it takes {', '.join(accepts.weights)}")
     if activations and scheme not in accepts.activations:
@@ -83,6 +85,8 @@ def choose_recipe(
         raise InputError(
             f"{scheme} activations need `calibration`, an iterable of feeds, to find their ranges; "
             "`activations=False` quantizes the weights alone"
+            + ', and "dynamic" finds them in each run'
+            * row.has_integer_kernels
         )
     if algorithm is None:
         for_activations = _BEST_FOR_INTEGERS if row.has_integer_kernels else _BEST_FOR_FLOATS
@@ -94,7 +98,19 @@ def choose_recipe(
         steps.setdefault("ranges", "minmax")
     elif "ranges" in steps:
         raise InputError(f"{steps['ranges']} finds the ranges of int8 or fp8 activations, and there are none")
-    return Recipe(row, _block_size(row, block_size, target), activations, target, **steps)
+    return Recipe(row, _block_size(row, block_size, target), activations, target, dynamic=dynamic, **steps)
+
+
+def _is_dynamic(activations: bool | str | None, scheme: str, target: str | None) -> bool:
+    if not isinstance(activations, str):
+        return False
+    if activations != "dynamic":
+        raise InputError(f"activations is {activations!r}; expected True, False or 'dynamic'")
+    if scheme != "int8":
+        raise InputError(f"only int8 has a dynamic form, and {scheme} has not")
+    if not TARGETS[target].dynamic_ops:
+        raise UnsupportedError(f"{target} has no DynamicQuantizeLinear; give `calibration` instead")
+    return True
 
 
 def _parsed(algorithm: str) -> dict[str, str]:

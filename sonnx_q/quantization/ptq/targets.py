@@ -16,12 +16,16 @@ class Target:
     ragged_blocks: bool = True
     symmetric: bool = False  # only positive scales, no zero points and no int32 bias
     integer_results: bool = True  # it fuses a convolution only if the result is quantized too
+    only_fused_pairs: bool = False  # it is slow unless a layer is all in integers or all in floats
+    dynamic_ops: tuple[str, ...] = ("MatMul", "Gemm", "Conv")  # with a quick kernel for the dynamic form
 
 
 _MATRICES = ("MatMul", "Gemm", "Gather")
 TARGETS = {
     None: Target(),
-    "onnxruntime": Target(weights=("int8", "fp8", "int4"), block_sizes={"int4": (32, 16, 64, 128, 256)}),
+    "onnxruntime": Target(
+        weights=("int8", "fp8", "int4"), block_sizes={"int4": (32, 16, 64, 128, 256)}, only_fused_pairs=True
+    ),
     "openvino": Target(activations=("int8", "fp8"), blocked_ops=_MATRICES, ragged_blocks=False),
     "tensorrt": Target(
         weights=("int8", "fp8", "int4", "nvfp4"),
@@ -31,5 +35,6 @@ TARGETS = {
         ragged_blocks=False,
         symmetric=True,
         integer_results=False,
+        dynamic_ops=(),
     ),
 }

@@ -24,6 +24,7 @@ from tests.networks import (
     tokens,
     transformer_block,
 )
+from tests.tools_support import nodes
 
 sys.modules["openvino_telemetry"] = None  # keeps its usage reports off
 NETWORKS = {"mlp": (mlp, tokens), "resnet": (resnet, images), "block": (transformer_block, sentences)}
@@ -39,6 +40,9 @@ def optimizing_session(model, path=""):
     )
     options.add_session_config_entry("session.x64quantprecision", "1")
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    for level in (x for node in nodes(model) for x in node.attribute if x.name == "accuracy_level"):
+        level.i = 1
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
@@ -105,13 +109,13 @@ def test_a_residual_stream_and_the_outputs_stay_wide():
 
 
 def test_batch_norm_is_folded_into_the_convolution():
-    nodes = [
+    steps = [
         make_node("Conv", ["x", "w"], ["a"]),
         make_node("BatchNormalization", ["a", "gain", "shift", "mean", "variance"], ["y"], epsilon=0.5),
     ]
     weights = {name: normal(i, 8) for i, name in enumerate(["gain", "shift", "mean"])}
     model = network(
-        nodes, images(0)[0]["x"], weights | {"variance": normal(4, 8) ** 2, "w": normal(5, 8, 3, 3, 3)}
+        steps, images(0)[0]["x"], weights | {"variance": normal(4, 8) ** 2, "w": normal(5, 8, 3, 3, 3)}
     )
     quantized = sonnx_q.quantize(model, "int8", images(0))
     assert "BatchNormalization" not in [node.op_type for node in quantized.graph.node]
