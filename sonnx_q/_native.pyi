@@ -13,11 +13,13 @@ def targets() -> list[str]:
     """The instruction sets that this CPU can run, from the plainest to the fastest."""
 
 def step_kinds() -> list[str]: ...
+def call_in_default_float_mode(function: Callable[[], Any], /) -> Any: ...
 
 class Engine:
     """What all plans of a model share: the instruction set, the number of threads, and memory."""
 
-    def __init__(self, target: str, threads: int, /) -> None: ...
+    def __init__(self, target: str, threads: int, cores: int = 1) -> None:
+        """Runs that overlap share `cores`, or `threads` if those are more."""
 
 class PackedWeights:
     def __init__(self, engine: Engine, settings: dict[str, Any]) -> None: ...

@@ -163,11 +163,16 @@ PYBIND11_MODULE(_native, module) {
       });
   module.def("targets", sonnx::target_names);
   module.def("step_kinds", sonnx::step_kinds);
+  module.def("call_in_default_float_mode", [](const py::function& function) {
+    const sonnx::DefaultFloatMode mode;
+    return function();
+  });
 
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
-      .def(py::init([](const std::string& target, int threads) {
-        return std::make_shared<Engine>(sonnx::target_named(target), threads);
-      }));
+      .def(py::init([](const std::string& target, int threads, int cores) {
+             return std::make_shared<Engine>(sonnx::target_named(target), threads, cores);
+           }),
+           py::arg("target"), py::arg("threads"), py::arg("cores") = 1);
   py::class_<WeightsHandle, std::shared_ptr<WeightsHandle>>(module, "PackedWeights")
       .def(py::init(&sonnx::pack_weights), py::arg("engine").none(false), py::arg("settings"));
   py::class_<CacheHandle>(module, "KvCache")

@@ -2,11 +2,13 @@
 // so those are read once, row by row, in the type in which they are kept.
 #include "kernels/kernels.hpp"
 #include "simd/convert.hpp"
+#include "simd/sums.hpp"
 
 namespace sonnx::SONNX_TARGET {
 namespace {
 
-constexpr int kMostRows = 4, kParts = kScoreLanes / kLanes;
+constexpr int kMostRows = 4;
+static_assert(kScoreLanes == kSumLanes);
 
 SONNX_INLINE void fetch_row(const char* row, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(row + at, 0, 2);
@@ -23,8 +25,8 @@ __attribute__((noinline)) void dot_tile(const char* const* q, KvRows keys, float
     const char* key = keys.data + first * keys.stride;
     for (int64_t j = 0; j < taken && keys.upcoming; ++j)
       fetch_row(keys.upcoming + (first + j) * keys.stride, keys.size * size_of(T));
-    F32 sums[kParts][kLanes];
-    unroll<kParts>(SONNX_EACH(part) {
+    F32 sums[kSumParts][kLanes];
+    unroll<kSumParts>(SONNX_EACH(part) {
       unroll<kLanes>(SONNX_EACH(i) { sums[part][i] = F32{}; });
       for (int64_t d = part * kLanes; d < keys.size; d += kScoreLanes) {
         F32 query[Rows];
@@ -35,12 +37,9 @@ __attribute__((noinline)) void dot_tile(const char* const* q, KvRows keys, float
         });
       }
     });
-    unroll<kLanes>(SONNX_EACH(i) {
-      if constexpr (kParts == 2) sums[0][i] += sums[1][i];
-      if constexpr (kParts == 4) sums[0][i] = (sums[0][i] + sums[2][i]) + (sums[1][i] + sums[3][i]);
-    });
+    unroll<kLanes>(SONNX_EACH(i) { sums[0][i] = parts_combined(SONNX_EACH(part) { return sums[part][i]; }, kPlus); });
     float dots[kLanes];
-    store(dots, across_each(sums[0], [](F32 a, F32 b) { return a + b; }));
+    store(dots, across_each(sums[0], kPlus));
     unroll<Rows>(SONNX_EACH(r) { std::memcpy(scores + r * stride + first, dots + r * kKeys, 4 * kKeys); });
   }
 }

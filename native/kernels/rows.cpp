@@ -2,6 +2,7 @@
 #include "kernels/kernels.hpp"
 #include "simd/convert.hpp"
 #include "simd/math.hpp"
+#include "simd/sums.hpp"
 
 namespace sonnx::SONNX_TARGET {
 namespace {
@@ -16,38 +17,23 @@ template <class Body> SONNX_INLINE void by_vector(int64_t count, Body body) {
 }
 #define SONNX_VECTOR(i, n) [&](int64_t i, int n) __attribute__((always_inline))
 
-// Four chains hide the latency of `combine`, and keep a long sum accurate.
-template <class Term, class Combine> SONNX_INLINE F32 fold(const float* x, int64_t count, float none, Term term,
-                                                           Combine combine) {
-  F32 chains[4] = {splat(none), splat(none), splat(none), splat(none)};
-  int64_t first = 0;
-  for (; first + int64_t{4} * kLanes <= count; first += int64_t{4} * kLanes) {
-    unroll<4>(SONNX_EACH(j) { chains[j] = combine(chains[j], term(load(x + first + j * kLanes))); });
-  }
-  by_vector(
-      count - first, SONNX_VECTOR(i, n) {
-        chains[0] = combine(chains[0], lane_numbers() < n ? term(load_some(x + first + i, n)) : splat(none));
-      });
-  return across(combine(combine(chains[0], chains[1]), combine(chains[2], chains[3])), combine);
-}
-
-template <class Term> SONNX_INLINE F32 sum_of(const float* x, int64_t count, Term term) {
+template <class Term> SONNX_INLINE F32 sum_of(int64_t count, Term term) {
   constexpr int64_t kStretch = 8192;
   F32 total{};
-  for (int64_t i = 0; i < count; i += kStretch) {
-    total += fold(x + i, least(kStretch, count - i), 0, term, [](F32 a, F32 b) { return a + b; });
+  for (int64_t first = 0; first < count; first += kStretch) {
+    total += fold(least(kStretch, count - first), 0, SONNX_VECTOR(i, n) { return term(first + i, n); }, kPlus);
   }
   return total;
 }
 
 F32 reduce(Reduction kind, const float* x, int64_t count) {
-  const auto same = [](F32 v) { return v; };
+  const auto same = SONNX_VECTOR(i, n) { return load_some(x + i, n); };
   const auto larger = [](F32 a, F32 b) { return maximum(a, b); };
   switch (kind) {
-    case Reduction::max: return fold(x, count, -kInfinity, same, larger);
-    case Reduction::min: return fold(x, count, kInfinity, same, [](F32 a, F32 b) { return minimum(a, b); });
-    case Reduction::absmax: return fold(x, count, 0, [](F32 v) { return abs(v); }, larger);
-    default: return sum_of(x, count, same);
+    case Reduction::max: return fold(count, -kInfinity, same, larger);
+    case Reduction::min: return fold(count, kInfinity, same, [](F32 a, F32 b) { return minimum(a, b); });
+    case Reduction::absmax: return fold(count, 0, SONNX_VECTOR(i, n) { return abs(same(i, n)); }, larger);
+    default: return sum_of(count, same);
   }
 }
 
@@ -83,16 +69,10 @@ void min_max(const float* from, int64_t count, float* lowest, float* highest) {
 }
 
 void softmax(const float* from, int64_t count, float* to) {
-  const auto same = [](F32 x) { return x; };
-  const F32 largest = fold(from, count, -kInfinity, same, [](F32 a, F32 b) { return at_least(a, b); });
-  F32 total{};
-  by_vector(
-      count, SONNX_VECTOR(i, n) {
-        const F32 weight = exp_nonpositive(load_some(from + i, n) - largest);
-        store_some(to + i, weight, n);
-        total += lane_numbers() < n ? weight : F32{};
-      });
-  const F32 share = 1 / sum_across(total);
+  const auto logit = SONNX_VECTOR(i, n) { return load_some(from + i, n); };
+  const F32 largest = fold(count, -kInfinity, logit, [](F32 a, F32 b) { return at_least(a, b); });
+  by_vector(count, SONNX_VECTOR(i, n) { store_some(to + i, exp_nonpositive(logit(i, n) - largest), n); });
+  const F32 share = 1 / reduce(Reduction::sum, to, count);
   by_vector(count, SONNX_VECTOR(i, n) { store_some(to + i, load_some(to + i, n) * share, n); });
 }
 
@@ -100,7 +80,11 @@ void normalize(const float* from, int64_t count, bool center, float epsilon, con
                float* to) {
   const auto size = static_cast<float>(count);
   const F32 mean = center ? reduce(Reduction::sum, from, count) / size : F32{};
-  const F32 inverse = 1 / sqrt(sum_of(from, count, [&](F32 x) { return (x - mean) * (x - mean); }) / size + epsilon);
+  const auto square = SONNX_VECTOR(i, n) {
+    const F32 x = load_some(from + i, n) - mean;
+    return x * x;
+  };
+  const F32 inverse = 1 / sqrt(sum_of(count, square) / size + epsilon);
   by_vector(
       count, SONNX_VECTOR(i, n) {
         F32 x = (load_some(from + i, n) - mean) * inverse;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/kernels.hpp"
+#include "platform/float_mode.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/tensor.hpp"
 #include "runtime/thread_pool.hpp"
@@ -23,7 +24,8 @@ class Scratch {
 
 class Context {
  public:
-  Context(const Kernels& target, Arena& arena, int threads) : kernels(target), pool(threads), arena_(arena) {}
+  Context(const Kernels& target, Arena& arena, int threads, int cores)
+      : kernels(target), pool(threads, cores), arena_(arena) {}
 
   Tensor allocate(Type type, const Dims& shape, const Dims& order);
   Tensor allocate(Type type, const Dims& shape) { return allocate(type, shape, Dims::counting(shape.size())); }
@@ -65,6 +67,7 @@ class Context {
 
  private:
   Arena& arena_;
+  DefaultFloatMode float_mode_;
 };
 
 }  // namespace sonnx

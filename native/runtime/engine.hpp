@@ -7,19 +7,22 @@ namespace sonnx {
 
 class Engine {
  public:
-  Engine(const Kernels& kernels, int threads)
-      : kernels_(kernels), threads_(std::min(threads, ThreadPool::kMostThreads)) {
+  // Runs that overlap share `cores`, or `threads` if those are more.
+  Engine(const Kernels& kernels, int threads, int cores = 1)
+      : kernels_(kernels),
+        threads_(std::min(threads, ThreadPool::kMostThreads)),
+        cores_(std::min(cores, ThreadPool::kMostThreads)) {
     require(threads > 0, "a positive number of threads");
   }
 
-  Context context() const { return {kernels_, *arena_, threads_}; }
+  Context context() const { return {kernels_, *arena_, threads_, cores_}; }
   void end_run() const { arena_->end_run(); }
 
   WeightStore packed_weights;
 
  private:
   const Kernels& kernels_;
-  int threads_;
+  int threads_, cores_;
   std::shared_ptr<Arena> arena_ = std::make_shared<Arena>();
 };
 

@@ -6,11 +6,13 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <deque>
 #include <mutex>
 #include <system_error>
 #include <thread>
 
 #include "platform/cores.hpp"
+#include "platform/float_mode.hpp"
 #include "runtime/tensor.hpp"
 
 namespace sonnx {
@@ -19,8 +21,111 @@ namespace {
 // Long enough to bridge the Python between two tokens, short enough not to hold a shared core.
 constexpr std::chrono::microseconds kSpinTime{1000};
 constexpr int kSpinsBetweenChecks = 256;
+// A worker stops stealing after so many empty shares in a row, so a job's overhead is linear in its threads.
+constexpr int kEmptyShares = 2;
+
+// One thread's tasks. It takes them from the front, and others steal from the back.
+class Share {
+ public:
+  void deal(int64_t first, int64_t end) { range_.store(static_cast<uint64_t>(first) << 32 | end); }
+  bool has_tasks(std::memory_order order) const { return has_tasks(range_.load(order)); }
+
+  // Calls `run(index)` for each task that it claims, and returns their number.
+  template <class Run> int64_t drain(bool is_own, const Run& run) {
+    int64_t done = 0;
+    for (uint64_t range = range_.load(std::memory_order_acquire); has_tasks(range);) {
+      const uint64_t rest = is_own ? range + (uint64_t{1} << 32) : range - 1;
+      if (!range_.compare_exchange_weak(range, rest, std::memory_order_acq_rel)) continue;
+      run(static_cast<int64_t>(is_own ? range >> 32 : rest & UINT32_MAX));
+      ++done;
+      range = rest;
+    }
+    return done;
+  }
+
+ private:
+  static bool has_tasks(uint64_t range) { return range >> 32 < (range & UINT32_MAX); }
+
+  std::atomic<uint64_t> range_{0};  // the first unclaimed task, above the end
+};
+
+// It lies on the caller's stack. A worker may touch it only between claiming a task and reporting it.
+struct alignas(128) Job {
+  const void* task;
+  ThreadPool::Call call;
+  Worker* const* workers;  // threads 1 and up
+  int threads;
+  std::atomic<int64_t> left;
+  alignas(128) Share callers{};
+
+  void steal_and_report(int thread, int64_t done, int empty_shares);
+};
 
 }  // namespace
+
+class alignas(128) Worker {
+ public:
+  Share share;
+
+  // Returns whether the worker had to be woken.
+  bool assign(Job& job, int thread, int core, int64_t first, int64_t end) {
+    job_ = &job;
+    thread_ = thread;
+    callers_core_.store(core, std::memory_order_relaxed);
+    share.deal(first, end);
+    if (!asleep_.load()) return false;
+    const std::lock_guard lock(mutex_);
+    wake_.notify_one();
+    return true;
+  }
+
+  [[noreturn]] void serve() {
+    const DefaultFloatMode mode;  // a new thread inherits its maker's
+    for (Placement placement;;) {
+      await(placement);
+      placement.leave(callers_core_.load(std::memory_order_relaxed));
+      const int64_t done = share.drain(true, [this](int64_t i) { job_->call(job_->task, i, thread_); });
+      if (done > 0) job_->steal_and_report(thread_, done, kEmptyShares);
+    }
+  }
+
+ private:
+  void await(Placement& placement) {
+    std::chrono::steady_clock::time_point start;
+    for (int spins = 1; !share.has_tasks(std::memory_order_relaxed); ++spins) {
+      relax();
+      if (spins % kSpinsBetweenChecks != 0) continue;
+      placement.leave(callers_core_.load(std::memory_order_relaxed));
+      std::this_thread::yield();
+      const auto now = std::chrono::steady_clock::now();
+      if (spins == kSpinsBetweenChecks) start = now;
+      if (now - start < kSpinTime) continue;
+      std::unique_lock lock(mutex_);
+      asleep_.store(true);
+      if (!share.has_tasks(std::memory_order_seq_cst)) wake_.wait(lock);
+      asleep_.store(false);
+      spins = 0;  // if others took its share before it woke, it still stays up for the next
+    }
+  }
+
+  Job* job_ = nullptr;
+  int thread_ = 0;
+  std::atomic<int> callers_core_{-1};
+  std::atomic<bool> asleep_{false};
+  std::mutex mutex_;
+  std::condition_variable wake_;
+};
+
+void Job::steal_and_report(int thread, int64_t done, int empty_shares) {
+  for (int step = 1, empty = 0; step < threads && empty < empty_shares; ++step) {
+    const int other = (thread + step) % threads;
+    Share& share = other ? workers[other - 1]->share : callers;
+    const int64_t stolen = share.drain(false, [&](int64_t i) { call(task, i, thread); });
+    empty = stolen ? 0 : empty + 1;
+    done += stolen;
+  }
+  left.fetch_sub(done, std::memory_order_release);
+}
 
 class Workers {
  public:
@@ -34,132 +139,72 @@ class Workers {
     return current.compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
   }
 
-  // How many threads the caller now leads, itself included; 1 if it did not get the pool.
-  int acquire(int threads) {
-    if (acquired_.exchange(true, std::memory_order_acquire)) return 1;
-    try {
-      for (; started_ < threads; ++started_) std::thread([this, thread = started_] { serve(thread); }).detach();
-    } catch (const std::system_error&) {
-      threads = started_;
-    }
-    if (threads == 1) release();
-    return threads;
+  // Gives back or takes workers until `leased` has `count`, or `most` exist and all are taken. The last one given
+  // back is the first taken, so a lone caller's threads keep their numbers from call to call.
+  void resize(std::vector<Worker*>& leased, size_t count, size_t most) {
+    const std::lock_guard lock(mutex_);
+    for (; leased.size() > count; leased.pop_back()) idle_.push_back(leased.back());
+    for (; leased.size() < count && (!idle_.empty() || start_one(most)); idle_.pop_back())
+      leased.push_back(idle_.back());
   }
 
-  void release() { acquired_.store(false, std::memory_order_release); }
-
-  void run(int threads, int64_t count, const void* task, ThreadPool::Call call) {
-    require(count <= INT32_MAX, "fewer tasks");
-    threads = static_cast<int>(std::min<int64_t>(threads, count));
-    job_.task = task;
-    job_.call = call;
-    job_.core.store(Placement::core(), std::memory_order_relaxed);
-    job_.threads.store(threads, std::memory_order_relaxed);
-    job_.left.store(count, std::memory_order_relaxed);
-    bool woke = false;
-    for (int t = threads - 1; t >= 0; --t) {
-      slots_[t].range.store(static_cast<uint64_t>(count * t / threads) << 32 | count * (t + 1) / threads);
-      if (slots_[t].asleep.load()) {
-        const std::lock_guard lock(slots_[t].mutex);
-        slots_[t].wake.notify_one();
-        woke = true;
-      }
-    }
-    if (woke) std::this_thread::yield();  // so that a worker that was put on this core can leave it
-    work(0);
-    for (int spins = 1; job_.left.load(std::memory_order_acquire) != 0; ++spins) {
-      relax();
-      if (spins % kSpinsBetweenChecks == 0) std::this_thread::yield();
-    }
-  }
+  std::atomic<int> demand{0};  // the threads that all present callers want
 
  private:
-  struct alignas(128) Slot {
-    std::atomic<uint64_t> range{0};  // the first unclaimed task, above the end of the share
-    std::atomic<bool> asleep{false};
-    std::mutex mutex;
-    std::condition_variable wake;
-  };
-
-  struct alignas(128) Job {
-    const void* task = nullptr;
-    ThreadPool::Call call = nullptr;
-    std::atomic<int> threads{0}, core{-1};
-    std::atomic<int64_t> left{0};
-  };
-
-  static bool has_tasks(uint64_t range) { return range >> 32 < (range & UINT32_MAX); }
-
-  // The job is read only with one of its tasks claimed, so it cannot have ended or changed.
-  int64_t drain(int slot, int thread) {
-    std::atomic<uint64_t>& shared = slots_[slot].range;
-    int64_t done = 0;
-    for (uint64_t range = shared.load(std::memory_order_acquire); has_tasks(range);) {
-      const bool own = slot == thread;
-      const uint64_t rest = own ? range + (uint64_t{1} << 32) : range - 1;
-      if (!shared.compare_exchange_weak(range, rest, std::memory_order_acq_rel)) continue;
-      job_.call(job_.task, static_cast<int64_t>(own ? range >> 32 : rest & UINT32_MAX), thread);
-      ++done;
-      range = rest;
+  bool start_one(size_t most) {
+    if (all_.size() >= most) return false;
+    idle_.reserve(all_.size() + 1);  // giving back must not throw
+    Worker& worker = all_.emplace_back();
+    try {
+      std::thread([&worker] { worker.serve(); }).detach();
+    } catch (const std::system_error&) {
+      all_.pop_back();
+      return false;
     }
-    return done;
-  }
-
-  // A worker steals only while it has unreported tasks, which pins the job, and with it the bound on `thread`.
-  void work(int thread) {
-    int64_t done = drain(thread, thread);
-    if (done == 0 && thread != 0) return;
-    const int threads = job_.threads.load(std::memory_order_relaxed);
-    for (int step = 1; step < threads; ++step) done += drain((thread + step) % threads, thread);
-    job_.left.fetch_sub(done, std::memory_order_release);
-  }
-
-  void await(Slot& slot, Placement& placement) const {
-    std::chrono::steady_clock::time_point start;
-    for (int spins = 1; !has_tasks(slot.range.load(std::memory_order_relaxed)); ++spins) {
-      relax();
-      if (spins % kSpinsBetweenChecks != 0) continue;
-      placement.leave(job_.core.load(std::memory_order_relaxed));
-      std::this_thread::yield();
-      const auto now = std::chrono::steady_clock::now();
-      if (spins == kSpinsBetweenChecks) start = now;
-      if (now - start < kSpinTime) continue;
-      std::unique_lock lock(slot.mutex);
-      slot.asleep.store(true);
-      if (!has_tasks(slot.range.load())) slot.wake.wait(lock);
-      slot.asleep.store(false);
-      spins = 0;  // if others took its share before it woke, it still stays up for the next
-    }
-  }
-
-  [[noreturn]] void serve(int thread) {
-    for (Placement placement;;) {
-      await(slots_[thread], placement);
-      placement.leave(job_.core.load(std::memory_order_relaxed));
-      work(thread);
-    }
+    idle_.push_back(&worker);
+    return true;
   }
 
   static inline std::atomic<Workers*> current{nullptr};
-  Slot slots_[ThreadPool::kMostThreads];
-  Job job_;
-  std::atomic<bool> acquired_{false};
-  int started_ = 1;
+  std::mutex mutex_;
+  std::deque<Worker> all_;
+  std::vector<Worker*> idle_;
 };
 
 void ThreadPool::release() {
-  if (present_ > 1) workers_->release();
-  present_ = 0;
+  if (!workers_) return;
+  workers_->demand -= wanted_;
+  workers_->resize(leased_, 0, 0);
+  workers_ = nullptr;
 }
 
-bool ThreadPool::acquire() {
-  if (present_ == 0 && wanted_ > 1) {
+bool ThreadPool::lease() {
+  if (!workers_) {
     workers_ = &Workers::of_process();
-    present_ = workers_->acquire(wanted_);
+    workers_->demand += wanted_;
   }
-  return present_ > 1;
+  const int demand = workers_->demand.load(std::memory_order_relaxed);
+  const auto count = static_cast<size_t>(std::clamp(wanted_ * cores_ / demand, 1, wanted_) - 1);
+  if (leased_.size() != count) workers_->resize(leased_, count, cores_ - 1);
+  return !leased_.empty();
 }
 
-void ThreadPool::share(int64_t count, const void* task, Call call) { workers_->run(present_, count, task, call); }
+void ThreadPool::share(int64_t count, const void* task, Call call) {
+  require(count <= INT32_MAX, "fewer tasks");
+  const int threads = static_cast<int>(std::min(static_cast<int64_t>(leased_.size()) + 1, count));
+  Job job{task, call, leased_.data(), threads, {count}};
+  job.callers.deal(0, count / threads);
+  const int core = Placement::core();
+  bool woke = false;
+  for (int t = threads - 1; t > 0; --t)
+    woke |= leased_[t - 1]->assign(job, t, core, count * t / threads, count * (t + 1) / threads);
+  if (woke) std::this_thread::yield();  // so that a worker that was put on this core can leave it
+  // The caller looks at every share, so a job ends even if no worker gets a core.
+  job.steal_and_report(0, job.callers.drain(true, [&](int64_t i) { call(task, i, 0); }), threads);
+  for (int spins = 1; job.left.load(std::memory_order_acquire) != 0; ++spins) {
+    relax();
+    if (spins % kSpinsBetweenChecks == 0) std::this_thread::yield();
+  }
+}
 
 }  // namespace sonnx

@@ -1,18 +1,21 @@
-// The thread pool, as one call sees it. Workers are shared by the process, spin briefly between jobs and then
-// sleep. A call that finds them taken works alone, and a forked child starts its own.
+// The thread pool, as one call sees it. Workers belong to the process, spin briefly between jobs and then sleep.
+// Calls that overlap lease them in proportion to the threads that each wants, and a forked child starts its own.
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace sonnx {
 
+class Worker;
 class Workers;
 
 class ThreadPool {
  public:
   static constexpr int kMostThreads = 256;
 
-  explicit ThreadPool(int threads) : wanted_(threads) {}
+  // Calls that overlap keep to `cores` threads between them.
+  ThreadPool(int threads, int cores) : wanted_(threads), cores_(threads > cores ? threads : cores) {}
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool() { release(); }
@@ -26,7 +29,7 @@ class ThreadPool {
   // Calls `task(index, thread)` for every index below `count`. Each thread starts on a contiguous share, so
   // that it tends to meet the data it wrote in the step before. Tasks must not throw.
   template <class Task> void run(int64_t count, const Task& task) {
-    if (count > 1 && acquire()) {
+    if (count > 1 && wanted_ > 1 && lease()) {
       return share(count, &task,
                    [](const void* f, int64_t i, int thread) { (*static_cast<const Task*>(f))(i, thread); });
     }
@@ -36,12 +39,12 @@ class ThreadPool {
   using Call = void (*)(const void*, int64_t, int);
 
  private:
-  bool acquire();
+  bool lease();
   void share(int64_t count, const void* task, Call call);
 
-  int wanted_;
-  int present_ = 0;  // 0 until there is work to share
-  Workers* workers_ = nullptr;
+  int wanted_, cores_;
+  Workers* workers_ = nullptr;  // null until there is work to share
+  std::vector<Worker*> leased_;
 };
 
 }  // namespace sonnx

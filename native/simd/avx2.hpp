@@ -8,7 +8,6 @@ namespace sonnx::SONNX_TARGET {
 // 12 accumulators, 2 weights and a broadcast fill the 16 registers. For integers: 8, 4 weights, 2 broadcasts, 2
 // factors.
 constexpr int kVectors = 2, kFloatRows = 6, kIntegerRows = 4, kA8Rows = 4;
-constexpr bool kFusesFma = true;
 
 SONNX_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 SONNX_INLINE F32 sqrt(F32 x) { return _mm256_sqrt_ps(x); }

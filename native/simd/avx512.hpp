@@ -12,7 +12,6 @@ namespace sonnx::SONNX_TARGET {
 
 // 24 accumulators, 4 weights and a broadcast fill 29 of the 32 registers.
 constexpr int kVectors = 4, kFloatRows = 6, kA8Rows = 6;
-constexpr bool kFusesFma = true;
 
 SONNX_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 SONNX_INLINE F32 sqrt(F32 x) { return _mm512_sqrt_ps(x); }

@@ -86,7 +86,7 @@ template <bool Cosine> SONNX_INLINE F32 sine(F32 x) {
   const U32 quadrant = as<U32>(turns + (Cosine ? 0x1.8p23F + 1 : 0x1.8p23F));
   F32 y = as<F32>(as<U32>((quadrant & 1) != 0 ? even : odd) ^ (quadrant & 2) << 30);
   if (!Cosine) y = x == 0 ? x : y;
-  for (uint32_t lanes = sign_mask(abs(x) >= (kFusesFma ? 32768.0F : 0)); lanes; lanes &= lanes - 1) {
+  for (uint32_t lanes = sign_mask(abs(x) >= 32768.0F); lanes; lanes &= lanes - 1) {
     const int i = __builtin_ctz(lanes);
     y[i] = Cosine ? __builtin_cosf(x[i]) : __builtin_sinf(x[i]);
   }

@@ -7,7 +7,6 @@ namespace sonnx::SONNX_TARGET {
 
 // The dot product wants two signed operands, so unsigned ones are lowered by 128.
 constexpr int kVectors = 4, kFloatRows = 6, kIntegerRows = 4, kA8Rows = 4, kDotOffset = 128;
-constexpr bool kFusesFma = true;
 
 SONNX_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 SONNX_INLINE F32 sqrt(F32 x) { return vsqrtq_f32(x); }

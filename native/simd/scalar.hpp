@@ -4,13 +4,23 @@
 namespace sonnx::SONNX_TARGET {
 
 constexpr int kVectors = 2, kFloatRows = 4, kIntegerRows = 2, kA8Rows = 2, kDotOffset = 0;
-constexpr bool kFusesFma = false;
 
 template <class Vector, class Lane> SONNX_INLINE Vector by_lane(Lane lane) {
   return Vector{lane(0), lane(1), lane(2), lane(3)};
 }
 
-SONNX_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
+// The product is exact in double. Rounding the sum twice goes wrong only if the first result lies halfway between two
+// floats, or among the subnormal ones.
+__attribute__((noinline, const)) inline F32 fma(F32 a, F32 b, F32 c) {
+  using F64 = double __attribute__((vector_size(8 * kLanes)));
+  using U64 = uint64_t __attribute__((vector_size(8 * kLanes)));
+  const F64 sum = __builtin_convertvector(a, F64) * __builtin_convertvector(b, F64) + __builtin_convertvector(c, F64);
+  const F32 rounded = __builtin_convertvector(sum, F32);
+  const U32 low = __builtin_convertvector(reinterpret_cast<U64>(sum), U32);
+  const I32 doubt = ((low & 0x1FFFFFFFU) == 0x10000000U) | ((abs(rounded) <= 0x1p-126F) & (a != 0) & (b != 0));
+  if (!as<__int128_t>(doubt)) return rounded;
+  return by_lane<F32>([&](int i) { return __builtin_fmaf(a[i], b[i], c[i]); });
+}
 SONNX_INLINE F32 sqrt(F32 x) {
   return by_lane<F32>([&](int i) { return __builtin_sqrtf(x[i]); });
 }

@@ -68,7 +68,7 @@ template <class T> SONNX_INLINE T least(T a, T b) { return a < b ? a : b; }
 // Each target defines:
 //   kVectors                             the width of the register tiles of GEMM
 //   kFloatRows, kIntegerRows, kA8Rows    their heights
-//   fma, sqrt, round_even, floor         as their names say; fma rounds twice unless kFusesFma
+//   fma, sqrt, round_even, floor         as their names say; fma rounds once
 //   at_least(x, low), at_most(x, high)   NaN in x stays NaN
 //   load_u8, load_i8, load_u16, load_f16, load_e4m3 (which gives the value over 256)
 //   store_8, store_16 (the low bits), store_f16
@@ -91,10 +91,9 @@ SONNX_INLINE F32 clamp(F32 x, F32 low, F32 high) { return at_most(at_least(x, lo
 SONNX_INLINE F32 maximum(F32 a, F32 b) { return b != b ? b : at_least(a, b); }
 SONNX_INLINE F32 minimum(F32 a, F32 b) { return b != b ? b : at_most(a, b); }
 
-// x / divisor for finite x, to the last bit. With a fused multiply-add, one correction of the product with the
+// x / divisor for finite x, to the last bit. One correction of the product with the
 // rounded inverse gives that, and is quicker than dividing.
 SONNX_INLINE F32 divided(F32 x, F32 divisor, F32 inverse) {
-  if constexpr (!kFusesFma) return x / divisor;
   const F32 guess = x * inverse;
   return fma(fma(-guess, divisor, x), inverse, guess);
 }

@@ -73,9 +73,9 @@ class Checks {
   }
 
   // Four callers share one plan, its arena and the pool.
-  void concurrently() {
+  void concurrently(int threads, int cores) {
     const Tensor x = random(Type::f32, {200, 64});
-    const auto engine = std::make_shared<Engine>(available_targets().back(), 3);
+    const auto engine = std::make_shared<Engine>(available_targets().back(), threads, cores);
     Plan plan(engine, 1);
     const Step linear =
         step_of(*engine, "linear", {{"kind", "float32"}}, {{"weights", random(Type::f32, {1, 1, 64, 64})}});
@@ -133,14 +133,14 @@ class Checks {
   Context context_ = memory_.context();
 };
 
-constexpr float kRounding = 4e-6F;
+constexpr float kFast = 4e-6F;  // only with activations rounded to int8 may targets differ
 
 void check_gemm(Checks& check) {
   const Tensor one = check.list({1}), offset = check.random(Type::i32, {70}, 0x01);
   for (const int64_t rows : {1, 7, 29}) {
     const Tensor x = check.random(Type::f32, {rows, 96});
     check("linear", {{"kind", "float32"}, {"epilogue", "gelu; tanh; mul operand"}},
-          {{"weights", check.random(Type::f32, {1, 1, 96, 70})}}, {x, check.random(Type::f16, {rows, 70})}, 1e-4F);
+          {{"weights", check.random(Type::f32, {1, 1, 96, 70})}}, {x, check.random(Type::f16, {rows, 70})});
     for (const Type type : {Type::e2m1, Type::i4, Type::u4, Type::i8, Type::e4m3, Type::f16, Type::bf16}) {
       Tensors narrow{{"weights", check.random(type, {1, 1, 96, 70}, type == Type::e4m3 ? 0xBF : 0xFF)},
                      {"block", check.list({16})},
@@ -148,18 +148,18 @@ void check_gemm(Checks& check) {
                      {"global_scale", check.random(Type::f32, {1})}};
       if (type == Type::u4 || type == Type::i8) narrow["zero_points"] = check.random(Type::i8, {6, 70}, 0x0F);
       for (const char* rounded : {"float32", "float16", "bfloat16"}) {
-        check("linear", {{"kind", "blocks"}, {"dequantized_type", rounded}}, narrow, {x}, kRounding);
+        check("linear", {{"kind", "blocks"}, {"dequantized_type", rounded}}, narrow, {x});
       }
       narrow["quantize_a"] = one;
       if (type == Type::e2m1 || type == Type::i4 || type == Type::u4 || type == Type::i8)
-        check("linear", {{"kind", "blocks"}}, narrow, {x}, kRounding);
+        check("linear", {{"kind", "blocks"}}, narrow, {x}, kFast);
     }
     // The largest codes and equal activations, which sums of 16 bits must hold.
     for (const Type type : {Type::u4, Type::e2m1, Type::i8}) {
       const Tensor codes = check.random(type, {1, 1, 96, 70}), flat = check.random(Type::f32, {rows, 1});
       std::fill_n(codes.data, codes.count(), type == Type::e2m1 ? 7 : 127);
       const Tensors largest{{"weights", codes}, {"block", check.list({32})}, {"quantize_a", one}};
-      check("linear", {{"kind", "blocks"}}, largest, {flat.broadcast({rows, 96})}, kRounding);
+      check("linear", {{"kind", "blocks"}}, largest, {flat.broadcast({rows, 96})}, kFast);
     }
     for (const Type type : {Type::u8, Type::i8}) {
       const Tensors integers{{"weights", check.random(Type::i8, {1, 1, 95, 70})},
@@ -183,9 +183,9 @@ void check_gemm(Checks& check) {
     }
   }
   const Tensor square = check.random(Type::f32, {1, 2, 37, 37});
-  check("matmul", {}, {}, {square, square.permuted({0, 1, 3, 2})}, kRounding);
+  check("matmul", {}, {}, {square, square.permuted({0, 1, 3, 2})});
   const Tensors depthwise{{"weights", check.random(Type::f32, {1, 4, 1, 21})}, {"kernel", check.list({2, 2})}};
-  check("convolution", {{"kind", "depthwise"}}, depthwise, {check.random(Type::f32, {1, 21, 5, 5})}, kRounding);
+  check("convolution", {{"kind", "depthwise"}}, depthwise, {check.random(Type::f32, {1, 21, 5, 5})});
 }
 
 void check_elementwise(Checks& check) {
@@ -197,8 +197,8 @@ void check_elementwise(Checks& check) {
                          "cos",  "quantize",   "dequantize", "sigmoid",    "floor", "round", "gelu",  "gelu_tanh",
                          "silu", "hard_swish", "max",        "min",        "less",  "clip",  "select"}) {
     const Texts program{{"program", op + std::string(" 0 1 1")}};
-    check("map", program, {{"inputs", check.list({2})}}, {x, y}, kRounding);
-    check("map", program, {{"inputs", check.list({2})}}, {odd, y.sliced(0, 0, 10)}, kRounding);
+    check("map", program, {{"inputs", check.list({2})}}, {x, y});
+    check("map", program, {{"inputs", check.list({2})}}, {odd, y.sliced(0, 0, 10)});
   }
   const Tensors single{{"inputs", check.list({1})}};
   for (auto type = Type::f32; widens(type); type = static_cast<Type>(static_cast<int>(type) + 1)) {
@@ -211,15 +211,15 @@ void check_elementwise(Checks& check) {
 void check_rows(Checks& check) {
   const Tensor x = check.random(Type::f32, {2, 5, 9, 38}), row = check.random(Type::f32, {38});
   check("identity", {}, {}, {x.permuted({0, 1, 3, 2})});
-  check("softmax", {}, {}, {x}, kRounding);
-  check("normalize", {}, {{"center", check.list({1})}}, {x, row, row}, kRounding);
+  check("softmax", {}, {}, {x});
+  check("normalize", {}, {{"center", check.list({1})}}, {x, row, row});
   for (const int64_t interleaved : {0, 1}) {
     const Tensor one = check.list({1}), flag = check.list({interleaved}), half = row.sliced(0, 0, 19);
     check("rotate", {}, {{"interleaved", flag}, {"by_channel", one}}, {x, row, row});
     check("rotate", {}, {{"interleaved", flag}}, {x, half, half});
   }
   for (const char* kind : {"sum", "max", "min", "absmax"})
-    check("reduce", {{"kind", kind}}, {{"axes", check.list({-1})}}, {x}, kRounding);
+    check("reduce", {{"kind", kind}}, {{"axes", check.list({-1})}}, {x});
   const Tensor kernel = check.list({2, 3});
   for (const Type type : {Type::f32, Type::u8, Type::i8})
     check("pool", {}, {{"kernel", kernel}}, {check.random(type, {1, 37, 4, 5})});
@@ -235,7 +235,7 @@ void check_attention(Checks& check) {
       const Tensor sink = check.random(Type::f32, {1}), mask = check.random(type, {queries, 300});
       for (const int64_t softcap : {0, 5}) {
         check("attention", {{"masks", "add"}}, {{"grouped", one}, {"softcap", check.list({softcap})}},
-              {q, kv, kv, first, end, sink, mask}, type == Type::f32 ? 2e-5F : 1e-3F);
+              {q, kv, kv, first, end, sink, mask});
       }
     }
   }
@@ -247,13 +247,11 @@ void check_recurrence(Checks& check) {
     const Tensor value = check.random(Type::f32, {1, tokens, 2, 103}), past = check.random(Type::f32, {1, 2, 5, 103});
     for (const int64_t decays : {1, 5}) {
       const Tensor decay = check.random(Type::f32, {1, tokens, 2, decays});
-      check("linear_attention", {}, {}, {query, key, value, past, decay, check.random(Type::f32, {1, tokens, 2})},
-            kRounding);
+      check("linear_attention", {}, {}, {query, key, value, past, decay, check.random(Type::f32, {1, tokens, 2})});
     }
   }
   check("causal_convolution", {}, {{"silu", check.list({1})}},
-        {check.random(Type::f32, {2, 5, 37}), check.random(Type::f32, {4, 37}), check.random(Type::f32, {37})},
-        kRounding);
+        {check.random(Type::f32, {2, 5, 37}), check.random(Type::f32, {4, 37}), check.random(Type::f32, {37})});
 }
 
 void check_codebook(Checks& check) {
@@ -262,16 +260,16 @@ void check_codebook(Checks& check) {
                          {"scales", check.random(Type::f32, {2, 70})},
                          {"codebook", check.random(Type::f32, {16})}};
   for (const int64_t rows : {1, 7})
-    check("linear", {{"kind", "blocks"}}, settings, {check.random(Type::f32, {rows, 64})}, kRounding);
+    check("linear", {{"kind", "blocks"}}, settings, {check.random(Type::f32, {rows, 64})});
 }
 
 void check_gradients(Checks& check) {
   const Tensor x = check.random(Type::f32, {2, 37, 6, 7}), dy = check.random(Type::f32, {2, 37, 5, 5});
   const Tensor kernel = check.list({2, 3});
   for (const int64_t groups : {1, 37})
-    check("filter_gradient", {}, {{"kernel", kernel}, {"groups", check.list({groups})}}, {x, dy}, kRounding);
+    check("filter_gradient", {}, {{"kernel", kernel}, {"groups", check.list({groups})}}, {x, dy});
   check("pool_max_gradient", {}, {{"kernel", kernel}}, {x, dy});
-  check("moments", {}, {}, {x.permuted({0, 2, 3, 1}), check.random(Type::f32, {2, 6, 7, 37})}, kRounding);
+  check("moments", {}, {}, {x.permuted({0, 2, 3, 1}), check.random(Type::f32, {2, 6, 7, 37})});
 }
 
 void check_packing(Checks& check) {
@@ -301,7 +299,8 @@ int main() {
   sonnx::check_codebook(check);
   sonnx::check_gradients(check);
   sonnx::check_packing(check);
-  check.concurrently();
+  check.concurrently(3, 1);
+  check.concurrently(16, 24);
   for (const sonnx::Kernels& target : sonnx::available_targets()) std::printf("%s ", target.name);
   std::printf("\n%d passed, %d failed\n", check.passed, check.failed);
   return check.failed == 0 && check.passed > 0 ? 0 : 1;

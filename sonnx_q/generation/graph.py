@@ -17,6 +17,7 @@ from sonnx_q.generation.states import Carried, batch_axis_of, paired
 from sonnx_q.graph.nodes import all_nodes, dtype_of
 from sonnx_q.graph.shapes import rank_of, sizes_of
 from sonnx_q.graph.source import Source
+from sonnx_q.kernels.machine import in_default_float_mode
 from sonnx_q.passes.last_rows import keep_last_rows
 from sonnx_q.runtime.caches import kv_caches
 from sonnx_q.runtime.executable import without_garbage_collection
@@ -32,6 +33,7 @@ class DecoderGraph:
     """Each input is filled in from the tokens, carried from run to run, or `given` by another file."""
 
     @without_garbage_collection()
+    @in_default_float_mode
     def __init__(self, source: Source, given: Collection[Key], threads: int | None, precision: str) -> None:
         self.label, model = source.label, source.model(inner_types=False)
         self.ports = {str(x.name): Port(x) for x in model.graph.inputs if x.const_value is None}

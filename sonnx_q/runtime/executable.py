@@ -12,6 +12,7 @@ from sonnx_q.compiler.pipeline import optimized
 from sonnx_q.compiler.registry import Lowering
 from sonnx_q.errors import InputError
 from sonnx_q.graph.source import Source
+from sonnx_q.kernels.machine import in_default_float_mode
 from sonnx_q.runtime.feeds import Port
 from sonnx_q.runtime.profile import Profile
 from sonnx_q.runtime.program import Program
@@ -43,6 +44,7 @@ class Executable:
     """One plan serves all declared outputs. Inner values and overridden initializers get their own."""
 
     @without_garbage_collection()
+    @in_default_float_mode
     def __init__(self, source: Source, threads: int | None, precision: str) -> None:
         check_options(threads, precision)
         self._source, self._fast = source, precision == "fast"
@@ -80,12 +82,14 @@ class Executable:
             return self._main
         # No lock, which a fork could leave held: two threads may at worst both compile.
         if (program := self._others.get((fed, wanted))) is None:
-            try:
-                graph = optimized(self._source.model(inner_types=False), fed, wanted)
-            except KeyError as name:
-                raise InputError(
-                    f"{os.path.basename(self._source.label)} has no value named {name}"
-                ) from None
-            program = Program(Lowering(graph, self._fast), self.weights)
+            program = self._compiled(fed, wanted)
             self._others = dict([*self._others.items(), ((fed, wanted), program)][-_MOST_PROGRAMS:])
         return program
+
+    @in_default_float_mode
+    def _compiled(self, fed: tuple[str, ...], wanted: tuple[str, ...]) -> Program:
+        try:
+            graph = optimized(self._source.model(inner_types=False), fed, wanted)
+        except KeyError as name:
+            raise InputError(f"{os.path.basename(self._source.label)} has no value named {name}") from None
+        return Program(Lowering(graph, self._fast), self.weights)

@@ -1,5 +1,6 @@
 """Hold a native plan to the NumPy definitions of its nodes."""
 
+import os
 from unittest import mock
 
 import ml_dtypes
@@ -65,12 +66,27 @@ def assert_same(actual, expected, flips=0.0):
         assert np.count_nonzero((got != wanted) & ~np.isnan(wanted)) <= np.ceil(flips * wanted.size)
 
 
+def assert_same_bits(first, second):
+    """Any NaN is as good as another."""
+    for a, b in zip(first, second, strict=True):
+        with np.errstate(invalid="ignore"):
+            is_number = (a == a) | (b == b)
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        assert a[is_number].tobytes() == b[is_number].tobytes()
+
+
 def check(text, feed, weights=None, kernels=None, flips=0.0, **options):
-    """The plan is made of `kernels`, views aside, or else at least of no Python."""
+    """The plan is made of `kernels`, views aside, or else at least of no Python.
+
+    Under the fixture `isa`, it also gives the bits that the fastest target gives on one thread.
+    """
     model = graph(text, feed, weights, **options)
     rep = sonnx_q.prepare(model, threads=3)
     for actual, expected in zip(rep.run(feed), by_definition(model, feed), strict=True):
         assert_same(actual, expected, flips)
+    if os.environ.get("SONNX_Q_ISA"):
+        with mock.patch.dict(os.environ, SONNX_Q_ISA=""):
+            assert_same_bits(rep.run(feed), sonnx_q.prepare(model, threads=1).run(feed))
     used = kernels_of(rep, feed)
     assert "python" not in used if kernels is None else used == kernels, str(rep.profile(feed))
     return rep

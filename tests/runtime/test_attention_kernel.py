@@ -114,7 +114,7 @@ def test_a_query_without_keys():
 @pytest.mark.parametrize("queries", [1, 70])
 def test_the_bits_depend_on_neither_threads_nor_vector_width(monkeypatch, queries):
     given, results = [*operands(queries, 900), 0, causal(queries, 900), 1.0], []
-    for target in _native.targets()[1:] or ["scalar"]:  # scalar has no fused multiply-add
+    for target in _native.targets():
         for threads in "1", "5":
             monkeypatch.setenv("SONNX_Q_ISA", target)
             monkeypatch.setenv("OMP_NUM_THREADS", threads)

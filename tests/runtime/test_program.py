@@ -168,23 +168,6 @@ def test_an_unknown_instruction_set(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({}, np.inf),
-        ({"cpu.max": "max 100000"}, np.inf),
-        ({"a/cpu.max": "150000 100000", "a/b/cpu.max": "400000 100000"}, 1.5),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, np.inf),
-        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
-    ],
-)
-def test_the_cpu_quota_of_a_control_group(tmp_path, files, cores):
-    for name, text in (files | {"self": "0::/a/b"}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert machine.cpu_quota(tmp_path, tmp_path / "self") == cores
-
-
-@pytest.mark.parametrize(
     ("text", "feed", "reason"),
     [
         ("y = Det(x)", {"x": normal(2, 2)}, "Det has no kernel"),

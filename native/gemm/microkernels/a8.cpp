@@ -18,7 +18,7 @@ constexpr bool kSumsAreFloats = false;
 #else
 constexpr int kBytePlanes = 1, kByteOffset = 128 - kDotOffset;
 // Integer sums that start from the bits of kRounder need no conversion. The fma that scales them takes it off again.
-constexpr bool kSumsAreFloats = kFusesFma;
+constexpr bool kSumsAreFloats = true;
 #endif
 
 // How codes become bytes.

@@ -127,13 +127,11 @@ def test_the_bits_depend_on_neither_pieces_nor_threads(case, fed, axis, isa):
 
 
 @pytest.mark.parametrize("case", [attention(sizes=(64, 150)), convolution(activation="silu")], ids=str)
-def test_targets_with_a_fused_multiply_add_give_the_same_bits(case, monkeypatch):
+def test_all_targets_give_the_same_bits(case, monkeypatch):
     results = []
-    for target in set(_native.targets()) - {"scalar"}:
+    for target in _native.targets():
         monkeypatch.setenv("SONNX_Q_ISA", target)
         results.append(list(case.run()))
-    if len(results) < 2:
-        pytest.skip("this CPU has no two such targets")
     np.testing.assert_equal(results[1:], results[:-1])
 
 
