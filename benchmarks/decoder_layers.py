@@ -17,7 +17,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from benchmarks.engines import ENGINES, Run
-from benchmarks.workloads import Feed
+from benchmarks.inputs import Feed
 from sonnx_q.formats.dtypes import Array
 
 THREADS, ROUNDS = os.cpu_count() or 1, 3

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.workloads import Feed
+from benchmarks.inputs import Feed
 from sonnx_q.formats.dtypes import Array
 
 Run = Callable[[Feed], Sequence[Any]]

@@ -10,12 +10,13 @@ import numpy as np
 
 from benchmarks import limits
 from benchmarks.engines import ENGINES, Contender
+from benchmarks.kinds import KINDS
 from benchmarks.workloads import feeds_of, path_of
 
 
 class Row(NamedTuple):
     model: str
-    feed: str
+    feed: str = ""
     exact: bool = True
     """Whether every engine is told to compute what the graph says, or may round activations to int8."""
     within: float = 1e-4
@@ -29,11 +30,15 @@ ROWS = [
         for bits in ("nvfp4", "int4")
         for feed in ("decode", "prefill128")
     ),
-    *(Row(f"resnet50_{form}", "batch1", within=0.035) for form in ("qdq", "qlinear")),
-    Row("minilm_int8", "seq128", within=0.2),
-    Row("resnet50_fp32", "batch1"),
-    Row("minilm_fp32", "seq128"),
     *(Row("smollm2_fp32", feed) for feed in ("decode", "prefill128")),
+    *(Row("resnet50_fp32", feed) for feed in ("batch1", "batch8")),
+    *(Row("resnet50_qdq", feed, within=0.035) for feed in ("batch1", "batch8")),
+    Row("resnet50_qlinear", "batch1", within=0.035),
+    Row("minilm_fp32", "seq128"),
+    *(Row(f"{name}_fp32", within=1e-3) for name in KINDS),
+    # One rounding that flips moves the rest of these.
+    Row("minilm_int8", "seq128", within=0.2),
+    *(Row(name, within=0.2) for name in ("mobilenet_qdq", "deeplab_qdq", "lstm_int8")),
 ]
 HALVES = [("resnet50", "batch1"), ("minilm", "seq128"), ("smollm2", "decode"), ("smollm2", "prefill128")]
 
@@ -71,7 +76,7 @@ def race(row: Row, threads: int, rounds: int) -> list[str]:
         cells.append(f"{peer.seconds * 1e3:.1f}" + ("" if error <= row.within else f" (off by {error:.0e})"))
     leanest = min(peer.rounds[-1].peak_megabytes for peer in peers if peer.rounds)
     return [
-        f"{row.model} {row.feed}" + ("" if row.exact else ", fast"),
+        f"{row.model} {row.feed}".strip() + ("" if row.exact else ", fast"),
         f"{ours.seconds * 1e3:.1f}",
         *cells,
         f"{min(rivals) / ours.seconds:.2f}" if rivals else "none agrees",

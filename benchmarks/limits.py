@@ -1,23 +1,25 @@
-"""What a model must at least read and compute, and the best rates that this machine shows for each."""
+"""What a model must at least read and compute, and the rates of which this machine's hardware is capable."""
 
+import ctypes
 import math
+import os
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
-from functools import cache, partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from onnx import ValueInfoProto, helper, numpy_helper
 
-import sonnx_q
-from benchmarks.workloads import Feed
-from sonnx_q.formats.dtypes import Array, onnx_type
+from benchmarks.inputs import Feed
 from sonnx_q.graph.nodes import attributes_of
 from sonnx_q.graph.source import Source
 from sonnx_q.runtime.observe import Observer
 
-_WEIGHT_POSITION = {"MatMul": 1, "Gemm": 1, "Conv": 1, "MatMulInteger": 1, "QLinearConv": 3}
+_FILTER_POSITION = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
+_RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")
 
 
 def work_of(path: Path, feed: Feed) -> tuple[int, int]:
@@ -28,47 +30,53 @@ def work_of(path: Path, feed: Feed) -> tuple[int, int]:
     shapes |= {name: np.shape(x) for name, x in observer.values(feed)}
     products = 0
     for node in observer.graph:
-        if (position := _WEIGHT_POSITION.get(node.op_type)) and (weight := node.inputs[position]):
-            sizes = shapes[weight.name]
-            by_rows = "Conv" in node.op_type or attributes_of(node).get("transB")
-            products += math.prod(shapes[node.outputs[0].name]) * (
-                math.prod(sizes[1:]) if by_rows else sizes[-2]
-            )
+        given = [shapes.get(x.name, ()) if x else () for x in node.inputs]
+        results = math.prod(shapes.get(node.outputs[0].name, ()))
+        if node.op_type in _FILTER_POSITION:
+            products += results * math.prod(given[_FILTER_POSITION[node.op_type]][1:])
+        elif node.op_type == "ConvTranspose":
+            products += math.prod(given[0]) * math.prod(given[1][1:])
+        elif node.op_type in ("MatMul", "MatMulInteger", "Gemm"):
+            products += results * given[0][0 if attributes_of(node).get("transA") else -1]
+        elif node.op_type in _RECURRENT:
+            products += math.prod(given[0][:2]) * (math.prod(given[1]) + math.prod(given[2]))
     read = [x.const_value for x in stored if any(use.node.op_type != "Gather" for use in x.uses())]
     return sum(tensor.nbytes for tensor in read if tensor), products
 
 
-def _best_seconds(call: Callable[[], Any], repeats: int) -> float:
-    starts = [time.perf_counter()]
-    for _ in range(repeats):
-        call()
-        starts.append(time.perf_counter())
-    return float(np.diff(starts).min())
-
-
-def _product(op_type: str, x: Array, weights: Array, threads: int) -> Callable[[], Any]:
-    node, given = (
-        helper.make_node(op_type, ["x", "w"], ["y"]),
-        helper.make_tensor_value_info("x", onnx_type(x.dtype), x.shape),
-    )
-    graph = helper.make_graph(
-        [node], "limit", [given], [ValueInfoProto(name="y")], [numpy_helper.from_array(weights, "w")]
-    )
-    return partial(sonnx_q.prepare(helper.make_model(graph), threads=threads).run, [x])
-
-
 @cache
+def _peaks() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        source, built = Path(__file__).with_name("peaks.cpp"), f"{folder}/peaks.so"
+        options = ["-std=c++17", "-O2", "-march=native", "-shared", "-fPIC"]
+        subprocess.run([os.environ.get("CXX", "g++"), *options, source, "-o", built], check=True)
+        library = ctypes.CDLL(built)
+    library.float32.restype = library.int8.restype = library.memory.restype = ctypes.c_int64
+    return library
+
+
+def _best_rate(work: Callable[[int], int], threads: int) -> float:
+    """`work(thread)` says how much it did."""
+    rates = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(4):
+            start = time.perf_counter()
+            rates.append(sum(pool.map(work, range(threads))) / (time.perf_counter() - start))
+    return max(rates)
+
+
 def bytes_per_second(threads: int) -> float:
-    """One row times 512 MB of float32, which no cache holds."""
-    weights = np.ones((2048, 65536), np.float32)
-    return weights.nbytes / _best_seconds(_product("MatMul", weights[:1, :2048].copy(), weights, threads), 20)
+    """Reading 1 GB, which no cache holds, in the number of streams that suits the CPU best."""
+    parts, read = np.ones((threads, 2**30 // threads), np.uint8), _peaks().memory
+
+    def rate(streams: int) -> float:
+        sizes = ctypes.c_int64(parts.shape[1]), ctypes.c_int64(streams)
+        return _best_rate(lambda thread: read(parts[thread].ctypes, *sizes), threads)
+
+    return max(map(rate, (1, 2, 4)))
 
 
-@cache
 def products_per_second(threads: int, integers: bool) -> float:
-    """A product that stays in the second-level cache, and whose rows are long."""
-    op_type, left, right, depth = (
-        ("MatMulInteger", "u1", "i1", 1024) if integers else ("MatMul", "f4", "f4", 256)
-    )
-    x, weights = np.ones((384 * threads, depth), left), np.ones((depth, 256), right)
-    return len(x) * weights.size / _best_seconds(_product(op_type, x, weights, threads), 500)
+    """The CPU's widest multiply-add, on registers alone."""
+    loop = _peaks().int8 if integers else _peaks().float32
+    return _best_rate(lambda _: loop(ctypes.c_int64(5_000_000)), threads)

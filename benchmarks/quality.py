@@ -16,7 +16,7 @@ import numpy as np
 
 import sonnx_q
 from benchmarks import workloads
-from benchmarks.workloads import Feed
+from benchmarks.inputs import Feed, crops, passages
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.graph.source import ModelOrPath
 
@@ -34,7 +34,7 @@ ROWS = {
 def data_for(model: str) -> tuple[list[Feed], list[Feed]]:
     """Feeds to calibrate on, and others to judge on."""
     if model in ("resnet50", "vit"):
-        feeds = [{"image": image[None]} for image in workloads.crops(32, seed=1)]
+        feeds = [{"image": image[None]} for image in crops(32, seed=1)]
         return feeds[:16], feeds[16:]
     repository, feed, length = (
         (workloads.MINILM, workloads.encoder_feed, 128)
@@ -42,8 +42,8 @@ def data_for(model: str) -> tuple[list[Feed], list[Feed]]:
         else (workloads.SMOLLM2, workloads.decoder_feed, 256)
     )
     licence = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
-    seen = workloads.passages(repository, topics["types"], 32, length)
-    unseen = workloads.passages(repository, licence, 6, length)
+    seen = passages(repository, topics["types"], 32, length)
+    unseen = passages(repository, licence, 6, length)
     return [feed(ids) for ids in seen], [feed(ids) for ids in unseen]
 
 

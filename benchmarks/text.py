@@ -22,6 +22,7 @@ import sonnx_q
 from benchmarks import limits, random_decoder, workloads
 from benchmarks.engines import peak_megabytes
 from benchmarks.inference import print_row
+from benchmarks.inputs import passages
 from benchmarks.quality import divergence
 from sonnx_q.formats.dtypes import Array
 
@@ -95,7 +96,7 @@ def speed(contexts: list[int], threads: int, rounds: int) -> None:
                 for name, process in processes.items():
                     time.sleep(0.1)  # until the last engine's threads have stopped spinning
                     turns[name].append(process.submit(_turn, name, folder, threads, context).result())
-                    rates.append(limits.bytes_per_second.__wrapped__(threads))
+                    rates.append(limits.bytes_per_second(threads))
             rate = statistics.median(rates)
             for name, taken in turns.items():
                 prompt = statistics.median(turn.prompt_seconds for turn in taken)
@@ -125,7 +126,7 @@ def speed(contexts: list[int], threads: int, rounds: int) -> None:
 
 
 def error(models: list[str], threads: int) -> None:
-    [[ids]] = workloads.passages(workloads.SMOLLM2, topics["compound"], 1, _JUDGED_TOKENS).tolist()
+    [[ids]] = passages(workloads.SMOLLM2, topics["compound"], 1, _JUDGED_TOKENS).tolist()
     print_row(["Model", f"KL, all {len(ids)} positions", f"KL, last {_PIECE}", "Same first choice"], True)
     for name in models or ["smollm2_int4", "smollm2_nvfp4"]:
         path = name if Path(name).exists() else workloads.path_of(name)

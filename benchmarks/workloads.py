@@ -15,34 +15,13 @@ import numpy as np
 import onnx
 
 import sonnx_q
+from benchmarks import kinds
+from benchmarks.inputs import Feed, crops, passages
 from sonnx_q.autocast import convert_to_mixed_precision
 from sonnx_q.formats.dtypes import Array
 
-Feed = dict[str, Array]
 FOLDER = Path(os.environ.get("SONNX_Q_MODELS", Path.home() / ".cache" / "sonnx_q" / "models"))
 MINILM, SMOLLM2 = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-_IMAGENET_MEAN, _IMAGENET_DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
-
-
-def crops(count: int, seed: int = 0) -> Array:
-    """[count, 3, 224, 224], cut in turn from the two sample photographs of scikit-learn."""
-    from sklearn.datasets import load_sample_images
-
-    random, batch = np.random.default_rng(seed), np.empty((count, 3, 224, 224), np.float32)
-    for index, photograph in enumerate((load_sample_images().images * count)[:count]):
-        row, column = random.integers(np.subtract(photograph.shape[:2], 224))
-        pixels = photograph[row:, column:][:224, :224] / 255
-        batch[index] = np.moveaxis((pixels - _IMAGENET_MEAN) / _IMAGENET_DEVIATION, -1, 0)
-    return batch
-
-
-def passages(repository: str, text: str, count: int, length: int) -> Array:
-    """The start of a text as [count, 1, length]. Each passage has the model's special tokens."""
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(repository)
-    ids = tokenizer(text, truncation=True, max_length=length, return_overflowing_tokens=True)["input_ids"]
-    return np.array(ids[:count], np.int64).reshape(count, 1, length)
 
 
 def encoder_feed(ids: Array) -> Feed:
@@ -111,7 +90,7 @@ def _smollm2(path: Path) -> None:
     _export(net, step, feed, outputs, [{1: "tokens"}, *({2: "cached"} for _ in past)], path)
 
 
-def _static_int8(form: str, path: Path) -> None:
+def _static_int8(name: str, form: str, path: Path) -> None:
     """By ONNX Runtime's own quantizer, so that the peers get the files that they are made for."""
     from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
 
@@ -122,7 +101,13 @@ def _static_int8(form: str, path: Path) -> None:
             return next(self.feeds, None)
 
     options = {"per_channel": True, "activation_type": QuantType.QUInt8, "quant_format": QuantFormat[form]}
-    quantize_static(path_of("resnet50_fp32"), path, Crops(), **options)
+    quantize_static(path_of(name), path, Crops(), **options)
+
+
+def _dynamic_int8(name: str, path: Path) -> None:
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(path_of(name), path)
 
 
 def _four_bits(scheme: str, path: Path) -> None:
@@ -138,14 +123,18 @@ def _half(name: str, kind: str, path: Path) -> None:
 _BUILDERS: dict[str, Callable[[Path], None]] = {
     "resnet50_fp32": partial(_classifier, "microsoft/resnet-50"),
     "vit_fp32": partial(_classifier, "google/vit-base-patch16-224"),
-    "resnet50_qdq": partial(_static_int8, "QDQ"),
-    "resnet50_qlinear": partial(_static_int8, "QOperator"),
+    "resnet50_qdq": partial(_static_int8, "resnet50_fp32", "QDQ"),
+    "resnet50_qlinear": partial(_static_int8, "resnet50_fp32", "QOperator"),
     "minilm_fp32": partial(_minilm, "model.onnx"),
     "minilm_int8": partial(_minilm, "model_quantized.onnx"),
     "smollm2_fp32": _smollm2,
     "smollm2_int4": partial(_four_bits, "int4"),
     "smollm2_nvfp4": partial(_four_bits, "nvfp4"),
+    "mobilenet_qdq": partial(_static_int8, "mobilenet_fp32", "QDQ"),
+    "deeplab_qdq": partial(_static_int8, "deeplab_fp32", "QDQ"),
+    "lstm_int8": partial(_dynamic_int8, "lstm_fp32"),
 }
+_BUILDERS |= {f"{name}_fp32": partial(kinds.build, kind) for name, kind in kinds.KINDS.items()}
 _BUILDERS |= {
     f"{model}_{kind}": partial(_half, f"{model}_fp32", kind)
     for model in ("resnet50", "minilm", "smollm2")
@@ -172,6 +161,8 @@ def _decoder_feeds() -> dict[str, Feed]:
 
 def feeds_of(name: str) -> dict[str, Feed]:
     """Typical inputs of a model, by a label."""
+    if kind := kinds.KINDS.get(name.partition("_")[0]):
+        return {"": kind.feed()}
     if name.startswith("minilm"):
         return {f"seq{n}": encoder_feed(passages(MINILM, topics["import"], 1, n)[0]) for n in (16, 128)}
     if name.startswith("smollm2"):
