@@ -50,6 +50,17 @@ def spread(parameter: Array, shape: tuple[int, ...], axis: int, block_size: int)
     return np.take(parameter, np.arange(shape[axis]) // block_size, axis)
 
 
+def _in_whole_blocks(x: Array, scale: Array, axis: int, block_size: int) -> tuple[Array, Array] | None:
+    """Both with one more axis, inside the blocks, so that no scale has to be repeated."""
+    if block_size <= 0 or not -x.ndim <= axis < x.ndim or x.shape[axis] % block_size:
+        return None
+    before, after = x.shape[: axis % x.ndim], x.shape[axis % x.ndim + 1 :]
+    count = x.shape[axis] // block_size
+    if scale.shape != (*before, count, *after):
+        return None
+    return x.reshape(*before, count, block_size, *after), scale.reshape(*before, count, 1, *after)
+
+
 def _rounded(x: Array, precision: DType) -> Array:
     """`x` as `precision` holds it, in a type that NumPy computes with quickly."""
     if precision in HALVES:
@@ -62,12 +73,9 @@ def _quantize_natively(
 ) -> Array:
     """In one pass, and without a scale for each element where the blocks are whole."""
     parameters = [scale] if zero_point is None else [scale, zero_point]
-    whole = block_size > 0 and -x.ndim <= axis < x.ndim and x.shape[axis] % block_size == 0
-    split = axis % x.ndim
-    blocks = (*x.shape[:split], x.shape[split] // max(block_size, 1), *x.shape[split + 1 :])
-    if whole and all(p.shape == blocks for p in parameters):
-        data = x.reshape(*blocks[: split + 1], block_size, *blocks[split + 1 :])
-        operands = [data, *(np.expand_dims(p, split + 1) for p in parameters)]
+    blocks = _in_whole_blocks(x, scale, axis, block_size)
+    if blocks is not None and parameters[-1].shape == scale.shape:
+        operands = [blocks[0], *(p.reshape(blocks[1].shape) for p in parameters)]
     else:
         operands = [x, *(spread(p, x.shape, axis, block_size) for p in parameters)]
     return elementwise.quantize(dtype, zero_point is not None).run(*operands).reshape(x.shape)
@@ -126,5 +134,8 @@ def dequantize(
         y = codes.astype(FLOAT32)
         if zero_point is not None and (offset := zero_point.astype(FLOAT32)).any():
             y -= spread(offset, y.shape, axis, block_size)
-        y *= spread(scale.astype(FLOAT32, copy=False), y.shape, axis, block_size)
+        if (blocks := _in_whole_blocks(y, scale, axis, block_size)) is not None:
+            y = np.multiply(blocks[0], blocks[1].astype(FLOAT32, copy=False), out=blocks[0]).reshape(y.shape)
+        else:
+            y *= spread(scale.astype(FLOAT32, copy=False), y.shape, axis, block_size)
         return y.astype(dtype, copy=False)

@@ -207,9 +207,15 @@ class StoredTensor:
         if encoded.zero_point is not None:
             self._zero_point = constant(encoded.zero_point, self._suffixes.zero_point)
 
-    def to_graph(self, g: NodeBuilder, dtype: DType = FLOAT32) -> ir.Value:
-        """The weight as `dtype`: DequantizeLinear, after another one if the scales have two levels."""
+    def to_graph(self, g: NodeBuilder, dtype: DType = FLOAT32, widen_scales: bool = False) -> ir.Value:
+        """The weight as `dtype`: DequantizeLinear, after another one if the scales have two levels.
+
+        With `widen_scales`, a Cast gives them that type first. Runtimes fold it when they load the file.
+        """
         scale, scale_dtype = self._scale, dtype_of(self._scale)
+        if widen_scales:
+            name = self._name + self._suffixes.block_scale
+            scale, scale_dtype = g("Cast", scale, name=name, to=int(onnx_type(dtype))), dtype
         if self._tensor_scale is not None:
             name = self._name + self._suffixes.block_scale
             scale, scale_dtype = g("DequantizeLinear", scale, self._tensor_scale, name=name), FLOAT32

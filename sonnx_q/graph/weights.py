@@ -64,7 +64,7 @@ class WeightFile:
             raise InvalidModelError(
                 f"tensor {name!r} of shape {shape} needs {needed} bytes, but {self.path} holds {held} for it"
             )
-        return ir.LazyTensor(lambda: _of_bytes(self.map(offset, length), like), dtype, shape, name=name)
+        return ir.LazyTensor(lambda: of_bytes(self.map(offset, length), like), dtype, shape, name=name)
 
 
 def byte_count(tensor: ir.TensorProtocol) -> int:
@@ -75,7 +75,7 @@ def byte_count(tensor: ir.TensorProtocol) -> int:
     return (math.prod(shape) * tensor.dtype.bitwidth + 7) // 8
 
 
-def _of_bytes(data: Array, like: ir.TensorProtocol) -> ir.TensorProtocol:
+def of_bytes(data: Array, like: ir.TensorProtocol) -> ir.TensorProtocol:
     dtype, shape = like.dtype, like.shape.numpy()
     if len(data) != (needed := byte_count(like)):
         raise InvalidModelError(
@@ -92,7 +92,7 @@ def detached(tensor: ir.serde.TensorProtoTensor) -> ir.TensorProtocol:
     if proto.HasField("raw_data"):
 
         def read() -> ir.TensorProtocol:
-            return _of_bytes(np.frombuffer(proto.raw_data, np.uint8), tensor)
+            return of_bytes(np.frombuffer(proto.raw_data, np.uint8), tensor)
 
         # Even asking protobuf for the length copies the data, so a large tensor is checked when it is read.
         if needed < _SMALLEST_READ_LATE:
@@ -122,7 +122,7 @@ def bytes_of(tensor: ir.TensorProtocol) -> Array:
 
 def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """A copy that outlives the file, with narrow codes still packed."""
-    return _of_bytes(bytes_of(tensor).copy(), tensor)
+    return of_bytes(bytes_of(tensor).copy(), tensor)
 
 
 def array_of(tensor: ir.TensorProtocol) -> Array:

@@ -95,7 +95,7 @@ def test_run_gives_every_type_in_a_portable_form(shell):
 
 def test_quantize_and_compare_agree_with_onnxruntime(shell):
     facts = shell.json("quantize model.onnx --scheme int4 --block-size 16 --exclude y -o small.onnx")
-    assert facts["weight_bytes"]["after"] == 64 * 64 // 2 + 4 * 4 * 64 + 4 * 64 * 8
+    assert facts["weight_bytes"]["after"] == 64 * 64 // 2 + 2 * 4 * 64 + 4 * 64 * 8
     (y,) = run_onnxruntime(onnx.load("small.onnx"), dict(np.load("feed.npz")))
     found = shell.json("compare model.onnx small.onnx feed.npz")
     assert found["error"] == pytest.approx(

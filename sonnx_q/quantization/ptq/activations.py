@@ -18,11 +18,12 @@ from sonnx_q.quantization.ptq.layers import (
     Site,
     WeightedNode,
 )
+from sonnx_q.quantization.ptq.notes import Notes
 from sonnx_q.quantization.ptq.placement import choose_pairs
-from sonnx_q.quantization.ptq.ranges import Coding, choose_parameters
+from sonnx_q.quantization.ptq.ranges import Coding, choose_parameters, statistic_for
 from sonnx_q.quantization.ptq.recipe import Recipe
 from sonnx_q.quantization.ptq.stages import measure_each, positions
-from sonnx_q.quantization.ptq.statistics import Histogram
+from sonnx_q.quantization.ptq.statistics import Extremes, Histogram
 from sonnx_q.report.progress import Tracker
 
 
@@ -32,6 +33,7 @@ def quantize_activations(
     recipe: Recipe,
     data: Calibration | None,
     tracker: Tracker,
+    notes: Notes,
 ) -> dict[ir.Node, Array]:
     """Insert the pairs, and give the scale of each layer's input where that is fixed."""
     pairs = {
@@ -39,27 +41,28 @@ def quantize_activations(
         for graph in graphs_of(model.graph)
         for x, pair in choose_pairs(graph, [x for x in layers if x.graph is graph], recipe).items()
     }
-    histograms: dict[Site, Histogram | None] = {}
+    seen_at: dict[Site, Extremes | Histogram | None] = {}
     if data is not None and (recipe.static_activations or recipe.format.two_level):
         order, unique = positions(model.graph), {Site(at.graph, x.measured): None for at, x in pairs.items()}
         sites = sorted(unique, key=lambda site: order[site.value])
-        measured = tracker.track(measure_each(data, model, sites, Histogram), "ranges", len(sites))
-        histograms = dict(zip(sites, measured, strict=True))
+        measured = measure_each(data, model, sites, statistic_for(recipe.ranges))
+        seen_at = dict(zip(sites, tracker.track(measured, "ranges", len(sites)), strict=True))
     editor, by_slot = Editor(model), {layer.input_slot: layer for layer in layers if not layer.is_table}
     scales: dict[ir.Node, Array] = {}
     for (graph, x), pair in pairs.items():
-        histogram, g = histograms.get(Site(graph, pair.measured)), editor.after(x, graph)
+        seen, g = seen_at.get(Site(graph, pair.measured)), editor.after(x, graph)
         readers = [by_slot[slot] for slot in pair.readers if slot in by_slot]
-        if data is not None and histograms and histogram is None:
-            data.unreached |= dict.fromkeys(layer.place for layer in readers)
-        elif histogram is not None and recipe.static_activations:
+        if data is not None and seen_at and (seen is None or seen.low == seen.high):  # zeros have no range
+            notes.had_no_data(readers)
+        elif seen is not None and recipe.static_activations:
             coding = Coding(recipe.activation_type, FLOAT32 if (dtype := dtype_of(x)) is None else dtype)
-            scale, zero_point = choose_parameters(histogram, str(recipe.ranges), coding)
+            scale, zero_point = choose_parameters(seen, str(recipe.ranges), coding)
+            notes.kept.add(str(recipe.ranges))
             scales |= {layer.node: scale for layer in readers}
             editor.connect(pair.readers, write_static_pair(g, x, scale, zero_point, recipe))
         else:
             k = readers[0].layout.shape[readers[0].layout.k_axis]
-            absmax = 0 if histogram is None else max(histogram.high, -histogram.low)
+            absmax = 0 if seen is None else max(seen.high, -seen.low)
             editor.connect(pair.readers, write_dynamic_pair(g, x, k, absmax, recipe))
     if any(node.domain == "trt" for node in nodes_of(model.graph)):
         model.opset_imports.setdefault("trt", 1)

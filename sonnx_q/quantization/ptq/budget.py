@@ -1,108 +1,96 @@
-"""Keep the fewest, most harmful layers wide, so that the outputs stay within an error."""
+"""`max_error`: widen the most harmful layers, a step at a time, until the outputs are near enough."""
 
-import itertools
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import heapq
+from collections.abc import Sequence
+from dataclasses import replace
 
-import onnx_ir as ir
+import numpy as np
 
 from sonnx_q.errors import InputError
-from sonnx_q.graph.nodes import nodes_of
-from sonnx_q.quantization.ptq.calibration import Calibration
-from sonnx_q.quantization.ptq.pipeline import quantize_layers
-from sonnx_q.quantization.ptq.recipe import Recipe
+from sonnx_q.quantization.ptq.ladders import Ladder, ladders_of, plan_of
+from sonnx_q.quantization.ptq.outputs import outputs_of
+from sonnx_q.quantization.ptq.pipeline import Pipeline, Result
+from sonnx_q.quantization.ptq.recipe import Plan, Recipe
 from sonnx_q.report.distance import Distance
-from sonnx_q.report.progress import Tracker
-from sonnx_q.runtime.observe import Observer
 
-_FEEDS_TO_RANK_ON = 4  # ranking runs the model once for each layer and feed
-_Values = dict[str, list[Any]]
-"""By name, a value for each time that its graph ran."""
+_GUESSES = 3  # after so many trials, the search doubles and bisects
 
 
-@dataclass(frozen=True)
-class Fit:
-    model: ir.Model
-    kept: Sequence[str]
-    error: float
+def within_error(pipeline: Pipeline, start: Plan, max_error: float) -> Result:
+    def trial(plan: Plan) -> tuple[Result, float]:
+        result = pipeline.finished(plan)
+        return result, error_of(pipeline, result)
+
+    best, error = trial(start)
+    if not error <= max_error:
+        ladders = ladders_of(pipeline, {name: _steps(recipe) for name, recipe in start.items()}, by_kl=False)
+        moves, predicted = _moves(ladders)
+        too_few, enough, count, latest, trials = 0, len(moves) + 1, 0, error, 0
+        while enough - too_few > 1:
+            # The estimates are good for their ratios: the latest measurement sets their scale.
+            guess = int(np.count_nonzero(predicted * latest**2 > predicted[count] * max_error**2))
+            if trials >= _GUESSES or not np.isfinite(latest) or not predicted[count]:
+                guess = (too_few + enough) // 2 if enough <= len(moves) else 2 * too_few
+            count, trials = min(max(guess, too_few + 1), enough - 1), trials + 1
+            steps = np.bincount(moves[:count], minlength=len(ladders)).tolist()
+            result, latest = trial(plan_of(ladders, steps))
+            if latest <= max_error:
+                best, error, enough = result, latest, count
+            else:
+                too_few = count
+        if enough > len(moves):
+            raise InputError(f"max_error {max_error} is out of reach: two runs of the model differ by more")
+        names = dict.fromkeys(name for number in moves[:enough] for name in ladders[number].names)
+        best.notes.kept_wide = [name for name in names if name not in best.plan]
+    best.notes.error = error
+    return best
 
 
-class Budget:
-    def __init__(
-        self, original: ir.Model, names: Sequence[str], recipe: Recipe, data: Calibration, tracker: Tracker
-    ) -> None:
-        self._original, self._names, self._recipe = original, names, recipe
-        self._data, self._tracker = data, tracker
-        self._reference = Observer(original.clone())
-        self._output_count = len(original.graph.outputs)
-
-    def meet(self, max_error: float) -> Fit:
-        best = self._fit(())
-        if best.error <= max_error:
-            return best
-        ranked = self._ranked()
-        # Double the number kept until it is enough, then bisect.
-        too_few, count = 0, 1
-        while not (best := self._fit(ranked[:count])).error <= max_error:
-            if count == len(ranked):
-                raise InputError(
-                    f"max_error {max_error} is out of reach: two runs of the model differ by more"
-                )
-            too_few, count = count, min(2 * count, len(ranked))
-        while len(best.kept) - too_few > 1:
-            trial = self._fit(ranked[: (too_few + len(best.kept)) // 2])
-            best, too_few = (trial, too_few) if trial.error <= max_error else (best, len(trial.kept))
-        return best
-
-    def _fit(self, kept: Sequence[str]) -> Fit:
-        names = {*self._names} - {*kept}
-        model = quantize_layers(self._original, names, self._recipe, self._data, self._tracker)
-        quantized, distances = Observer(model.clone()), [Distance()] * self._output_count
-        for feed in self._data.feeds():
-            distances = _added(distances, _run(self._reference, feed)[0], _run(quantized, feed)[0])
-        return Fit(model, kept, _worst(distances))
-
-    def _ranked(self) -> list[str]:
-        """The layers, by the error of the outputs when that layer alone is quantized."""
-        # Without the steps by which one layer makes up for another, each can be judged alone.
-        plain = replace(self._recipe, rounding="rtn", bias=None)
-        model = quantize_layers(self._original, self._names, plain, self._data, self._tracker)
-        results: dict[str, set[str]] = {name: set() for name in self._names}
-        for node in nodes_of(model.graph):
-            results.get(str(node.name), set()).add(str(node.outputs[0].name))
-        quantized = Observer(model.clone())
-        shared = {y.name for node in nodes_of(self._original.graph) for y in node.outputs}
-        harm = {name: [Distance()] * self._output_count for name in results}
-        for feed in itertools.islice(self._data.feeds(), _FEEDS_TO_RANK_ON):
-            expected, truth = _run(self._reference, feed, shared)
-            _, spoiled = _run(quantized, feed, set().union(*results.values()), truth)
-            for name, own in self._tracker.track(results.items(), "ranking layers", len(results)):
-                if forced := {result: spoiled[result] for result in own if result in spoiled}:
-                    harm[name] = _added(harm[name], expected, _run(self._reference, feed, (), forced)[0])
-                else:  # the feed takes another branch
-                    harm[name] = _added(harm[name], expected, expected)
-        return sorted(self._names, key=lambda name: -_worst(harm[name]))
+def _steps(recipe: Recipe) -> list[Recipe | None]:
+    """The input goes to float first, then the weight to 8 bits, then the weight to float."""
+    return [
+        *dict.fromkeys(
+            [recipe, replace(recipe, activations=False), replace(recipe.in_8_bits(), activations=False)]
+        ),
+        None,
+    ]
 
 
-def _run(
-    observer: Observer, feed: Any, wanted: Collection[Any] = (), forced: _Values | None = None
-) -> tuple[list[Any], _Values]:
-    """The outputs and the `wanted` values, of a run in which later nodes read what is `forced`."""
-    seen: _Values = {}
-    waiting = {name: iter(values) for name, values in (forced or {}).items()}
+def _moves(ladders: Sequence[Ladder]) -> tuple[list[int], np.ndarray]:
+    """Which ladder to climb, move by move, and the squared error expected before each and at the end.
 
-    def swap(name: str, x: Any) -> Any:
-        if name in wanted:
-            seen.setdefault(name, []).append(x)
-        return next(waiting[name], x) if name in waiting else x
+    The best move gains most for each byte. A float input costs time, and is priced at a byte for each weight.
+    """
 
-    return observer.watch(feed, swap), seen
+    def priority(number: int, step: int) -> tuple[float, int, int]:
+        x = ladders[number]
+        later = range(step + 1, len(x.steps))
+        prices = np.cumsum([max(x.sizes[i] - x.sizes[i - 1], 0) or x.elements for i in later])
+        return (
+            -max((x.errors[step] - x.errors[i]) / price for i, price in zip(later, prices, strict=True)),
+            number,
+            step,
+        )
+
+    waiting = sorted(priority(number, 0) for number in range(len(ladders)))
+    moves, errors = [], [x.errors[0] for x in ladders]
+    predicted = [sum(errors)]
+    while waiting:
+        _, number, step = heapq.heappop(waiting)
+        errors[number] = ladders[number].errors[step + 1]
+        moves.append(number)
+        predicted.append(sum(errors))
+        if step + 2 < len(ladders[number].steps):
+            heapq.heappush(waiting, priority(number, step + 1))
+    return moves, np.array(predicted)
 
 
-def _added(distances: Sequence[Distance], expected: Sequence[Any], found: Sequence[Any]) -> list[Distance]:
-    return [x + Distance.between(a, b) for x, a, b in zip(distances, expected, found, strict=True)]
-
-
-def _worst(distances: Sequence[Distance]) -> float:
+def error_of(pipeline: Pipeline, result: Result) -> float:
+    """The relative L2 error of the worst output."""
+    data = pipeline.data
+    assert data is not None
+    distances = [Distance()] * len(result.model.graph.outputs)
+    runs = (outputs_of(model, data, range(len(data))) for model in (pipeline.original, result.model))
+    for expected, found in zip(*runs, strict=True):
+        distances = [x + Distance.between(a, b) for x, a, b in zip(distances, expected, found, strict=True)]
     return max(distance.relative for distance in distances)

@@ -30,17 +30,22 @@ class Calibration:
         self._files: dict[Hashable, int] = {}
         self.sizes: list[int] = []
         """How many feeds each chunk has."""
-        self.unreached: dict[str, None] = {}
-        """The layers that were to be measured, but that no feed reached."""
+        self.measured: dict[Hashable, Any] = {}
+        """The statistics of the float model's values."""
+        self.is_empty = True
         for chunk in _chunked(feeds):
             self.input_names = list(chunk[0])
             for name in self.input_names:
                 self.put(name, self.chunks, [feed[name] for feed in chunk])
             self.sizes.append(len(chunk))
+            self.is_empty &= all(getattr(x, "size", 1) == 0 for feed in chunk for x in feed.values())
 
     @property
     def chunks(self) -> int:
         return len(self.sizes)
+
+    def __len__(self) -> int:
+        return sum(self.sizes)
 
     def _path(self, key: Hashable, chunk: int) -> Path:
         return self._folder / f"{self._files.setdefault(key, len(self._files))}-{chunk}"
@@ -57,10 +62,9 @@ class Calibration:
         for chunk in range(self.chunks):
             self._path(key, chunk).unlink()
 
-    def feeds(self) -> Iterator[dict[str, Any]]:
-        for chunk in range(self.chunks):
-            for values in zip(*(self.get(name, chunk) for name in self.input_names), strict=True):
-                yield dict(zip(self.input_names, values, strict=True))
+    def feed(self, number: int) -> dict[str, Any]:
+        chunk, place = [(chunk, i) for chunk, size in enumerate(self.sizes) for i in range(size)][number]
+        return {name: self.get(name, chunk)[place] for name in self.input_names}
 
     def map(self, task: Callable[..., Result], arguments: Iterable[tuple[Any, ...]]) -> Iterator[Result]:
         """Results in order, so that sums do not depend on the executor. Few are held at any time."""

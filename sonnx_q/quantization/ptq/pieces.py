@@ -9,14 +9,16 @@ import onnx
 import onnx_ir as ir
 
 from sonnx_q.errors import InputError
-from sonnx_q.graph.nodes import constant_of, tensor_of
+from sonnx_q.formats.dtypes import Array
+from sonnx_q.graph.nodes import tensor_of
 from sonnx_q.graph.source import Source
+from sonnx_q.passes.seeds import Seeds
 from sonnx_q.runtime.observe import Observer
 
 Columns: TypeAlias = dict[str, list[Any]]
 """For each name, a value for each run of a graph in a chunk."""
 Run: TypeAlias = tuple[int, ...]
-"""Which feed of a chunk, and which iteration of each subgraph on the way in."""
+"""Which feed, and which iteration of each subgraph on the way in."""
 
 
 @dataclass
@@ -31,16 +33,21 @@ class Piece:
     """All that a worker needs to run one stage of one model."""
 
     model: onnx.ModelProto
+    weights: dict[str, Array]
+    """The model lists them as inputs. They may be views of a file, which a proto would copy."""
     wanted: list[str]
     kept: list[str]
     enters: bool
     """Whether the runs of its last node's subgraphs are wanted."""
 
-    def run(self, given: Columns, count: int) -> Result:
+    def run(self, given: Columns, runs: Sequence[Run]) -> Result:
         model = Source(self.model).model()
-        for weight in model.graph.initializers.values():  # or each feed would copy it out of the proto
-            weight.const_value = tensor_of(np.asarray(constant_of(weight)), weight.name)
-        for x in model.graph.inputs:  # the shapes that a file declares for inner values are often stale
+        for x in model.graph.inputs:
+            if x.name in self.weights:
+                x.const_value = tensor_of(self.weights[x.name], x.name)
+                model.graph.register_initializer(x)
+                continue
+            # The shapes that a file declares for inner values are often stale.
             ranks = {getattr(data, "ndim", None) for data in given[str(x.name)]}
             if isinstance(x.type, ir.TensorType) and len(ranks) == 1:
                 x.shape = ir.Shape([None] * int(ranks.pop() or 0))
@@ -48,8 +55,10 @@ class Piece:
         bodies = {each.value: each.name for each in entered if each.type == ir.AttributeType.GRAPH}
         observer = Observer(model)
         result = Result({name: [] for name in (*self.wanted, *self.kept)})
-        for run in range(count):
-            scope = observer.scope({name: column[run] for name, column in given.items()})
+        seeds = Seeds(observer.graph)
+        for index, run in enumerate(runs):
+            seeds.set(run)
+            scope = observer.scope({name: column[index] for name, column in given.items()})
             for part, data in observer.walk(observer.graph, scope, bodies=bodies):
                 if isinstance(part, ir.Graph):
                     result.visits.setdefault(bodies[part], []).append(
@@ -67,7 +76,7 @@ def run_chunk(
     common = set(runs[0]).intersection(*runs)
     wanted, kept = [], []
     for piece, columns, own in zip(pieces, given, runs, strict=True):
-        found = piece.run(columns, len(own)).columns if own else {x: [] for x in piece.wanted + piece.kept}
+        found = piece.run(columns, own).columns if own else {x: [] for x in piece.wanted + piece.kept}
         if not all(np.isfinite(x).all() for x in found[piece.wanted[0]]):
             raise InputError(f"calibration makes tensor {piece.wanted[0]!r} NaN or infinite")
         wanted.append(

@@ -1,102 +1,132 @@
-"""One pass from a float model to a quantized one."""
+"""From a float model and a plan, which gives each layer its format, to a quantized model."""
 
-from collections.abc import Collection, Sequence
+import copy
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.quantization.ptq.activations import quantize_activations
 from sonnx_q.quantization.ptq.calibration import Calibration
+from sonnx_q.quantization.ptq.comparing import is_worse
+from sonnx_q.quantization.ptq.discovery import find_layers, share_weights
 from sonnx_q.quantization.ptq.editor import Editor
-from sonnx_q.quantization.ptq.folding import divide_input, fold_into_layers, scale_weight
-from sonnx_q.quantization.ptq.layers import (
-    Site,
-    WeightedNode,
-    find_layers,
-    is_once_a_graph,
-    op_of,
-    share_weights,
-)
-from sonnx_q.quantization.ptq.recipe import Recipe
-from sonnx_q.quantization.ptq.smoothing import choose_factors
-from sonnx_q.quantization.ptq.stages import measure_each
-from sonnx_q.quantization.ptq.statistics import Channels
+from sonnx_q.quantization.ptq.folding import fold_into_layers
+from sonnx_q.quantization.ptq.layers import WeightedNode
+from sonnx_q.quantization.ptq.lowering import lower
+from sonnx_q.quantization.ptq.notes import Notes, record_of
+from sonnx_q.quantization.ptq.recipe import Plan, Recipe
+from sonnx_q.quantization.ptq.sizes import file_size
+from sonnx_q.quantization.ptq.smoothing import smooth
+from sonnx_q.quantization.ptq.tuning import tune
 from sonnx_q.quantization.ptq.weights import Twins, WeightWriter
+from sonnx_q.quantization.ptq.writing import write_integer_bias
+from sonnx_q.report.matching import RECORD
 from sonnx_q.report.progress import Tracker
 
 
-def _layers_named(model: ir.Model, names: Collection[str]) -> list[WeightedNode]:
-    return [layer for layer in find_layers(model, tables=True) if layer.name in names]
+class Reference(NamedTuple):
+    """The float model, once it is folded and smoothed."""
+
+    model: ir.Model
+    notes: Notes
 
 
-def quantize_layers(
-    original: ir.Model, names: Collection[str], recipe: Recipe, data: Calibration | None, tracker: Tracker
-) -> ir.Model:
-    """A copy of `original` in which the named layers are quantized."""
-    reference = original.clone()
-    editor, layers = Editor(reference), _layers_named(reference, names)
-    groups = share_weights(layers)
-    fold_into_layers(editor, groups, recipe)
-    if data is not None and recipe.smoothing:
-        _smooth(reference, editor, groups, recipe, data, tracker)
-    quantized = reference.clone()
-    nodes = dict(zip(reference.graph.all_nodes(), quantized.graph.all_nodes(), strict=True))
-    twins = Twins(
-        quantized, reference, dict(zip(_layers_named(quantized, names), layers, strict=True)), nodes
-    )
-    input_scales = {}
-    if recipe.activations:
-        input_scales = quantize_activations(quantized, list(twins.layers), recipe, data, tracker)
-    steps = WeightWriter(twins, recipe, input_scales).write_all(data)
-    for _ in tracker.track((None for count in steps for _ in range(count)), "weights", len(layers)):
-        pass
-    return quantized
+@dataclass(frozen=True)
+class Result:
+    model: ir.Model
+    recipe: Recipe
+    plan: Plan
+    notes: Notes
+
+    def recorded(self) -> ir.Model:
+        """The model, with what was done in its metadata."""
+        self.model.metadata_props[RECORD] = json.dumps(record_of(self.recipe, self.plan, self.notes))
+        return self.model
+
+    @property
+    def size(self) -> int:
+        return file_size(self.recorded())
 
 
-def _smooth(
-    model: ir.Model,
-    editor: Editor,
-    groups: Sequence[list[WeightedNode]],
-    recipe: Recipe,
-    data: Calibration,
-    tracker: Tracker,
-) -> None:
-    """A weight that several graphs share gets one set of factors, from the inputs in all of them."""
-    groups = [group for group in groups if _can_smooth(group, recipe)]
-    readers: dict[Site, dict[int, WeightedNode]] = {}
-    for number, group in enumerate(groups):
-        for layer in group:
-            readers.setdefault(layer.site, {})[number] = layer
-    families: dict[tuple[int, ...], list[Site]] = {}
-    for site, layers in readers.items():
-        families.setdefault(tuple(layers), []).append(site)
-    measured = tracker.track(measure_each(data, model, list(readers), Channels), "smoothing", len(readers))
-    statistics = dict(zip(readers, measured, strict=True))
-    for numbers, sites in families.items():
-        reached = [statistics[site] for site in sites if statistics[site] is not None]
-        if not reached or any(len(groups[number]) != len(sites) for number in numbers):
-            continue
-        firsts = [groups[number][0] for number in numbers]
-        weight = np.concatenate([layer.layout.matrix(layer.weight)[0] for layer in firsts], 1)
-        grid = recipe.grid(firsts[0].weight.dtype)
-        factors = choose_factors(str(recipe.smoothing), weight, sum(reached[1:], reached[0]), grid)
-        if factors is None:
-            continue
-        for number in numbers:
-            scale_weight(editor, groups[number], factors)
-        for site in sites:
-            divide_input(editor, list(readers[site].values()), factors)
-    for site, layers in readers.items():
-        if statistics[site] is None:
-            data.unreached |= dict.fromkeys(layer.place for layer in layers.values())
+class Pipeline:
+    """`layers` are those of `original` that may be quantized, by name. `left_wide` explains the others."""
 
+    def __init__(
+        self,
+        original: ir.Model,
+        names: Collection[str],
+        left_wide: Mapping[str, str],
+        recipe: Recipe,
+        data: Calibration | None,
+        tracker: Tracker,
+    ) -> None:
+        self.original, self.recipe, self.data, self.tracker = original, recipe, data, tracker
+        self.layers: dict[str, list[WeightedNode]] = {}
+        for layer in find_layers(original, names):
+            self.layers.setdefault(layer.name, []).append(layer)
+        self._left_wide = left_wide
+        self._references: dict[str | None, tuple[set[str], Reference]] = {}
 
-def _can_smooth(group: Sequence[WeightedNode], recipe: Recipe) -> bool:
-    if not is_once_a_graph(group) or len({layer.layout for layer in group}) > 1:
-        return False
-    return all(x.reads_last_axis and x.is_calibratable and not _follows_fused_relu(x, recipe) for x in group)
+    def reference(self, names: Collection[str], recipe: Recipe) -> Reference:
+        known, reference = self._references.get(recipe.smoothing, (None, None))
+        if reference is None or known != set(names):
+            model, notes = self.original.clone(), Notes(left_wide=dict(self._left_wide))
+            groups = share_weights(find_layers(model, names))
+            fold_into_layers(Editor(model), groups, recipe)
+            if self.data is not None and recipe.smoothing:
+                smooth(model, groups, recipe, self.data, self.tracker, notes)
+            reference = Reference(model, notes)
+            self._references[recipe.smoothing] = set(names), reference
+        return reference
 
+    def size_of(self, plan: Plan) -> int:
+        """Of the file, before any bias is corrected. No weight is rounded for this."""
+        return self._lowered(self._run(plan, self.recipe, blank=True)).size
 
-def _follows_fused_relu(layer: WeightedNode, recipe: Recipe) -> bool:
-    """A Mul there would break up the integer kernel of the Gemm before it."""
-    return recipe.is_integer and layer.reads_matrix and op_of(layer.input.producer()) in ("Relu", "Clip")
+    def finished(self, plan: Plan) -> Result:
+        """By the recipe, unless plain rounding turns out better."""
+        result, plain = self._run(plan, self.recipe), self.recipe.plain()
+        if (
+            self.data is not None
+            and self.recipe.effort != "quick"
+            and (steps := result.notes.kept - plain.steps)
+        ):
+            other = self._run(plan, plain)
+            if is_worse(result.model, other.model, self.original, self.data):
+                other.notes.dropped = {
+                    step: dict.fromkeys(plan) for step in (*result.notes.dropped, *sorted(steps))
+                }
+                result = other
+        return self._lowered(result)
+
+    def _lowered(self, result: Result) -> Result:
+        lower(result.model, self.recipe)
+        return result
+
+    def _run(self, plan: Plan, recipe: Recipe, blank: bool = False) -> Result:
+        reference, data = self.reference(plan, recipe), self.data
+        model, notes = reference.model.clone(), copy.deepcopy(reference.notes)
+        layers = dict(zip(find_layers(model, plan), find_layers(reference.model, plan), strict=True))
+        nodes = dict(zip(reference.model.graph.all_nodes(), model.graph.all_nodes(), strict=True))
+        readers = [layer for layer in layers if plan[layer.name].activations and layer.is_product]
+        scales = quantize_activations(model, readers, recipe, data, self.tracker, notes) if readers else {}
+        scales = scales if recipe.is_integer else {}
+        if recipe.activations:
+            notes.float_inputs = [x.name for x in layers if not (x.is_table or x.reads_codes)]
+        writer = WeightWriter(Twins(model, reference.model, layers, nodes), recipe, plan, scales, notes)
+        if blank:
+            writer.write_blanks()
+        else:
+            steps = (None for count in writer.write_all(data) for _ in range(count))
+            for _ in self.tracker.track(steps, "weights", len(layers)):
+                pass
+            if data is not None and recipe.effort == "thorough" and layers:
+                notes.tried("tuning", (), tune(model, self.original, list(layers), data, self.tracker))
+        editor = Editor(model)
+        for layer in layers:
+            if layer.node in scales and not recipe.target.symmetric:
+                write_integer_bias(editor, layer, scales[layer.node])
+        return Result(model, recipe, plan, notes)

@@ -8,7 +8,7 @@ import numpy as np
 from sonnx_q.formats.dtypes import FLOAT32, Array, DType, limits
 from sonnx_q.formats.linear import dequantize, quantize
 from sonnx_q.quantization.ptq.grid import as_scale
-from sonnx_q.quantization.ptq.statistics import Histogram
+from sonnx_q.quantization.ptq.statistics import Extremes, Histogram
 
 Range = tuple[float, float]
 _SHARE_LEFT_OUT = 1e-5  # at each end, by "percentile"
@@ -28,7 +28,10 @@ class Coding:
         shifted = self.element == np.uint8
         scale = as_scale(np.array((high - low if shifted else max(high, -low)) / top, FLOAT32), self.dtype)
         zero_point = np.clip(np.rint(-low / scale), 0, top) if shifted else 0
-        return scale.astype(self.dtype), np.array(zero_point).astype(self.element)
+        steps = max(top - zero_point, zero_point) if shifted else -limits(self.element)[0]
+        if float(scale) * steps > (largest := limits(self.dtype)[1]):  # the last code would be infinite
+            scale = np.nextafter(np.array(largest / steps, self.dtype), np.zeros((), self.dtype))
+        return np.asarray(scale, self.dtype), np.array(zero_point).astype(self.element)
 
 
 def _searched(histogram: Histogram, coding: Coding, loss: Callable[[float, float], float]) -> Range:
@@ -94,6 +97,11 @@ def _entropy(histogram: Histogram, coding: Coding) -> Range:
 RANGES = {"minmax": _minmax, "percentile": _percentile, "entropy": _entropy, "mse": _mse}
 
 
-def choose_parameters(histogram: Histogram, method: str, coding: Coding) -> tuple[Array, Array]:
-    has_values = len(histogram.points()[0]) > 0
-    return coding.parameters(*(RANGES[method] if has_values else _minmax)(histogram, coding))
+def statistic_for(method: str | None) -> type[Extremes | Histogram]:
+    return Extremes if method in (None, "minmax") else Histogram
+
+
+def choose_parameters(seen: Extremes | Histogram, method: str, coding: Coding) -> tuple[Array, Array]:
+    if isinstance(seen, Histogram) and len(seen.points()[0]):
+        return coding.parameters(*RANGES[method](seen, coding))
+    return coding.parameters(seen.low, seen.high)

@@ -1,12 +1,15 @@
 """Check the options of `quantize`, and settle what they leave open."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from numbers import Integral
+from typing import TypeAlias
 
 from sonnx_q.errors import InputError, UnsupportedError
-from sonnx_q.formats.dtypes import UINT8, DType
-from sonnx_q.formats.table import NumberFormat, number_format
+from sonnx_q.formats.dtypes import FLOAT32, UINT8, DType
+from sonnx_q.formats.table import FORMATS, NumberFormat, number_format
 from sonnx_q.quantization.ptq.grid import Grid
+from sonnx_q.quantization.ptq.layers import WeightedNode
 from sonnx_q.quantization.ptq.ranges import RANGES
 from sonnx_q.quantization.ptq.targets import TARGETS, Target
 
@@ -16,6 +19,8 @@ _STEPS = {
     "bias": ("bias_correction",),
     "ranges": tuple(RANGES),
 }
+STEPS = tuple(name for names in _STEPS.values() for name in names)
+EFFORTS = ("quick", "normal", "thorough")
 _BEST_FOR_INTEGERS = "smoothquant+gptq+bias_correction+minmax"
 _BEST_FOR_FLOATS = "gptq+bias_correction+minmax"
 _BEST_FOR_WEIGHTS = "awq+gptq+bias_correction"
@@ -33,6 +38,7 @@ class Recipe:
     ranges: str | None = None
     dynamic: bool = False
     """Whether each run quantizes the inputs of int8 layers by their range. `activations` is then False."""
+    effort: str = "normal"
 
     @property
     def target(self) -> Target:
@@ -53,14 +59,51 @@ class Recipe:
         return UINT8 if self.is_integer and not self.target.symmetric else self.format.element
 
     @property
-    def algorithm(self) -> str:
-        return "+".join(filter(None, (self.smoothing, self.rounding, self.bias, self.ranges)))
+    def steps(self) -> set[str]:
+        return set(filter(None, (self.smoothing, self.rounding, self.bias, self.ranges)))
+
+    def plain(self) -> "Recipe":
+        """What every step has to beat."""
+        ranges = self.ranges and "minmax"
+        return replace(self, smoothing=None, rounding="rtn", bias=None, ranges=ranges, effort="quick")
+
+    def suits(self, layer: WeightedNode) -> bool:
+        """Whether the target takes the layer's weight in blocks of this size, if there are blocks."""
+        if not self.block_size:
+            return True
+        k, target = layer.layout.shape[layer.layout.k_axis], self.target
+        fits = k > 1 if target.ragged_blocks else k % self.block_size == 0  # or a scale for each weight
+        return fits and (target.blocked_ops is None or layer.node.op_type in target.blocked_ops)
+
+    def in_8_bits(self) -> "Recipe":
+        return (
+            replace(self, format=FORMATS["int8"], block_size=0, activations=False)
+            if self.block_size
+            else self
+        )
+
+    def in_4_bits(self, layers: Iterable[WeightedNode]) -> "Recipe":
+        """Or in 8, for layers that blocks do not suit."""
+        row = FORMATS["int4"]
+        as_int4 = replace(
+            self, format=row, block_size=_block_size(row, None, self.target_name), activations=False
+        )
+        narrow = self if self.block_size else as_int4
+        return narrow if all(map(narrow.suits, layers)) else self.in_8_bits()
 
     def grid(self, dtype: DType) -> Grid:
-        return Grid(self.format, self.block_size, dtype, negative_scales=not self.target.symmetric)
+        is_free = not self.target.symmetric
+        has_float32_blocks = bool(self.block_size) and self.format.scale_dtype is None and dtype == FLOAT32
+        return Grid(
+            self.format, self.block_size, dtype, is_free, halves_scales=is_free and has_float32_blocks
+        )
 
     def opset(self, has_halves: bool) -> int:
         return max(self.format.lowest_opset, 19 if has_halves else 0)
+
+
+Plan: TypeAlias = Mapping[str, Recipe]
+"""For each layer to quantize, by name: the recipe that gives its format, and says if its input is narrow."""
 
 
 def choose_recipe(
@@ -70,7 +113,12 @@ def choose_recipe(
     activations: bool | str | None,
     block_size: int | None,
     target: str | None,
+    effort: str,
 ) -> Recipe:
+    if effort not in EFFORTS:
+        raise InputError(f"unknown effort {effort!r}; expected one of {', '.join(EFFORTS)}")
+    if effort == "thorough" and not calibrated:
+        raise InputError("effort 'thorough' needs `calibration`, an iterable of feeds, to tune on")
     row = number_format(str(scheme))
     if target not in list(TARGETS):
         raise InputError(f"unknown target {target!r}; expected one of {', '.join(filter(None, TARGETS))}")
@@ -91,6 +139,8 @@ def choose_recipe(
     if algorithm is None:
         for_activations = _BEST_FOR_INTEGERS if row.has_integer_kernels else _BEST_FOR_FLOATS
         algorithm = (for_activations if static else _BEST_FOR_WEIGHTS) if calibrated else "rtn"
+        if effort == "quick":
+            algorithm = algorithm.replace("gptq+bias_correction", "rtn")
     steps = _parsed(algorithm)
     if not calibrated and (needy := [name for name in steps.values() if name != "rtn"]):
         raise InputError(f"{needy[0]} needs `calibration`, an iterable of feeds")
@@ -98,7 +148,8 @@ def choose_recipe(
         steps.setdefault("ranges", "minmax")
     elif "ranges" in steps:
         raise InputError(f"{steps['ranges']} finds the ranges of int8 or fp8 activations, and there are none")
-    return Recipe(row, _block_size(row, block_size, target), activations, target, dynamic=dynamic, **steps)
+    size = _block_size(row, block_size, target)
+    return Recipe(row, size, activations, target, dynamic=dynamic, effort=effort, **steps)
 
 
 def _is_dynamic(activations: bool | str | None, scheme: str, target: str | None) -> bool:
@@ -118,7 +169,7 @@ def _parsed(algorithm: str) -> dict[str, str]:
     for name in str(algorithm).split("+"):
         step = next((step for step, names in _STEPS.items() if name in names), None)
         if step is None:
-            choices = ", ".join(name for names in _STEPS.values() for name in names)
+            choices = ", ".join(STEPS)
             raise InputError(f"unknown algorithm {name!r}; expected some of {choices}, joined by '+'")
         if steps.setdefault(step, name) != name:
             raise InputError(f"{steps[step]} and {name} do the same job; choose one")

@@ -11,33 +11,25 @@ import numpy as np
 from sonnx_q.formats.dtypes import FLOAT32, Array
 from sonnx_q.quantization.ptq.grid import Grid
 
-_CHANNELS_AT_ONCE = 768  # keeps all the trials of one block in the L2 cache
 _ROWS_AT_ONCE = 32
+_PANEL = 128  # rows of the factorization
 # Bolder settings fit the calibration data more closely, and other data less.
 _SHARE_OF_DRIFT = 0.5
 _DAMPING = 5
+_LEAST_DAMPING = 0.005
+_ROUNDING_NOISE = 1e-5  # of float32 sums of squares, which is all that centring leaves of a constant input
 
 
 @dataclass(frozen=True)
 class Rounded:
-    """Codes shaped like the weight, and scales [groups, blocks, channels], both as float32."""
+    """Codes shaped like the weight, and float32 scales [groups, blocks, channels]."""
 
     codes: Array
     scales: Array
 
-
-@dataclass(frozen=True)
-class Objective:
-    """Minimize |X (Q - W) - D|, where D is what the output has lost to quantization upstream."""
-
-    count: float
-    hessian: Array  # X'X
-    cross_term: Array  # X'D: what GPTQ adds to the weight to make up for D
-
-    def __add__(self, other: "Objective") -> "Objective":
-        return Objective(
-            self.count + other.count, self.hessian + other.hessian, self.cross_term + other.cross_term
-        )
+    def decoded(self, blocks: Sequence[range], channels: slice = slice(None)) -> Array:
+        scales = np.repeat(self.scales[..., channels], [len(rows) for rows in blocks], 1)
+        return np.multiply(self.codes[..., channels].astype(FLOAT32, copy=False), scales, out=scales)
 
 
 def _searched_scale(block: Array, grid: Grid, floor: Array | None) -> Array:
@@ -59,69 +51,95 @@ def round_to_nearest(weight: Array, grid: Grid, blocks: Sequence[range], floor: 
     return Rounded(codes, np.concatenate(scales, 1))
 
 
-def gptq(
-    weight: Array, grid: Grid, blocks: Sequence[range], floor: Array | None, objective: Objective
-) -> Rounded:
-    """Round row after row, the most used first, each aimed so as to cancel the error of those before it."""
-    hessian = _damped(objective)
-    energy = np.einsum("gkk->k", hessian)
-    ranked = sorted(range(len(blocks)), key=lambda i: -energy[blocks[i]].sum())
-    parts = [blocks[i].start + np.argsort(-energy[blocks[i]], kind="stable") for i in ranked]
-    order = np.concatenate(parts)
-    feedback, costs = _factors(hessian[:, order][:, :, order])
-    target = weight[:, order] + _SHARE_OF_DRIFT * _solved(feedback, costs, objective.cross_term[:, order])
-    costs = (costs / costs.max(1, keepdims=True)).astype(FLOAT32)
-    sizes = [len(part) for part in parts]
-    codes = np.empty_like(weight)
-    scales = np.empty((len(weight), len(blocks), weight.shape[2]), FLOAT32)
-    fixed = None
-    if not grid.block_size:  # one scale for a whole channel: too many rows to try each scale on
-        fixed = _searched_scale(target, grid, floor)
-        sizes = np.diff([*range(0, len(order), _ROWS_AT_ONCE), len(order)]).tolist()
-    for start in range(0, weight.shape[2], _CHANNELS_AT_ONCE):
-        channels = slice(start, start + _CHANNELS_AT_ONCE)
-        scale = None if fixed is None else fixed[None, :, :, channels]
-        swept = _sweep(target[:, :, channels], grid, sizes, feedback, costs, scale)
-        codes[:, order, channels] = swept.codes
-        scales[:, ranked, channels] = swept.scales[:, : len(blocks)]
-    return Rounded(codes, scales)
+@dataclass(frozen=True)
+class Hessian:
+    """X'X of the rows X that a weight multiplies, less `centring`' `centring` for what a bias takes up."""
+
+    count: float
+    products: Array
+    centring: Array
 
 
-def _damped(objective: Objective) -> Array:
-    """The Hessian, trusted the less the fewer rows it was made from."""
-    hessian = objective.hessian.astype(np.float64)
-    diagonal = np.einsum("gkk->gk", hessian)
-    share = 0.005 + _DAMPING * hessian.shape[1] / objective.count
+class Gptq:
+    """Rounds row after row, the most used first, each aimed so as to cancel the error of those before it.
+
+    It minimizes |X (Q - W) - D|, where D is what the output has lost to quantization upstream.
+    """
+
+    def __init__(self, hessian: Hessian, blocks: Sequence[range]) -> None:
+        raw = np.einsum("gkk->gk", hessian.products)
+        diagonal = np.maximum(raw - np.square(hessian.centring).sum(1), 0)
+        energy = diagonal.sum(0)
+        self._ranked = sorted(range(len(blocks)), key=lambda i: -energy[blocks[i]].sum())
+        parts = [blocks[i].start + np.argsort(-energy[blocks[i]], kind="stable") for i in self._ranked]
+        self._order, self._sizes = np.concatenate(parts), [len(part) for part in parts]
+        damping = _damping(diagonal, hessian.count) + _ROUNDING_NOISE * raw
+        while True:
+            try:
+                self._feedback, self._costs = _factors(_ordered(hessian, damping, self._order))
+                break
+            except np.linalg.LinAlgError:  # rounding has left it indefinite
+                damping *= 8
+        panels = [slice(start, start + _PANEL) for start in range(0, len(self._order), _PANEL)]
+        self._inverses = [(rows, np.linalg.inv(self._feedback[:, rows, rows])) for rows in panels]
+
+    def round(self, weight: Array, grid: Grid, floor: Array | None, cross_term: Array | None) -> Rounded:
+        """Any number of channels. `cross_term` is X'D."""
+        order, sizes, fixed = self._order, self._sizes, None
+        target = weight[:, order]
+        if cross_term is not None:
+            target += _SHARE_OF_DRIFT * self._solved(cross_term[:, order])
+        if not grid.block_size:  # one scale for a whole channel: too many rows to try each scale on
+            fixed = _searched_scale(target, grid, floor)[None]
+            sizes = np.diff([*range(0, len(order), _ROWS_AT_ONCE), len(order)]).tolist()
+        swept = _sweep(target, grid, sizes, self._feedback, self._costs / self._costs.max(1)[:, None], fixed)
+        return Rounded(swept.codes[:, np.argsort(order)], swept.scales[:, np.argsort(self._ranked)])
+
+    def _solved(self, x: Array) -> Array:
+        """The inverse Hessian times `x`, in its place. NumPy has no solver for triangular systems."""
+        feedback = self._feedback
+        for rows, inverse in reversed(self._inverses):
+            x[:, rows] = inverse.mT @ (x[:, rows] - feedback[:, rows.stop :, rows].mT @ x[:, rows.stop :])
+        x /= self._costs[..., None]
+        for rows, inverse in self._inverses:
+            x[:, rows] = inverse @ (x[:, rows] - feedback[:, rows, : rows.start] @ x[:, : rows.start])
+        return x
+
+
+def _damping(diagonal: Array, count: float) -> Array:
+    """The Hessian is trusted the less the fewer rows it was made from."""
+    share = _LEAST_DAMPING + _DAMPING * diagonal.shape[1] / count
     # Each input is damped by its own energy, or a few huge ones would drown the others' correlations.
     typical = np.median(diagonal, 1, keepdims=True) + 1e-4 * diagonal.mean(1, keepdims=True)
-    diagonal += share * (diagonal + np.where(typical > 0, typical, 1)) / 2
-    return hessian
+    return share * (diagonal + np.where(typical > 0, typical, 1)) / 2
 
 
-def _factors(hessian: Array) -> tuple[Array, Array]:
-    """`hessian` as F' diag(costs) F, with F lower triangular and ones on its diagonal."""
-    upper = np.linalg.cholesky(hessian[:, ::-1, ::-1])[:, ::-1, ::-1]
-    pivots = np.einsum("gkk->gk", upper)
-    feedback = np.ascontiguousarray((upper / pivots[:, None]).swapaxes(1, 2), FLOAT32)
-    return feedback, np.square(pivots)
+def _ordered(hessian: Hessian, damping: Array, order: Array) -> Array:
+    """The lower triangle of the damped Hessian, with its rows and columns in `order`."""
+    ordered, centring = np.zeros_like(hessian.products), hessian.centring[:, :, order]
+    for start in range(0, len(order), _PANEL):
+        rows, known = slice(start, start + _PANEL), slice(start + _PANEL)
+        ordered[:, rows, known] = hessian.products[:, order[rows]].take(order[known], 2)
+        if centring.size:
+            ordered[:, rows, known] -= np.einsum("gni,gnj->gij", centring[..., rows], centring[..., known])
+    np.einsum("gkk->gk", ordered)[...] += damping[:, order]
+    return ordered
 
 
-def _solved(feedback: Array, costs: Array, cross_term: Array) -> Array:
-    """The x for which `hessian @ x` is `cross_term`, from the factors of `hessian`."""
-    halfway = _substituted(
-        np.ascontiguousarray(feedback.swapaxes(1, 2)[:, ::-1, ::-1]), cross_term[:, ::-1].copy()
-    )
-    return _substituted(feedback, halfway[:, ::-1] / costs[..., None].astype(FLOAT32))
+def _factors(a: Array) -> tuple[Array, Array]:
+    """`a` as F' diag(costs) F, with F lower triangular and ones on its diagonal. F takes its place.
 
-
-def _substituted(lower: Array, x: Array) -> Array:
-    """Solve a triangular system in place. NumPy has only a general solver, which is many times slower."""
-    for start in range(0, x.shape[1], _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        x[:, rows] = np.linalg.inv(lower[:, rows, rows]) @ (
-            x[:, rows] - lower[:, rows, :start] @ x[:, :start]
-        )
-    return x
+    This is Cholesky's method by panels. NumPy's works on two float64 copies, at a third of the speed.
+    """
+    for start in reversed(range(0, a.shape[1], _PANEL)):
+        rows, done = slice(start, start + _PANEL), slice(start + _PANEL, None)
+        a[:, rows, : rows.stop] -= a[:, done, rows].mT @ a[:, done, : rows.stop]
+        upper = np.linalg.cholesky(a[:, rows, rows][:, ::-1, ::-1].astype(float))[:, ::-1, ::-1]
+        a[:, rows, :start] = np.linalg.inv(upper).astype(FLOAT32) @ a[:, rows, :start]
+        a[:, rows, rows] = upper.mT
+    pivots = np.einsum("gkk->gk", a).copy()
+    a /= pivots[..., None]
+    return a, np.square(pivots)
 
 
 def _sweep(

@@ -1,10 +1,22 @@
 """Factors that move difficulty between a product's input channels and its weight's rows."""
 
+from collections.abc import Sequence
+
 import numpy as np
+import onnx_ir as ir
 
 from sonnx_q.formats.dtypes import FLOAT32, Array
+from sonnx_q.quantization.ptq.calibration import Calibration
+from sonnx_q.quantization.ptq.editor import Editor
+from sonnx_q.quantization.ptq.factors import divide_input, scale_weight
 from sonnx_q.quantization.ptq.grid import Grid
+from sonnx_q.quantization.ptq.layers import Site, WeightedNode, is_once_a_graph, op_of
+from sonnx_q.quantization.ptq.layouts import sample_of
+from sonnx_q.quantization.ptq.notes import Notes
+from sonnx_q.quantization.ptq.recipe import Recipe
+from sonnx_q.quantization.ptq.stages import measure_each
 from sonnx_q.quantization.ptq.statistics import Channels
+from sonnx_q.report.progress import Tracker
 
 _SAMPLED_CHANNELS = 256
 _WIDEST_FACTOR = 64
@@ -21,35 +33,105 @@ def _sizes(x: Array) -> Array:
     return np.maximum(x, typical / 8)
 
 
-def _weight_error(weight: Array, factors: Array, energy: Array, grid: Grid) -> float:
-    """The squared output error that rounding the scaled weight causes, if inputs are uncorrelated."""
+def _weight_error(weight: Array, factors: Array, grid: Grid) -> Array:
+    """What rounding adds to a weight [K, channels] that is scaled for it, in the weight's own units."""
     scaled = weight * factors[:, None]
     size = grid.block_size or len(scaled)
     blocks = np.pad(scaled, [(0, -len(scaled) % size), (0, 0)]).reshape(-1, size, scaled.shape[1])
     grid = grid.fitted_to(scaled)
     errors = grid.error(blocks, grid.scales(blocks)[0]).reshape(-1, scaled.shape[1])
-    return float(np.square(errors[: len(scaled)], dtype=float).sum(1) @ (energy / np.square(factors)))
+    return errors[: len(scaled)] / factors[:, None]
 
 
-def choose_factors(method: str, weight: Array, channels: Channels, grid: Grid) -> Array | None:
-    """For a weight [K, channels], the strength that predicts the least error; None if none helps.
+def choose_factors(method: str, weights: Sequence[Array], channels: Channels, grid: Grid) -> Array | None:
+    """For weights [K, channels], the strength that predicts the least error; None if it does not help.
 
     AWQ gives finer steps to the rows that meet large inputs. SmoothQuant evens out the input's absmax.
     """
-    sample = weight[:, :: -(-weight.shape[1] // _SAMPLED_CHANNELS)]
+    width = sum(w.shape[1] for w in weights)
+    sample = np.hstack([sample_of(w, -(-_SAMPLED_CHANNELS * w.shape[1] // width))[1] for w in weights])
     if method == "awq":
-        inputs, rows = _sizes(np.sqrt(channels.energy)), _sizes(np.linalg.norm(weight, axis=1))
+        squares = sum(np.einsum("kn,kn->k", w, w, dtype=FLOAT32, casting="unsafe") for w in weights)
+        inputs, rows = _sizes(np.sqrt(channels.energy)), _sizes(np.sqrt(squares))
         trials = [inputs**a / rows**b for a in (0.125, 0.25, 0.375, 0.5) for b in (a, 0.5)]
     else:
-        inputs, rows = _sizes(np.maximum(channels.high, -channels.low)), _sizes(np.abs(weight).max(1))
+        absmax = np.max([np.maximum(w.max(1), -w.min(1)).astype(FLOAT32) for w in weights], 0)
+        inputs, rows = _sizes(np.maximum(channels.high, -channels.low)), _sizes(absmax)
         trials = [inputs**a / rows ** (1 - a) for a in (0.3, 0.4, 0.5, 0.6, 0.7, 0.85)]
 
-    def error(factors: Array) -> float:
-        of_weight = _weight_error(sample, factors, channels.energy / channels.count, grid)
-        if method == "awq":
-            return of_weight
-        step = ((channels.high / factors).max() - (channels.low / factors).min()) / 255
-        return of_weight + step**2 / 12 * float(np.square(sample * factors[:, None], dtype=float).sum())
+    def step(factors: Array) -> float:
+        """Between the input's codes."""
+        return (
+            0 if method == "awq" else ((channels.high / factors).max() - (channels.low / factors).min()) / 255
+        )
 
-    best = min(map(_tamed, trials), key=error)
-    return best if error(best) < _WORTHWHILE * error(np.ones_like(best)) else None
+    def predicted(factors: Array) -> float:
+        """The squared error of an output row, if inputs are uncorrelated."""
+        of_weight = np.square(_weight_error(sample, factors, grid), dtype=float).sum(1) @ channels.energy
+        of_input = step(factors) ** 2 / 12 * (np.square(sample, dtype=float).sum(1) @ np.square(factors))
+        return float(of_weight / channels.count + of_input)
+
+    def held_out(factors: Array) -> float:
+        x, steps = channels.held, step(factors) * factors
+        rounded = np.rint(x / steps) * steps if steps.any() else x
+        errors = rounded @ _weight_error(sample, factors, grid) + (rounded - x) @ sample
+        return float(np.square(errors, dtype=float).sum())
+
+    best = min(map(_tamed, trials), key=predicted)
+    ones = np.ones_like(best)
+    return (
+        best if predicted(best) < _WORTHWHILE * predicted(ones) and held_out(best) < held_out(ones) else None
+    )
+
+
+def smooth(
+    model: ir.Model,
+    groups: Sequence[list[WeightedNode]],
+    recipe: Recipe,
+    data: Calibration,
+    tracker: Tracker,
+    notes: Notes,
+) -> None:
+    """A weight that several graphs share gets one set of factors, from the inputs in all of them."""
+    groups = [group for group in groups if _can_smooth(group, recipe)]
+    readers: dict[Site, dict[int, WeightedNode]] = {}
+    for number, group in enumerate(groups):
+        for layer in group:
+            readers.setdefault(layer.site, {})[number] = layer
+    families: dict[tuple[int, ...], list[Site]] = {}
+    for site, layers in readers.items():
+        families.setdefault(tuple(layers), []).append(site)
+    measured = tracker.track(measure_each(data, model, list(readers), Channels), "smoothing", len(readers))
+    statistics, editor, method = (
+        dict(zip(readers, measured, strict=True)),
+        Editor(model),
+        str(recipe.smoothing),
+    )
+    for site, layers in readers.items():
+        if statistics[site] is None or not statistics[site].energy.any():
+            statistics[site] = None
+            notes.had_no_data(layers.values())
+    for numbers, sites in families.items():
+        reached = [statistics[site] for site in sites if statistics[site] is not None]
+        if not reached or any(len(groups[number]) != len(sites) for number in numbers):
+            continue
+        firsts = [groups[number][0] for number in numbers]
+        weights = [layer.layout.view(layer.weight)[0] for layer in firsts]
+        factors = choose_factors(method, weights, sum(reached[1:], reached[0]), recipe.grid(firsts[0].dtype))
+        notes.tried(method, firsts, factors is not None)
+        if factors is not None:
+            for number in numbers:
+                scale_weight(editor, groups[number], factors)
+            for site in sites:
+                divide_input(editor, list(readers[site].values()), factors)
+
+
+def _can_smooth(group: Sequence[WeightedNode], recipe: Recipe) -> bool:
+    if not is_once_a_graph(group) or len({layer.layout for layer in group}) > 1:
+        return False
+    return all(x.reads_last_axis and x.is_calibratable and not _follows_fused_relu(x, recipe) for x in group)
+
+
+def _follows_fused_relu(layer: WeightedNode, recipe: Recipe) -> bool:
+    """A Mul there would break up the integer kernel of the Gemm before it."""
+    return recipe.is_integer and layer.reads_matrix and op_of(layer.input.producer()) in ("Relu", "Clip")

@@ -4,7 +4,8 @@ Between stages only the values that later stages read are kept, and those on dis
 a graph of its own, with a feed for each time that it runs: its inputs, and what it reads from outside.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -13,8 +14,8 @@ import onnx
 import onnx_ir as ir
 
 from sonnx_q.errors import InputError
-from sonnx_q.graph.edit import owners_of
-from sonnx_q.graph.nodes import ancestors, captured_by, reads_of, subgraphs_of
+from sonnx_q.graph.edit import graphs_of, owners_of
+from sonnx_q.graph.nodes import ancestors, captured_by, constant_of, reads_of, subgraphs_of
 from sonnx_q.passes.constants import Constants
 from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.layers import Site
@@ -54,8 +55,9 @@ class Stream:
         self._known = {model.graph: set(model.graph.inputs)}
         self._last_read: dict[Site, int] = {}
         self.stages: list[_Stage] = []
+        numbers = itertools.count()
         self._runs: dict[ir.Graph, list[list[Run]]] = {
-            model.graph: [[(i,) for i in range(n)] for n in data.sizes]
+            model.graph: [[(next(numbers),) for _ in range(n)] for n in data.sizes]
         }
         for graph, values in wanted:
             self._plan(graph, values, None)
@@ -85,18 +87,18 @@ class Stream:
             onnx.GraphProto(name="stage", node=map(ir.serde.serialize_node, nodes)),
             opset_imports=[onnx.helper.make_opsetid(*opset) for opset in self._model.opset_imports.items()],
         )
-        for value in dict.fromkeys(x for node in nodes for x in reads_of(node)):
-            if value.producer() is None and value.const_value is not None:
-                ir.serde.serialize_tensor_into(tensor := proto.graph.initializer.add(), value.const_value)
-                tensor.name = str(value.name)
+        stored = dict.fromkeys(x for node in nodes for x in reads_of(node) if x.producer() is None)
+        weights = {x: array for x in stored if (array := constant_of(x)) is not None}
         proto.graph.input.extend(
-            ir.serde.serialize_value(ir.Value(name=x.name, type=x.type)) for x in stage.reads
+            ir.serde.serialize_value(ir.Value(name=x.name, type=x.type)) for x in (*stage.reads, *weights)
         )
         made = (y for node in stage.nodes for y in node.outputs)
         kept = [str(y.name) for y in made if Site(stage.graph, y) in self._last_read]
         wanted = [str(x.name) for x in stage.wanted]
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(wanted + kept))
-        return Piece(proto, wanted, kept, stage.entered is not None)
+        return Piece(
+            proto, {str(x.name): w for x, w in weights.items()}, wanted, kept, stage.entered is not None
+        )
 
     def is_main(self, index: int) -> bool:
         return self.stages[index].graph is self._model.graph
@@ -119,7 +121,7 @@ class Stream:
         """Run a stage that gives subgraphs their feeds."""
         stage, piece = self.stages[index], self.piece(index)
         assert stage.entered is not None
-        tasks = ((piece, self.load(index, i), len(self.runs(index, i))) for i in range(self._data.chunks))
+        tasks = ((piece, self.load(index, i), self.runs(index, i)) for i in range(self._data.chunks))
         for chunk, result in enumerate(self._data.map(Piece.run, tasks)):
             self.store(stage.graph, chunk, {name: result.columns[name] for name in piece.kept})
             for name, attribute in stage.entered.attributes.items():
@@ -149,11 +151,11 @@ class Stream:
 
 
 def measure_stages(
-    data: Calibration, streams: Sequence[Stream], measures: Sequence[Callable[..., Any]]
+    data: Calibration, streams: Sequence[Stream], measures: Iterable[Callable[..., Any]]
 ) -> Iterator[Any]:
     """For each stage, the sum over all chunks of `measure(wanted of the first stream, of the second, ...)`.
 
-    That is None in a subgraph that no feed reaches. A stage is run only when its result is asked for, so it
+    That is None where no data arrives. A stage is run only when its result is asked for, so it
     sees the edits made since the last one.
     """
     waiting = iter(measures)
@@ -182,7 +184,7 @@ def _measure(data: Calibration, streams: Sequence[Stream], index: int, measure: 
             total, elements = part if total is None else total + part, elements + size
         for stream, columns in zip(streams, kept, strict=True):
             stream.store(stream.stages[index].graph, chunk, columns)
-    if not elements and streams[0].is_main(index):
+    if not elements and data.is_empty:
         raise InputError(f"tensor {pieces[0].wanted[0]!r} is empty in every calibration feed")
     return total if elements else None
 
@@ -192,6 +194,16 @@ def _of_first(statistic: Any, wanted: Sequence[Sequence[Any]]) -> Any:
 
 
 def measure_each(data: Calibration, model: ir.Model, sites: Sequence[Site], statistic: Any) -> Iterator[Any]:
-    """One statistic of each value."""
-    stream = Stream(model, data, [(graph, [value]) for graph, value in sites])
-    return measure_stages(data, [stream], [partial(_of_first, statistic)] * len(sites))
+    """One statistic of each value of a float model.
+
+    A name never comes to mean other numbers, so what was measured in another form of the model still holds.
+    """
+    numbers = {graph: number for number, graph in enumerate(graphs_of(model.graph))}
+    keys = {site: (statistic, numbers[site.graph], site.value.name) for site in sites}
+    new = [site for site, key in keys.items() if key not in data.measured]
+    stream = Stream(model, data, [(graph, [value]) for graph, value in new])
+    results = measure_stages(data, [stream], [partial(_of_first, statistic)] * len(new))
+    for site in sites:
+        if keys[site] not in data.measured:
+            data.measured[keys[site]] = next(results)
+        yield data.measured[keys[site]]

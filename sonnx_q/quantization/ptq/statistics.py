@@ -1,17 +1,36 @@
 """What calibration keeps of a tensor. Each statistic has a fixed size, and two of a kind merge with `+`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from sonnx_q.formats.dtypes import FLOAT32, Array
-from sonnx_q.quantization.ptq.layers import Im2col
 
+HELD_OUT = 8
+"""One row in so many, the last of those at hand, is not fitted on: it checks what was fitted."""
 _BIN_SHIFT = 16
 _BINS = 1 << (32 - _BIN_SHIFT)
+_COUNTED_AT_ONCE = 1 << 18
 _HEAVIEST_ROW = 8  # times the median energy of its feed's rows
-_ROWS_AT_ONCE = 2048  # enough that a product outweighs adding it up
+_MOST_ROWS_HELD = 128
+
+
+@dataclass(frozen=True)
+class Extremes:
+    """They include zero."""
+
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, tensors: Sequence[Array]) -> "Extremes":
+        return cls(
+            min(float(x.min(initial=0)) for x in tensors), max(float(x.max(initial=0)) for x in tensors)
+        )
+
+    def __add__(self, other: "Extremes") -> "Extremes":
+        return Extremes(min(self.low, other.low), max(self.high, other.high))
 
 
 @dataclass(frozen=True)
@@ -27,7 +46,9 @@ class Histogram:
         counts, low, high = np.zeros(_BINS, np.int64), 0.0, 0.0
         for tensor in tensors:
             x = np.ascontiguousarray(tensor, FLOAT32).reshape(-1)
-            counts += np.bincount(x.view(np.uint32) >> _BIN_SHIFT, minlength=_BINS)
+            for start in range(0, x.size, _COUNTED_AT_ONCE):
+                bits = x[start : start + _COUNTED_AT_ONCE].view(np.uint32)
+                counts += np.bincount(bits >> _BIN_SHIFT, minlength=_BINS)
             low, high = float(x.min(initial=low)), float(x.max(initial=high))
         return cls(counts, low, high)
 
@@ -43,7 +64,7 @@ class Histogram:
         return np.clip(middles[order], self.low, self.high), self.counts[bins[order]]
 
 
-def _row_weights(rows: Array) -> Array:
+def row_weights(rows: Array) -> Array:
     """Factors that keep a few huge rows, such as a language model's first token, from outvoting the rest."""
     energy = np.einsum("gnk,gnk->n", rows, rows)
     limit = _HEAVIEST_ROW * np.median(energy)
@@ -51,94 +72,39 @@ def _row_weights(rows: Array) -> Array:
     return np.sqrt(shares)[:, None]
 
 
+def thinned(rows: Array, most: int) -> Array:
+    """Of [..., count, width], at most so many rows, evenly spaced."""
+    count = rows.shape[-2]
+    return np.take(rows, np.linspace(0, count, min(count, most), endpoint=False).astype(int), -2)
+
+
 @dataclass(frozen=True)
 class Channels:
-    """The energy and the extremes of each index along the last axis."""
+    """The energy and the extremes of each index along the last axis, and some rows that are held out."""
 
     count: int
     energy: Array
     low: Array
     high: Array
+    held: Array
+    """They have no part in `energy`."""
 
     @classmethod
     def of(cls, tensors: Sequence[Array]) -> "Channels":
-        energy, low, high = np.zeros((3, tensors[0].shape[-1]))
-        for rows in (Im2col().input_rows(x) for x in tensors if x.size):
-            energy += np.square(rows[0] * _row_weights(rows)).sum(0)
-            low, high = np.minimum(low, rows[0].min(0)), np.maximum(high, rows[0].max(0))
-        return cls(sum(x.size for x in tensors) // len(energy), energy, low, high)
+        width = tensors[0].shape[-1]
+        energy, low, high = np.zeros((3, width))
+        total = sum(x.size for x in tensors) // width
+        count = to_fit = total - total // HELD_OUT
+        held = [np.empty((0, width), FLOAT32)]
+        for rows in (x.reshape(-1, width).astype(FLOAT32, copy=False) for x in tensors if x.size):
+            low, high = np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))
+            weighted = rows * row_weights(rows[None])
+            energy += np.einsum("nk,nk->k", weighted[:to_fit], weighted[:to_fit])
+            held.append(thinned(weighted[to_fit:], _MOST_ROWS_HELD))
+            to_fit = max(to_fit - len(rows), 0)
+        return cls(count, energy, low, high, thinned(np.concatenate(held), _MOST_ROWS_HELD))
 
     def __add__(self, other: "Channels") -> "Channels":
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        return Channels(self.count + other.count, self.energy + other.energy, low, high)
-
-
-@dataclass(frozen=True)
-class Moments:
-    """Sums over the rows X that a quantized layer reads, and over drifts: float values less quantized ones.
-
-    `sums` holds the column sums, and `products` X' times each, of "rows" (X itself), of "input" (its drift)
-    and of the drift of each layer's shortcut, under the layer's position.
-    """
-
-    count: float
-    sums: Mapping[str | int, Array]
-    products: Mapping[str | int, Array]
-
-    def __add__(self, other: "Moments") -> "Moments":
-        if not (self.count and other.count):
-            return self if self.count else other
-        sums = {key: x + other.sums[key] for key, x in self.sums.items() if key in other.sums}
-        products = {key: x + other.products[key] for key, x in self.products.items() if key in sums}
-        return Moments(self.count + other.count, sums, products)
-
-    @classmethod
-    def of(
-        cls,
-        im2col: Im2col,
-        widths: Sequence[int],
-        with_products: bool,
-        reference: Sequence[Sequence[Array]],
-        quantized: Sequence[Sequence[Array]],
-    ) -> "Moments":
-        """Each model gives, feed by feed, the input and then shortcuts of `widths` channels."""
-        total = cls(0, {}, {})
-        pending: list[dict[str | int, Array]] = []
-        for feed in range(len(reference[0])):
-            if reference[0][feed].size:
-                pending.append(
-                    _terms(im2col, widths, [x[feed] for x in reference], [x[feed] for x in quantized])
-                )
-            if sum(terms["rows"].shape[1] for terms in pending) >= _ROWS_AT_ONCE:
-                total, pending = total + cls._of_rows(pending, with_products), []
-        return total + cls._of_rows(pending, with_products) if pending else total
-
-    @classmethod
-    def _of_rows(cls, parts: Sequence[Mapping[str | int, Array]], with_products: bool) -> "Moments":
-        keys = [key for key in parts[0] if all(key in part for part in parts)]
-        terms = {key: np.concatenate([part[key] for part in parts], 1) for key in keys}
-        weights = terms.pop("weights")
-        sums = {key: weights.swapaxes(1, 2) @ term for key, term in terms.items()}
-        products = {key: terms["rows"].swapaxes(1, 2) @ term for key, term in terms.items() if with_products}
-        return cls(float(np.square(weights).sum()), sums, products)
-
-
-def _terms(
-    im2col: Im2col, widths: Sequence[int], reference: Sequence[Array], quantized: Sequence[Array]
-) -> dict[str | int, Array]:
-    """One feed's rows and drifts, and the weights that they have been multiplied by."""
-    with np.errstate(invalid="ignore"):  # a shortcut may be a mask of infinities
-        drift, *shortcuts = (
-            np.subtract(a, b, dtype=FLOAT32) for a, b in zip(reference, quantized, strict=True)
-        )
-    rows = im2col.input_rows(quantized[0])
-    terms: dict[str | int, Array] = {"rows": rows, "input": im2col.input_rows(drift)}
-    count = rows.shape[1]
-    for i, (x, width) in enumerate(zip(shortcuts, widths, strict=True)):
-        is_whole = x.ndim == drift.ndim > 1 and x.size == count * width  # not broadcast
-        if is_whole and x.shape[im2col.output_axis] == width and np.isfinite(x).all():
-            terms[i] = im2col.output_rows(x)
-    if im2col.kernel:
-        return terms | {"weights": np.ones((1, count, 1), FLOAT32)}
-    weights = _row_weights(rows)
-    return {key: term * weights for key, term in terms.items()} | {"weights": weights[None]}
+        held = thinned(np.concatenate([self.held, other.held]), _MOST_ROWS_HELD)
+        return Channels(self.count + other.count, self.energy + other.energy, low, high, held)

@@ -12,7 +12,7 @@ class Target:
     weights: tuple[str, ...] = tuple(FORMATS)
     activations: tuple[str, ...] = tuple(FORMATS)
     block_sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the first is the default
-    blocked_ops: tuple[str, ...] = ("MatMul", "Gemm", "Gather", "Conv", "ConvTranspose")
+    blocked_ops: tuple[str, ...] | None = None  # None is all
     ragged_blocks: bool = True
     symmetric: bool = False  # only positive scales, no zero points and no int32 bias
     integer_results: bool = True  # it fuses a convolution only if the result is quantized too

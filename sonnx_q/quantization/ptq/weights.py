@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -10,21 +9,21 @@ import onnx_ir as ir
 from sonnx_q.formats.dtypes import FLOAT32, Array
 from sonnx_q.graph.edit import Slot, graphs_of, owners_of
 from sonnx_q.quantization.ptq.calibration import Calibration
+from sonnx_q.quantization.ptq.discovery import share_weights
 from sonnx_q.quantization.ptq.editor import Editor
-from sonnx_q.quantization.ptq.layers import WeightedNode, is_once_a_graph, operand, share_weights
-from sonnx_q.quantization.ptq.recipe import Recipe
-from sonnx_q.quantization.ptq.rounding import Objective, gptq, round_to_nearest
+from sonnx_q.quantization.ptq.fitting import Evidence, Weight, gptq_for
+from sonnx_q.quantization.ptq.layers import WeightedNode, is_once_a_graph, operand
+from sonnx_q.quantization.ptq.moments import Measure
+from sonnx_q.quantization.ptq.notes import Notes
+from sonnx_q.quantization.ptq.recipe import Plan, Recipe
+from sonnx_q.quantization.ptq.rounding import Gptq
+from sonnx_q.quantization.ptq.selections import after_selections
 from sonnx_q.quantization.ptq.stages import Stream, measure_stages, positions
-from sonnx_q.quantization.ptq.statistics import Moments
-from sonnx_q.quantization.ptq.writing import write_integer_bias, write_weight
+from sonnx_q.quantization.ptq.writing import fused_bias, write_weight
 
-
-@dataclass(frozen=True)
-class _Means:
-    """Of a layer's rows, and of what its output has lost to quantization upstream."""
-
-    rows: Array
-    drift: Array
+# Where the data has more rows, a sample of so many in all, or of so many for each of K, serves as well.
+_ROWS_WANTED, _ROWS_FOR_EACH_INPUT = 1 << 14, 32
+_LEAST_ROWS_OF_A_FEED = 256
 
 
 @dataclass(frozen=True)
@@ -39,131 +38,142 @@ class Twins:
 
 
 class WeightWriter:
-    def __init__(self, twins: Twins, recipe: Recipe, input_scales: Mapping[ir.Node, Array]) -> None:
-        self._twins, self._recipe, self._input_scales = twins, recipe, input_scales
+    """`input_scales` are those of the layers that runtimes will compute in integers."""
+
+    def __init__(
+        self, twins: Twins, recipe: Recipe, plan: Plan, input_scales: Mapping[ir.Node, Array], notes: Notes
+    ) -> None:
+        self._twins, self._recipe, self._plan = twins, recipe, plan
+        self._input_scales, self._notes = input_scales, notes
         self._editor = Editor(twins.quantized)
+        self._last_gptq: tuple[object, Gptq | None] = None, None
+
+    def write_blanks(self) -> None:
+        """Codes that are all zero, which is enough to learn the file's size."""
+        for group in share_weights(self._twins.layers):
+            weight = self._weight_of(group)
+            write_weight(self._editor, group, weight.grid, weight.blank())
 
     def write_all(self, data: Calibration | None) -> Iterator[int]:
         """Yield, step by step, how many more layers are done."""
         informed = data is not None and (self._recipe.rounding == "gptq" or self._recipe.bias)
         sharing: dict[WeightedNode, list[WeightedNode]] = {}
-        for group in share_weights(list(self._twins.layers)):
+        for group in share_weights(self._twins.layers):
             if informed and all(layer.is_calibratable for layer in group):
                 sharing |= dict.fromkeys(group, group)
             else:
-                self._write(group, None, {})
+                self._write(group, {})
+                if self._recipe.rounding == "gptq":
+                    self._notes.unfitted |= dict.fromkeys(layer.name for layer in group)
                 yield len(group)
         if data is None:
             return
-        so_far: dict[WeightedNode, Objective] = {}  # a shared weight waits for the last layer that reads it
-        means: dict[WeightedNode, _Means] = {}
+        found: dict[WeightedNode, Evidence] = {}  # a shared weight waits for the last layer that reads it
         waiting = set(sharing)
-        for layer, moments, position in self._measured(sharing, data):
-            group = sharing[layer]
-            if moments is None:
-                data.unreached[layer.place] = None
+        for layer, evidence in self._measured(sharing, data):
+            if evidence is None:
+                self._notes.had_no_data([layer])
             else:
-                objective, own = self._objective(layer, moments, position, is_once_a_graph(group))
-                if objective is not None:
-                    so_far[group[0]] = so_far[group[0]] + objective if group[0] in so_far else objective
-                if own is not None:
-                    means[layer] = own
+                found[layer] = evidence
             waiting.remove(layer)
-            if waiting.isdisjoint(group):
-                found = {each: means.pop(each) for each in group if each in means}
-                self._write(group, so_far.pop(group[0], None), found)
+            if waiting.isdisjoint(group := sharing[layer]):
+                self._write(group, {each: found.pop(each) for each in group if each in found})
             yield 1
 
     def _measured(
         self, sharing: Mapping[WeightedNode, list[WeightedNode]], data: Calibration
-    ) -> Iterator[tuple[WeightedNode, Moments | None, int | None]]:
-        """Each layer, its input's moments if a feed reaches it, and the key of its shortcut among them."""
+    ) -> Iterator[tuple[WeightedNode, Evidence | None]]:
+        """Each layer, with None if it gets no data, or only zeros."""
         twins = self._twins
         by_input: dict[object, list[WeightedNode]] = {}
         for layer in (x for x in twins.layers if x in sharing):
             by_input.setdefault((layer.site, layer.im2col), []).append(layer)
         stages = _side_by_side(list(by_input.values()), sharing, owners_of(twins.quantized.graph))
         shortcuts = _early_shortcuts(twins, stages)
-        quantized, reference, measures = [], [], []
+        quantized, reference = [], []
         for (first, *_), slots in zip(stages, shortcuts, strict=True):
-            assert first.im2col is not None
             added = [operand((twins.nodes[add], i)) for add, i in slots.values()]
             quantized.append((first.graph, [first.input, *added]))
             reference.append(
                 (twins.layers[first].graph, [twins.layers[first].input, *map(operand, slots.values())])
             )
-            widths = [layer.layout.channels for layer in slots]
-            measures.append(partial(Moments.of, first.im2col, widths, self._recipe.rounding == "gptq"))
+        selected = after_selections(twins.reference.graph, {x.node for x in twins.layers.values()})
+        measures = (
+            self._measure(stage, list(slots), selected.isdisjoint(values), len(data))
+            for stage, slots, (_, values) in zip(stages, shortcuts, reference, strict=True)
+        )
         streams = [Stream(twins.reference, data, reference), Stream(twins.quantized, data, quantized)]
-        for stage, slots, moments in zip(
-            stages, shortcuts, measure_stages(data, streams, measures), strict=True
-        ):
+        results = measure_stages(data, streams, measures)
+        for stage, slots in zip(stages, shortcuts, strict=True):
+            if (moments := next(results)) is not None:
+                moments.settle()
+            is_silent = moments is None or not (moments.all_sums["rows"].any() or moments.held["rows"].any())
             for layer in stage:
-                yield layer, moments, list(slots).index(layer) if layer in slots else None
+                corrects = bool(self._recipe.bias and is_once_a_graph(sharing[layer]) and layer.bias_slot)
+                shortcut = list(slots).index(layer) if layer in slots else None
+                yield layer, None if is_silent else Evidence(moments, shortcut, _projects(stage), corrects)
+            self._last_gptq, moments = (None, None), None
 
-    def _objective(
-        self, layer: WeightedNode, moments: Moments, shortcut: int | None, owns_bias: bool
-    ) -> tuple[Objective | None, _Means | None]:
-        weight = layer.layout.matrix(layer.weight)
+    def _measure(
+        self,
+        stage: Sequence[WeightedNode],
+        with_shortcuts: Sequence[WeightedNode],
+        with_drift: bool,
+        feeds: int,
+    ) -> Measure:
+        first = stage[0]
+        assert first.im2col is not None
+        rows = max(_ROWS_WANTED, _ROWS_FOR_EACH_INPUT * first.layout.rows)
+        return Measure(
+            first.im2col,
+            widths=[layer.layout.channels for layer in with_shortcuts],
+            with_products=self._recipe.rounding == "gptq",
+            with_drift=with_drift,
+            most_rows=max(rows // feeds, _LEAST_ROWS_OF_A_FEED),
+            projection=first.layout.matrix(first.weight) if _projects(stage) else None,
+        )
 
-        def drift(terms: Mapping[str | int, Array]) -> Array:
-            of_input = terms["input"] @ weight
-            return of_input + terms[shortcut] if shortcut is not None and shortcut in terms else of_input
-
-        means = None
-        if self._recipe.bias and owns_bias and layer.bias_slot is not None:
-            # The 1 shrinks a correction that rests on few rows.
-            means = _Means(*(x / (moments.count + 1) for x in (moments.sums["rows"], drift(moments.sums))))
-        if not moments.products:
-            return None, means
-        hessian, cross_term = moments.products["rows"], drift(moments.products)
-        if means is not None:  # the bias will take up the mean error, so the codes need not
-            total = moments.sums["rows"].swapaxes(1, 2)
-            hessian, cross_term = hessian - total @ means.rows, cross_term - total @ means.drift
-        return Objective(moments.count, hessian, cross_term), means
-
-    def _write(
-        self, group: Sequence[WeightedNode], objective: Objective | None, means: Mapping[WeightedNode, _Means]
-    ) -> None:
+    def _weight_of(self, group: Sequence[WeightedNode]) -> Weight:
         first = group[0]
-        weight, dtype = first.layout.matrix(first.weight), first.weight.dtype
-        grid = self._recipe.grid(dtype).fitted_to(weight)
-        blocks, floor = first.layout.blocks(grid.block_size), self._least_scales(group, weight)
-        if objective is None:
-            rounded = round_to_nearest(weight, grid, blocks, floor)
-        else:
-            rounded = gptq(weight, grid, blocks, floor, objective)
-        write_weight(self._editor, group, grid, rounded)
-        if means:
-            error = weight - rounded.codes * np.repeat(rounded.scales, [len(rows) for rows in blocks], 1)
+        view = first.layout.view(first.weight)
+        grid = self._plan[first.name].grid(first.dtype).fitted_to(view)
+        return Weight(view, grid, first.layout.blocks(grid.block_size), self._least_scales(group))
+
+    def _write(self, group: Sequence[WeightedNode], evidence: Mapping[WeightedNode, Evidence]) -> None:
+        weight, found = self._weight_of(group), list(evidence.values())
+        tries_gptq = bool(found) and self._recipe.rounding == "gptq"
+        fitted = weight.fitted(found, self._gptq(found, weight.blocks) if tries_gptq else None)
+        write_weight(self._editor, group, weight.grid, fitted.rounded)
+        if tries_gptq:
+            self._notes.tried("gptq", group, fitted.by_gptq)
+        for layer in group if found else ():
             # The codes count on a corrected bias, also in a branch that no feed reached.
-            for layer in group:
-                self._correct_bias(layer, means.get(layer) or next(iter(means.values())), error)
-        for layer in group:
-            if (bias := self._fused_bias(layer)) is not None and not self._recipe.target.symmetric:
-                scale = self._input_scales[layer.node] * rounded.scales.reshape(-1)
-                write_integer_bias(self._editor, layer, bias, scale)
+            if (own := evidence.get(layer, found[0])).corrects_bias and (slot := layer.bias_slot) is not None:
+                self._notes.tried("bias_correction", [layer], own in fitted.corrections)
+                if (correction := fitted.corrections.get(own)) is not None:
+                    bias = correction if layer.bias is None else layer.bias.astype(FLOAT32) + correction
+                    self._editor.set_constant([slot], bias.astype(layer.dtype), "corrected")
 
-    def _correct_bias(self, layer: WeightedNode, means: _Means, error: Array) -> None:
-        if (slot := layer.bias_slot) is not None:
-            correction = (means.drift + means.rows @ error).reshape(-1)
-            bias = correction if layer.bias is None else layer.bias.astype(FLOAT32) + correction
-            self._editor.set_constant(
-                [slot], bias.astype(self._twins.layers[layer].weight.dtype), "corrected"
-            )
+    def _gptq(self, evidence: Sequence[Evidence], blocks: Sequence[range]) -> Gptq | None:
+        """Layers that read one input, as those of queries, keys and values do, share its factorization."""
+        key = [(id(each.moments), each.corrects_bias) for each in evidence], blocks
+        if self._last_gptq[0] != key:
+            self._last_gptq = key, gptq_for(evidence, blocks)
+        return self._last_gptq[1]
 
-    def _fused_bias(self, layer: WeightedNode) -> Array | None:
-        """The bias that an integer kernel will add to its int32 sums."""
-        if not self._recipe.is_integer or layer.node not in self._input_scales:
-            return None
-        bias = layer.bias if layer.reads_matrix or layer.bias_slot == (layer.node, 2) else None
-        return bias if bias is not None and bias.ndim == 1 and bias.dtype == FLOAT32 else None
-
-    def _least_scales(self, group: Sequence[WeightedNode], weight: Array) -> Array | None:
+    def _least_scales(self, group: Sequence[WeightedNode]) -> Array | None:
         """Below these, the bias of a channel with tiny weights would overflow int32."""
-        biases = {layer.node: bias for layer in group if (bias := self._fused_bias(layer)) is not None}
-        floors = [np.abs(bias) / (self._input_scales[node] * 2**29) for node, bias in biases.items()]
-        return np.max(floors, 0).reshape(len(weight), 1, -1) if floors else None
+        biases = {layer.node: fused_bias(layer) for layer in group if layer.node in self._input_scales}
+        floors = [
+            np.abs(b) / (self._input_scales[node] * 2**29) for node, b in biases.items() if b is not None
+        ]
+        return np.max(floors, 0).reshape(group[0].layout.groups, 1, -1) if floors else None
+
+
+def _projects(stage: Sequence[WeightedNode]) -> bool:
+    """Whether X'(D W) is less work than (X'D) W."""
+    layout = stage[0].layout
+    return len(stage) == 1 and 2 * layout.channels // layout.groups < layout.rows
 
 
 def _side_by_side(

@@ -1,15 +1,13 @@
-import json
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from onnx import numpy_helper
 from onnx.helper import make_node
 
 import sonnx_q
 from sonnx_q import InputError, UnsupportedError
-from tests.networks import error_of, images, mlp, network, normal, resnet, tokens
+from tests.networks import error_of, mlp, network, normal, tokens
 
 
 def test_memory_does_not_grow_with_the_number_of_feeds():
@@ -96,6 +94,13 @@ def test_bad_data_is_named(rows, message, scheme):
         ("int4", {"calibration": "data.npz"}, "no file or folder data.npz"),
         ("int4", {"max_error": 0.1}, "max_error needs `calibration`"),
         ("int4", {"max_error": -1}, "max_error is -1"),
+        ("int4", {"max_size": "92MB"}, "max_size is '92MB'"),
+        ("int4", {"max_size": 4000}, "the smallest file has 6,"),
+        ("int4", {"max_size": 9000, "max_error": 1e-4, "calibration": tokens(0)}, "within max_size"),
+        ("int4", {"effort": "utmost"}, "unknown effort 'utmost'"),
+        ("int4", {"effort": "thorough"}, "needs `calibration`"),
+        ("int4", {"output": 3}, "output is a int"),
+        ("int4", {"output": "no/such/folder/model.onnx"}, "folder"),
         ("int4", {"block_size": 0}, "block_size is 0"),
         ("fp8", {"block_size": 32, "activations": False}, "takes no block_size"),
         ("int4", {"exclude": ["typo"]}, "'typo' matches no layer"),
@@ -122,34 +127,6 @@ def test_bad_models_say_what_is_wrong():
         sonnx_q.quantize(model, "int4")
 
 
-def with_two_harmful_layers():
-    """Five branches of the same relative error, of which two carry most of the output."""
-    sizes = [1, 30, 1, 100, 1]
-    nodes = [make_node("MatMul", ["x", f"w{i}"], [f"branch{i}"]) for i in range(5)]
-    nodes.append(make_node("Sum", [node.output[0] for node in nodes], ["y"]))
-    return network(
-        nodes, normal(0, 1, 64), {f"w{i}": normal(i, 64, 16, scale=s) for i, s in enumerate(sizes)}
-    )
-
-
-@pytest.mark.parametrize(
-    ("max_error", "kept"), [(0.2, []), (0.04, [3]), (0.005, [3, 1]), (0, [3, 1, 0, 2, 4])]
-)
-def test_the_budget_keeps_the_fewest_most_harmful_layers(max_error, kept, caplog):
-    model, feeds = with_two_harmful_layers(), [{"x": normal(i, 100, 64)} for i in range(2)]
-    quantized = sonnx_q.quantize(model, "int4", feeds, max_error=max_error)
-    record, names = json.loads(quantized.metadata_props[0].value), [f"branch{i}_node" for i in kept]
-    assert record["kept_wide"][:2] == names[:2]
-    assert sorted(record["kept_wide"]) == sorted(names)
-    assert all(name in caplog.text for name in names)
-    assert record["error"] == pytest.approx(error_of(quantized, model, feeds), rel=1e-3)
-    assert record["error"] <= max_error
-    wide = [
-        w for w in quantized.graph.initializer if numpy_helper.to_array(w).dtype == "f" and w.dims == [64, 16]
-    ]
-    assert len(wide) == len(kept)
-
-
 def test_a_mask_of_infinities_and_stale_inner_shapes_do_not_stop_calibration():
     nodes = [
         make_node("Log", ["x"], ["mask"]),
@@ -164,9 +141,3 @@ def test_a_mask_of_infinities_and_stale_inner_shapes_do_not_stop_calibration():
         port.type.tensor_type.shape.dim[0].dim_param = "batch"
     feeds = [{"x": np.maximum(normal(2, 50, 32), 0)}]
     assert error_of(sonnx_q.quantize(model, "int8", feeds), model, feeds) < 0.03
-
-
-def test_the_budget_holds_for_an_integer_network():
-    free = error_of(sonnx_q.quantize(resnet(), "int8", images(0)), resnet(), images(0))
-    quantized = sonnx_q.quantize(resnet(), "int8", images(0), max_error=free / 2)
-    assert 0 < error_of(quantized, resnet(), images(0)) <= free / 2

@@ -2,7 +2,7 @@ import numpy as np
 
 from sonnx_q.formats.table import FORMATS
 from sonnx_q.quantization.ptq.grid import Grid
-from sonnx_q.quantization.ptq.rounding import Objective, gptq
+from sonnx_q.quantization.ptq.rounding import Gptq, Hessian
 from tests.networks import distance, normal
 
 
@@ -11,5 +11,7 @@ def test_a_weight_moves_halfway_to_the_least_squares_answer_to_the_drift():
     weight, answer = normal(2, 2, 70, 5), normal(3, 2, 70, 5)
     hessian = x.swapaxes(1, 2) @ x
     grid = Grid(FORMATS["int8"], 0, x.dtype, True)
-    rounded = gptq(weight, grid, [range(70)], None, Objective(1e9, hessian, hessian @ answer))
+    rounded = Gptq(Hessian(1e9, hessian, hessian[:, :0]), [range(70)]).round(
+        weight, grid, None, hessian @ answer
+    )
     assert distance([rounded.codes * rounded.scales], [weight + answer / 2]) < 0.02

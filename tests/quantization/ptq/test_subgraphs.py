@@ -138,7 +138,7 @@ def test_max_error_finds_the_harmful_layer_inside_a_branch():
     w0[:, ::16], b0[::16] = 0, 0
     model = choice(branch("t"), branch("e", "ey = Neg(x)"), w0=w0, b0=b0, w1=w1)
     small = sonnx_q.quantize(model, "int4", feeds(0), algorithm="rtn", max_error=0.2)
-    assert record(small)["kept_wide"] == ["tp1"]
+    assert record(small)["other_formats"] == {"int8": ["tp1"]}
 
 
 def test_compare_blames_the_layer_inside_a_branch():

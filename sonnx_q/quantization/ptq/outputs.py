@@ -1,0 +1,35 @@
+"""Run a model on the calibration data, and say which of its outputs count."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+from sonnx_q.formats.dtypes import is_float_tensor
+from sonnx_q.ops.interpreter import Interpreter
+from sonnx_q.passes.seeds import Seeds
+from sonnx_q.quantization.ptq.calibration import Calibration
+from sonnx_q.runtime.observe import Observer
+
+
+def outputs_of(model: ir.Model, data: Calibration, numbers: Iterable[int]) -> Iterator[list[Any]]:
+    """For the feeds with these numbers. A weight is widened for its layer alone, and then let go."""
+    observer = Observer(model.clone())
+    seeds = Seeds(observer.graph)
+    for number in numbers:
+        seeds.set(number)
+        yield Interpreter().run(observer.graph, observer.scope(data.feed(number)))
+
+
+def logits_among(graph: ir.Graph, outputs: list[Any]) -> list[int]:
+    """The positions of the outputs whose softmax is what their user wants."""
+    return [
+        position
+        for position, (declared, y) in enumerate(zip(graph.outputs, outputs, strict=True))
+        if str(declared.name) == "logits" and is_float_tensor(y) and y.size and y.shape[-1:] > (1,)
+    ]
+
+
+def judged_among(graph: ir.Graph, outputs: list[Any]) -> list[int]:
+    """The logits if there are any, since the rest are then caches or by-products. Else all float tensors."""
+    return logits_among(graph, outputs) or [i for i, y in enumerate(outputs) if is_float_tensor(y) and y.size]
