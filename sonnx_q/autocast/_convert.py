@@ -12,6 +12,7 @@ from sonnx_q.autocast._plan import Plan, has_a_precision, plan_for
 from sonnx_q.autocast._prepare import lineages, names_in, prepare
 from sonnx_q.autocast._ranges import Range, measure
 from sonnx_q.autocast._select import Limits, Matcher, limit_of, rule_of
+from sonnx_q.autocast._sizes import nodes_on_sizes
 from sonnx_q.autocast._types import LARGEST_FLOAT16, log, low_type
 from sonnx_q.errors import InputError
 from sonnx_q.graph.save import to_proto
@@ -67,12 +68,15 @@ def convert_to_mixed_precision(
     ranges = measure(model, feeds) if needs_run else {}
     limits = Limits(low, ranges, data_max, init_max, max_depth)
     decisions: dict[ir.Node, Plan | str] = {}
+    on_sizes = nodes_on_sizes(model.graph)
     for node, lineage in lineages(model.graph):
         limits.follow(node)
         if has_a_precision(node):
             decisions[node] = plan_for(node, low, model.opset_imports, custom_ops)
             if isinstance(decisions[node], Plan) and not included.match(lineage):
                 reason = excluded.match(lineage) or own_rule(node) or limits.objection(node)
+                if reason is None and node in on_sizes:
+                    reason = "it computes with sizes, which must stay exact"
                 decisions[node] = reason or decisions[node]
     if low == ir.DataType.FLOAT16 and not keep_io_types:
         _warn_of_overflow(model.graph, ranges)

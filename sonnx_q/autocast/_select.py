@@ -16,6 +16,7 @@ from sonnx_q.autocast._types import absmax_of, is_float32, short_name
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import numpy_type
 from sonnx_q.graph.weights import array_of
+from sonnx_q.ops.registry import moves
 
 _SMALLEST_MASK = 1e9  # a constant this large stands for infinity
 _CARRIES_A_MASK = {
@@ -23,6 +24,9 @@ _CARRIES_A_MASK = {
     *("Reshape", "Slice", "Squeeze", "Sub", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"),
 }
 _MULTIPLIES = {"Div", "MatMul", "Mul"}
+_GUARDS = {"Add", "Clip", "Max", "Min", "Sub", "Where"}
+_COMPARES = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_NEEDS_ITS_GUARD = {"Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0, "Sqrt": 0}  # the input that must not be 0
 
 
 class Matcher:
@@ -61,6 +65,18 @@ def rule_of(custom_rule: Any) -> Callable[[ir.Node], str | None]:
     return lambda node: "custom_rule excludes it" if check and check(ir.serde.serialize_node(node)) else None
 
 
+def _reaches_a_division(node: ir.Node) -> bool:
+    """Or a root or a logarithm, which turn an epsilon into a large part of the result."""
+    return any(
+        _NEEDS_ITS_GUARD.get(reader.op_type) == position
+        or (
+            (moves(reader) is not None or reader.op_type in ("Cast", "Clip", "Max", "Min"))
+            and _reaches_a_division(reader)
+        )
+        for reader, position in node.outputs[0].uses()
+    )
+
+
 class Limits:
     """The rules on magnitudes and depth. `follow` must see every node, in order."""
 
@@ -76,17 +92,45 @@ class Limits:
         self._low, self._tiny = short_name(low), float(ml_dtypes.finfo(numpy_type(low)).smallest_normal)
         self._absmax: dict[ir.TensorProtocol, float] = {}
         self._masks: dict[ir.Value | None, str] = {}
+        self._floors: dict[ir.Value | None, tuple[str, float]] = {}
 
     def follow(self, node: ir.Node) -> None:
-        """Track where a mask's huge constant may end up: feeds with nothing masked do not show it."""
+        """Track where a mask's huge constant or a tiny epsilon may end up: most feeds show neither."""
+        if (floor := self._floor_of(node)) is not None:
+            self._floors.update((y, floor) for y in node.outputs if is_float32(y))
         if node.op_type in _CARRIES_A_MASK:
             least = max(_SMALLEST_MASK, self._init_max)
             sources = [name for name, absmax in self._constants(node).items() if least <= absmax < math.inf]
             sources += [self._masks[x] for x in node.inputs if x in self._masks]
             self._masks.update((y, sources[0]) for y in node.outputs if sources and is_float32(y))
 
+    def _floor_of(self, node: ir.Node) -> tuple[str, float] | None:
+        """An epsilon that the result may equal, and that the low type has too few digits for."""
+        if node.op_type == "Sqrt" and (floor := self._floors.get(node.inputs[0])):
+            return (floor[0], root) if (root := math.sqrt(floor[1])) < self._tiny else None
+        if moves(node) is not None or node.op_type == "Cast":
+            return self._floors.get(node.inputs[0])
+        if node.op_type not in _GUARDS:
+            return None
+        floors = [self._floors[x] for x in node.inputs if x in self._floors]
+        floors += [(name, size) for name, size in self._constants(node).items() if 0 < size < self._tiny]
+        return floors[0] if floors and _reaches_a_division(node) else None
+
+    def _epsilon(self, node: ir.Node) -> str | None:
+        floors = [self._floors[x] for x in (*node.inputs, *node.outputs) if x in self._floors]
+        if node.op_type in _COMPARES:
+            floors += [x for x in self._constants(node).items() if 0 < x[1] < self._tiny]
+        return f"it may meet the epsilon {floors[0][0]!r}, too small for {self._low}" if floors else None
+
     def objection(self, node: ir.Node) -> str | None:
-        rules = (self._constant_range, self._scale, self._measured_range, self._mask, self._depth)
+        rules = (
+            self._constant_range,
+            self._scale,
+            self._measured_range,
+            self._mask,
+            self._epsilon,
+            self._depth,
+        )
         return next(filter(None, (rule(node) for rule in rules)), None)
 
     def _constants(self, node: ir.Node) -> dict[str, float]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sonnx_q.cli.terminal import Result
 from sonnx_q.eager.device import CPU
 from sonnx_q.errors import InputError, UnsupportedError
+from sonnx_q.generation.documents import text_files
 from sonnx_q.generation.files import Files
 from sonnx_q.generation.whole import WholeSequences
 from sonnx_q.graph.files import check_destination
@@ -17,7 +18,6 @@ from sonnx_q.report.progress import Tracker
 from sonnx_q.report.text import printable
 from sonnx_q.sonnx.sonnx_model import SONNXModel
 from sonnx_q.tuning import tasks
-from sonnx_q.tuning.language import text_files
 from sonnx_q.tuning.loop import Saving, Schedule, held_back_loss, train
 
 _RANK = 8

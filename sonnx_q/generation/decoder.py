@@ -98,6 +98,12 @@ class Decoder:
         graph = self.graph if piece.past else self._first
         return graph.program.profile(graph.inputs(piece, self._values(state, piece)))
 
+    def inputs(self, state: State, ids: Array) -> dict[str, Any]:
+        """By name, what a step would give its graph for the logits of all positions."""
+        piece = Piece(ids, state.seen, self.pads_left, ids.shape[1])
+        graph = self.graph if piece.past else self._first
+        return dict(zip(graph.ports, graph.inputs(piece, self._values(state, piece)), strict=True))
+
     def _values(self, state: State, piece: Piece) -> Mapping[Key, Any]:
         return {**state.values, **self._embedding.run(piece)} if self._embedding else state.values
 

@@ -77,11 +77,15 @@ class Interpreter:
         op, attributes, captures = _bound(node)
         with error_context(node):
             bodies = {
-                name: Subgraph(attributes[name], {x: self.read(x, scope) for x in values}, self)
+                name: Subgraph(attributes[name], self.capture(values, scope), self)
                 for name, values in captures.items()
             }
             inputs = [None if x is None else self.read(x, scope) for x in node.inputs]
             scope.update(zip(node.outputs, self.compute(node, op, inputs, attributes | bodies), strict=True))
+
+    def capture(self, values: Sequence[ir.Value], scope: Scope) -> dict[ir.Value, Any]:
+        """What a subgraph reads from outside. It asks `constant` for any that is left out."""
+        return {x: self.read(x, scope) for x in values}
 
     def read(self, value: ir.Value, scope: Scope) -> Any:
         return scope[value] if value in scope else self.constant(value)

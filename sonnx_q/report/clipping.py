@@ -69,6 +69,8 @@ class ClipCounter:
         elif (tensor := self._quantizers.get(value)) is not None:
             node = tensor.node
             operands = [self._held.get(x, constant_of(x)) for x in node.inputs if x is not None]
+            if any(x is None for x in operands):  # a weight, which is not shown
+                return
             self._held = {x: held for x, held in self._held.items() if self._last_reader[x] is not node}
             self._count(value, data.dtype, tensor.axis, tensor.block_size, *operands)
         elif _became_half(expected, data):

@@ -1,22 +1,28 @@
 """`compare`: run two versions of a model side by side, and find where they part."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.formats.dtypes import Array, is_float, is_float_tensor
+from sonnx_q.generation.feeds import decoder_file, with_text_as_feeds
 from sonnx_q.graph.nodes import constant_of, describe, dtype_of, subgraphs_of
 from sonnx_q.graph.source import ModelOrPath, Source
 from sonnx_q.ops.interpreter import Scope
+from sonnx_q.passes.seeds import Seeds
 from sonnx_q.report.clipping import ClipCounter
 from sonnx_q.report.distance import Distance
-from sonnx_q.report.findings import Comparison, LayerFinding, NonFinite, OutputFinding, RangeFinding
+from sonnx_q.report.effects import Effects, Spool
+from sonnx_q.report.findings import Comparison, LayerFinding, NonFinite, RangeFinding
 from sonnx_q.report.matching import (
+    EQUALIZED,
     before_biases,
+    channel_factors,
     has_corrected_biases,
     layer_behind,
     match_bodies,
@@ -24,9 +30,13 @@ from sonnx_q.report.matching import (
     match_values,
     next_matched,
 )
+from sonnx_q.report.outputs import Outputs
 from sonnx_q.report.progress import Tracker
 from sonnx_q.runtime.feed_files import read_feeds
 from sonnx_q.runtime.observe import Observer
+
+_Sink = Callable[[str, Any, Any], None]
+"""Is given an output's name, the original's value and the changed model's."""
 
 
 def compare(
@@ -34,26 +44,31 @@ def compare(
 ) -> Comparison:
     """The error of `changed` at its outputs and at each layer, on a feed, an iterable of feeds or a path.
 
+    For language models, which may be folders, `inputs` may be strings or text files.
     Layers are matched by the names of their outputs, in subgraphs too. A layer's own error is measured with
     the original's values fed into it, so it does not include what came from upstream.
     """
-    source = Source(original)
-    as_written, new = source.model(), Source(changed).model()
-    models = _Models(Observer(source.model()), Observer(new), has_corrected_biases(new))
-    before, after = models.original.graph, models.changed.graph
-    input_names = match_ports(_names(before.inputs), _names(after.inputs), "inputs")
-    output_names = match_ports(_names(before.outputs), _names(after.outputs), "outputs")
-    study = _Study(models, as_written.graph, before, after, input_names, output_names)
-    types = {x.name: dtype_of(x) for x in after.inputs}
-    with Tracker(progress) as tracker:
-        for index, feed in enumerate(tracker.track(read_feeds(inputs, as_written, "inputs"), "comparing")):
-            models.feed = index
+    source, new = Source(decoder_file(original)), Source(decoder_file(changed)).model()
+    as_written = source.model()
+    feeds = read_feeds(with_text_as_feeds(original, as_written, inputs), as_written, "inputs")
+    with Spool() as spool, Tracker(progress) as tracker:
+        models = _Models(source.model(), new, Effects(spool))
+        before, after = models.original.graph, models.changed.graph
+        input_names = match_ports(_names(before.inputs), _names(after.inputs), "inputs")
+        output_names = match_ports(_names(before.outputs), _names(after.outputs), "outputs")
+        outputs = Outputs(list(output_names.values()), _names(before.inputs))
+        study = _Study(models, as_written.graph, before, after, input_names, output_names)
+        types = {x.name: dtype_of(x) for x in after.inputs}
+        for index, feed in enumerate(tracker.track(feeds, "comparing")):
+            models.start(index)
             scope = models.changed.scope(
                 {name: in_float_type(feed[old], types[name]) for name, old in input_names.items()}
             )
-            study.run(models.original.scope(feed), scope, scope)
-    outputs = {name: OutputFinding(y.relative, y.largest) for name, y in study.at_outputs.items()}
-    return Comparison(outputs, _merged(study.layers()), models.first_non_finite, list(study.ranges()))
+            study.run(models.original.scope(feed), scope, scope, partial(outputs.add, feed))
+            if not index:
+                models.effects.measure(models.original, feed, outputs.judged(), tracker)
+    layers = _merged(study.layers(), lambda name, error: models.effects.of(name, error / (models.feed + 1)))
+    return Comparison(outputs.findings(), layers, models.first_non_finite, list(study.ranges()))
 
 
 class _Truth:
@@ -75,16 +90,21 @@ class _Truth:
         return self._held[key] if self._uses[key] else self._held.pop(key)
 
 
-@dataclass
 class _Models:
     """What the studies of all graphs share."""
 
-    original: Observer
-    changed: Observer
-    has_corrected_biases: bool
-    feed: int = 0
-    first_non_finite: NonFinite | None = None
-    infinite: set[ir.Value] = field(default_factory=set)
+    def __init__(self, original: ir.Model, changed: ir.Model, effects: Effects) -> None:
+        self.has_corrected_biases, self.factors = has_corrected_biases(changed), channel_factors(changed)
+        self.original, self.changed = Observer(original, frugal=True), Observer(changed, frugal=True)
+        self.effects, self.feed = effects, 0
+        self.first_non_finite: NonFinite | None = None
+        self.infinite: set[ir.Value] = set()
+        self._seeds = Seeds(self.original.graph), Seeds(self.changed.graph)
+
+    def start(self, feed: int) -> None:
+        self.feed = feed
+        for seeds in self._seeds:
+            seeds.set(feed)
 
     def watch(self, value: ir.Value, x: Any, expected: Any) -> None:
         if self.first_non_finite is not None or not is_float_tensor(x) or np.isfinite(x).all():
@@ -136,12 +156,17 @@ class _Study:
         if models.has_corrected_biases:  # a bias makes up for these errors: judged apart, it would look wrong
             for value in before_biases(after, constants):
                 self._matched.pop(value, None)
+        self._factors = {
+            y: models.factors[y.name] for node in after for y in node.outputs if y.name in models.factors
+        }
+        for value in self._factors:
+            if (name := str(value.name).rpartition(EQUALIZED)[0]) in self._producers:
+                self._matched[value] = name
         ports = {**inputs, **outputs}
         self._matched |= {x: ports[x.name] for x in (*after.inputs, *after.outputs) if x.name in ports}
         self._clips = ClipCounter(after, self._coded)
         self._own: dict[str, Distance] = defaultdict(Distance)
         self._accumulated: dict[str, Distance] = defaultdict(Distance)
-        self.at_outputs = {name: Distance() for name in outputs.values()}
         self._bodies: dict[ir.Graph, _Study] = {}
         self._inside: dict[ir.Node, list[_Study]] = defaultdict(list)
         for node, written, old, new in match_bodies(as_written, before, after):
@@ -149,7 +174,7 @@ class _Study:
             self._bodies[new] = _Study(models, written, old, new, body_inputs, {})
             self._inside[node].append(self._bodies[new])
 
-    def run(self, original: Scope, free: Scope, alone: Scope) -> None:
+    def run(self, original: Scope, free: Scope, alone: Scope, at_output: _Sink | None = None) -> None:
         """From the scopes of the original, of the changed model, and of the changed model on true values."""
         models, old_bodies = self._models, [study._before for study in self._bodies.values()]
         truth = _Truth(
@@ -173,8 +198,8 @@ class _Study:
             expected = truth.take(self._matched[value]) if value in self._matched else None
             self._clips.see(value, found, expected)
             models.watch(value, found, expected)
-            if value.name in self._outputs:
-                self.at_outputs[self._outputs[str(value.name)]] += Distance.between(expected, found)
+            if at_output and value.name in self._outputs:
+                at_output(self._outputs[str(value.name)], expected, found)
             if is_float_tensor(expected) and np.shape(found_alone) == expected.shape:
                 forced[str(value.name)] = self._measure(value, expected, found, found_alone)
 
@@ -183,9 +208,19 @@ class _Study:
         name, codes = self._matched[value], self._coded.get(value)
         if codes is None and not is_float_tensor(alone):
             return alone
-        self._accumulated[name] += Distance.between(expected, codes.decode(free) if codes else free)
-        self._own[name] += Distance.between(expected, codes.decode(alone) if codes else alone)
-        return codes.encode(expected, alone.dtype) if codes else in_float_type(expected, alone.dtype)
+        if (factors := self._factors.get(value)) is not None:
+            factors = factors.reshape(-1, *[1] * (expected.ndim - 2))
+
+        def decoded(x: Array) -> Array:
+            return codes.decode(x) if codes else x if factors is None else x / factors
+
+        self._accumulated[name] += Distance.between(expected, decoded(free))
+        self._own[name] += (own := Distance.between(expected, found := decoded(alone)))
+        if not self._models.feed and 0 < own.largest < math.inf:
+            self._models.effects.note(name, expected, found)
+        if codes:
+            return codes.encode(expected, alone.dtype)
+        return in_float_type(expected if factors is None else expected * factors, alone.dtype)
 
     def layers(self) -> Iterator[_Measured]:
         """In running order. A node whose subgraphs have layers gives way to those."""
@@ -216,7 +251,9 @@ class _Study:
             yield from (own[y] for y in node.outputs if y in own)
 
 
-def _merged(layers: Iterable[_Measured]) -> list[LayerFinding]:
+def _merged(
+    layers: Iterable[_Measured], effect_of: Callable[[str, float], float | None]
+) -> list[LayerFinding]:
     """A layer that both branches of an If have, as in a merged decoder, is one."""
     parts: dict[tuple[str, str, str], list[_Measured]] = defaultdict(list)
     for measured in layers:
@@ -227,6 +264,7 @@ def _merged(layers: Iterable[_Measured]) -> list[LayerFinding]:
             sum((x.own for x in same), Distance()).relative,
             sum((x.accumulated for x in same), Distance()).relative,
             max(x.clipped for x in same),
+            effect_of(layer[2], sum(x.own.squared_error for x in same)),
         )
         for layer, same in parts.items()
     ]

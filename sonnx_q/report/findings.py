@@ -1,5 +1,6 @@
 """What `compare` returns."""
 
+import bisect
 import dataclasses
 import json
 import math
@@ -17,6 +18,27 @@ class OutputFinding:
     error: float
     """The L2 norm of the difference over that of the original."""
     largest_difference: float
+    kl_divergence: float | None = None
+    """For logits: the mean over positions, in nats."""
+    top1_agreement: float | None = None
+    """For logits: the share of positions with the same likeliest entry."""
+    perplexity: tuple[float, float] | None = None
+    """For a decoder's logits: the original's and the changed model's, on the tokens of the feeds."""
+    shapes: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    """The original's and the changed model's, in the first feed in which they differ."""
+    is_cache: bool = False
+
+    def remarks(self) -> list[str]:
+        found = (
+            []
+            if self.shapes is None
+            else ["the shapes differ, {} against {}".format(*map(list, self.shapes))]
+        )
+        if self.kl_divergence is not None:
+            found.append(f"KL divergence {self.kl_divergence:.3g}, top-1 agreement {self.top1_agreement:.1%}")
+        return found + (
+            [] if self.perplexity is None else ["perplexity {:.4g} to {:.4g}".format(*self.perplexity)]
+        )
 
 
 @dataclass(frozen=True)
@@ -30,6 +52,9 @@ class LayerFinding:
     """The same when the changed model runs by itself."""
     clipped: float
     """The share of values out of range, at the worst of the layer's narrow tensors."""
+    effect: float | None = None
+    """An estimate of what its own error alone does to the outputs: the KL divergence of logits if there are
+    any, else the relative error. None where no gradient reaches it."""
 
 
 @dataclass(frozen=True)
@@ -72,13 +97,28 @@ class Comparison:
 
     @property
     def error(self) -> float:
-        """That of the worst output."""
-        return max((output.error for output in self.outputs.values()), default=0.0)
+        """That of the worst output. Caches count only if there is no other."""
+        outputs = [y for y in self.outputs.values() if not y.is_cache] or self.outputs.values()
+        return max((output.error for output in outputs), default=0.0)
 
     @property
     def ranked(self) -> list[LayerFinding]:
-        """The layers by their own error, the most to blame first."""
-        return sorted(self.layers, key=lambda layer: -layer.own_error)
+        """The most to blame first, by effect. A layer without one comes where its own error would put it."""
+        known = [x for x in self.layers if x.effect is not None]
+        effects, errors = [0, *sorted(x.effect or 0 for x in known)], sorted(x.own_error for x in known)
+
+        def effect(x: LayerFinding) -> float:
+            return effects[bisect.bisect_left(errors, x.own_error)] if x.effect is None else x.effect
+
+        return sorted(self.layers, key=lambda layer: (-effect(layer), -layer.own_error))
+
+    def remarks(self) -> list[str]:
+        """What the table of outputs has no column for."""
+        return [
+            f"{name}: {'; '.join(y.remarks())}"
+            for name, y in self.outputs.items()
+            if y.remarks() and not y.is_cache
+        ]
 
     def to_json(self) -> str:
         """Layers are ranked, and an infinite error is null."""
@@ -88,13 +128,15 @@ class Comparison:
 
     def table(self, rows: int | None = _ROWS_SHOWN) -> str:
         """The worst outputs and layers, or with None all of them."""
-        layers = [
-            (x.name, x.op_type, f"{x.own_error:.3g}", f"{x.accumulated_error:.3g}", f"{x.clipped:.2%}")
-            for x in self.ranked
-        ]
         parts = [
             table(["output"], ["error", "largest difference"], output_rows(self), rows),
-            table(["layer", "operator"], ["own error", "accumulated", "clipped"], layers, rows),
+            *map(printable, self.remarks()),
+            table(
+                ["layer", "operator"],
+                ["effect", "own error", "accumulated", "clipped"],
+                layer_rows(self),
+                rows,
+            ),
         ]
         if self.first_non_finite is not None:
             parts.append(printable(str(self.first_non_finite)))
@@ -105,10 +147,32 @@ class Comparison:
 
 
 def output_rows(found: Comparison) -> list[tuple[str, str, str]]:
-    """Each output's name, error and largest difference, the worst first."""
+    """Each output's name, error and largest difference, the worst first. The caches are one, and last."""
     worst = sorted(found.outputs.items(), key=lambda item: -item[1].error)
-    return [(name, f"{y.error:.3g}", f"{y.largest_difference:.3g}") for name, y in worst]
+    caches = [(name, y) for name, y in worst if y.is_cache]
+    shown = [(name, y) for name, y in worst if not y.is_cache]
+    shown += [
+        (f"{name} (the worst of {len(caches)} caches)" if caches[1:] else name, y) for name, y in caches[:1]
+    ]
+    return [(name, f"{y.error:.3g}", f"{y.largest_difference:.3g}") for name, y in shown]
+
+
+def layer_rows(found: Comparison) -> list[tuple[str, ...]]:
+    """Each layer's name, operator, effect, own and accumulated errors and clipped share, as they rank."""
+    return [
+        (
+            x.name,
+            x.op_type,
+            "?" if x.effect is None else f"{x.effect:.2g}",
+            f"{x.own_error:.3g}",
+            f"{x.accumulated_error:.3g}",
+            f"{x.clipped:.2%}",
+        )
+        for x in found.ranked
+    ]
 
 
 def _plain(x: Any) -> Any:
+    if isinstance(x, tuple):
+        return [*map(_plain, x)]
     return None if isinstance(x, float) and not math.isfinite(x) else x

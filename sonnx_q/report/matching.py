@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.errors import InputError
@@ -17,6 +18,12 @@ from sonnx_q.passes.constants import Constants
 
 RECORD = "sonnx_q.quantize"
 """The key in a model's metadata under which `quantize` says what it did, in JSON."""
+FACTORS = "sonnx_q.equalized"
+"""The key for a JSON list of [names of values, steps]: their channels were multiplied by 2^(step / 4).
+
+Each step is a byte in hex. The values are the original's of the same names, without `EQUALIZED`.
+"""
+EQUALIZED = "_equalized"
 _SATURATING = ("Relu", "Clip")
 
 
@@ -126,6 +133,18 @@ def has_corrected_biases(model: ir.Model) -> bool:
         return "bias_correction" in json.loads(model.metadata_props[RECORD])["algorithm"].split("+")
     except (LookupError, ValueError, TypeError, AttributeError):  # there is no record, or it is another's
         return False
+
+
+def channel_factors(model: ir.Model) -> dict[str, Array]:
+    """By the name of a value: what its axis 1 has been multiplied by."""
+    try:
+        return {
+            name: np.exp2(np.frombuffer(bytes.fromhex(steps), np.uint8) / 4, dtype=np.float32)
+            for names, steps in json.loads(model.metadata_props.get(FACTORS, "[]"))
+            for name in names
+        }
+    except (ValueError, TypeError):  # it is another's
+        return {}
 
 
 def before_biases(graph: ir.Graph, constants: Constants) -> set[ir.Value]:

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, tostring
 from rich.filesize import decimal
 
 from sonnx_q.report.charts import error_chart, range_chart
-from sonnx_q.report.findings import Comparison, RangeFinding, output_rows
+from sonnx_q.report.findings import Comparison, RangeFinding, layer_rows, output_rows
 from sonnx_q.report.markup import tag
 
 _ROWS_SHOWN = 5
@@ -65,7 +65,10 @@ def page(found: Comparison, before: Cost, after: Cost, conditions: str) -> str:
         _card("Time", times, f"first feed, {conditions}"),
     )
     alarm = [tag("p", str(found.first_non_finite), class_="alarm")] if found.first_non_finite else []
-    body = tag("body", tag("h1", title), cards, *alarm, *_layers(found), *_ranges(found), *_outputs(found))
+    remarks = [tag("p", remark) for remark in found.remarks()]
+    body = tag(
+        "body", tag("h1", title), cards, *remarks, *alarm, *_layers(found), *_ranges(found), *_outputs(found)
+    )
     return "<!DOCTYPE html>\n" + tostring(tag("html", head, body, lang="en"), "unicode", method="html") + "\n"
 
 
@@ -96,11 +99,7 @@ def _layers(found: Comparison) -> list[Element]:
         "Bars: a layer's own error, when it is fed the original's values. "
         "Line: the error that has built up when the changed model runs by itself."
     )
-    rows = [
-        (x.name, x.op_type, f"{x.own_error:.3g}", f"{x.accumulated_error:.3g}", f"{x.clipped:.3%}")
-        for x in found.ranked
-    ]
-    blamed = _table(["Layer", "Operator", "Own error", "Accumulated", "Clipped"], rows)
+    blamed = _table(["Layer", "Operator", "Effect", "Own error", "Accumulated", "Clipped"], layer_rows(found))
     return [heading, tag("p", legend), error_chart(found.layers), tag("h2", "Layers to blame"), *blamed]
 
 
