@@ -9,11 +9,15 @@ from typer import Argument, Option
 from sonnx_q.cli.terminal import reporting_errors, show
 
 _DATA = "Feeds: .npz, .npy, .pb or .json files, or folders of them."
+_DATA_OR_TEXT = f"{_DATA} For a language model, also text: .txt, .md or .jsonl."
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.")]
-Data = Annotated[list[Path], Argument(metavar="DATA", help=_DATA)]
 OptionalData = Annotated[list[Path] | None, Argument(metavar="DATA", help=_DATA)]
 NewModel = Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .onnx file to write.")]
+NewModelOrFolder = Annotated[
+    Path,
+    Option("--output", "-o", metavar="PATH", help="An .onnx file, or a new folder for a language model."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 BatchSize = Annotated[
     int | None, Option(min=1, metavar="N", help="Cut the data along its first axis into feeds of N samples.")
@@ -126,14 +130,18 @@ def run(
         "quantize model.onnx --scheme int4 -o int4.onnx",
         "quantize model.onnx images.npy --batch-size 8 --scheme int8 -o int8.onnx",
         "quantize model.onnx calibration/ --scheme int4 --exclude '*lm_head*' -o int4.onnx",
+        "quantize model.onnx --scheme int8 --dynamic --target onnxruntime -o int8.onnx",
+        "quantize folder/ essays.txt --scheme int4 --max-size 92MB -o small/",
     )
 )
 def quantize(
-    model: Model,
-    data: OptionalData = None,
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="An ONNX file, or a language model's folder or name.")
+    ],
+    data: Annotated[list[Path] | None, Argument(metavar="DATA", help=_DATA_OR_TEXT)] = None,
     *,
     scheme: Annotated[Literal["int8", "fp8", "int4", "nvfp4", "mxfp4"], Option(help="The number format.")],
-    output: NewModel,
+    output: NewModelOrFolder,
     algorithm: Annotated[
         str | None,
         Option(
@@ -146,8 +154,13 @@ def quantize(
     activations: Annotated[
         bool | None, Option(help="Quantize activations too. By default, only the 8-bit schemes do.")
     ] = None,
+    dynamic: Annotated[
+        bool, Option("--dynamic", help="For int8: find the ranges of activations in each run.")
+    ] = False,
     block_size: Annotated[int | None, Option(metavar="N", help="For the 4-bit schemes.")] = None,
-    embeddings: Annotated[bool, Option("--embeddings", help="Quantize embedding tables too.")] = False,
+    embeddings: Annotated[
+        bool | None, Option(help="Quantize tables too. By default, only under --max-size.")
+    ] = None,
     target: Annotated[
         Literal["onnxruntime", "openvino", "tensorrt"] | None, Option(help="Keep to what this engine runs.")
     ] = None,
@@ -155,25 +168,41 @@ def quantize(
         float | None,
         Option(metavar="ERROR", help="Keep layers wide until no output's relative error is above this."),
     ] = None,
+    max_size: Annotated[
+        str | None, Option(metavar="SIZE", help="The best file within a size such as 92MB.")
+    ] = None,
+    effort: Annotated[
+        Literal["quick", "normal", "thorough"], Option(help="thorough also tunes the result.")
+    ] = "normal",
+    check: Annotated[bool, Option(help="Run the result in its target, if that is installed.")] = True,
+    file: Variant = None,
     batch_size: BatchSize = None,
     json: Json = False,
 ) -> None:
-    """Write a quantized copy of a model, calibrated on the data."""
-    from sonnx_q.cli.converting import quantize_file
+    """Write a quantized copy of a model, calibrated on the data.
 
-    result = quantize_file(
+    A language model's folder gives a folder for ONNX Runtime. Without data, the model writes its own text.
+    """
+    from sonnx_q.cli.quantizing import Data, bytes_in, quantize_any
+
+    if dynamic and activations is False:
+        raise typer.BadParameter("--dynamic quantizes activations, which --no-activations forbids")
+    result = quantize_any(
         model,
-        data or [],
-        batch_size,
+        file,
+        Data(data or [], batch_size),
         output,
+        check,
         scheme=scheme,
         algorithm=algorithm,
         exclude=exclude or (),
-        activations=activations,
+        activations="dynamic" if dynamic else activations,
         block_size=block_size,
         embeddings=embeddings,
         target=target,
         max_error=max_error,
+        max_size=bytes_in(max_size),
+        effort=effort,
     )
     show(result, json)
 
@@ -217,12 +246,13 @@ def autocast(
     epilog=_examples(
         "compare model.onnx int8.onnx test/ --html report.html",
         "compare model.onnx fp16.onnx feed.npz --json | jq .error",
+        "compare folder/ small/ essay.txt",
     )
 )
 def compare(
     original: Annotated[Path, Argument(metavar="ORIGINAL", help="The model as it was.")],
     changed: Annotated[Path, Argument(metavar="CHANGED", help="The model after any tool changed it.")],
-    data: Data,
+    data: Annotated[list[Path], Argument(metavar="DATA", help=_DATA_OR_TEXT)],
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Also time both models, and write a report as one page.")
     ] = None,
@@ -354,10 +384,7 @@ def finetune(
     data: Annotated[
         list[Path], Argument(metavar="DATA", help="Text (.txt, .md, .jsonl), feeds, or folders.")
     ],
-    output: Annotated[
-        Path,
-        Option("--output", "-o", metavar="PATH", help="An .onnx file, or a new folder for a language model."),
-    ],
+    output: NewModelOrFolder,
     teacher: Annotated[str | None, Option(metavar="MODEL", help="Learn this model's outputs.")] = None,
     rank: Annotated[int | None, Option(min=1, metavar="N", help="Of the adapters. By default, 8.")] = None,
     alpha: Annotated[float | None, Option(metavar="X", help="Adapters count alpha / rank times.")] = None,

@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from sonnx_q.cli.inspection import weight_bytes
+from sonnx_q.cli.quantizing import Data
 from sonnx_q.cli.terminal import Result
 from sonnx_q.cli.timing import conditions, time_runs
+from sonnx_q.generation.feeds import decoder_file, with_text_as_feeds
 from sonnx_q.graph.files import check_destination, replacing
 from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.graph.source import Source
 from sonnx_q.report.comparison import compare, in_float_type
 from sonnx_q.report.matching import match_ports
 from sonnx_q.report.page import Cost, page
-from sonnx_q.runtime.feed_files import FeedFiles, error_context
 from sonnx_q.sonnx.rep import Rep
 
 
@@ -24,14 +25,13 @@ def compare_files(
 ) -> Result:
     if html:
         check_destination(html, ".html", [original, changed])
-    model = Source(original).model(inner_types=False)
-    data = FeedFiles(paths, model, batch_size)
-    found = compare(original, changed, data.inputs())
+    files = [Path(str(decoder_file(path))) for path in (original, changed)]
+    model, data = Source(files[0]).model(inner_types=False), Data(paths, batch_size)
+    found = compare(original, changed, data.for_model(files[0]))
     if html:
-        source, inputs = next(iter(data))
+        inputs = next(with_text_as_feeds(original, model, data.for_model(files[0])))
         ordered = {str(x.name): inputs[str(x.name)] for x in model.graph.inputs if not x.is_initializer()}
-        with error_context(source):
-            before, after = _cost(original, ordered), _cost(changed, ordered)
+        before, after = (_cost(path, ordered) for path in files)
         with replacing(html) as file:
             file.write(page(found, before, after, conditions()).encode())
     return Result(json.loads(found.to_json()), found.table())

@@ -1,11 +1,9 @@
-"""`sonnx-q quantize` and `sonnx-q autocast`."""
+"""`sonnx-q autocast`."""
 
-import json
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -20,27 +18,11 @@ from sonnx_q.graph.model_files import save_model
 from sonnx_q.graph.nodes import nodes_of
 from sonnx_q.graph.source import Source
 from sonnx_q.passes.inline import inline_functions
-from sonnx_q.quantization.ptq.api import quantize
-from sonnx_q.report.matching import RECORD
 from sonnx_q.report.progress import Tracker
 from sonnx_q.report.text import printable, table
 from sonnx_q.runtime.feed_files import FeedFiles
 
 _REASONS_SHOWN = 15
-
-
-def quantize_file(
-    path: Path, paths: Sequence[Path], batch_size: int | None, output: Path, **options: Any
-) -> Result:
-    check_destination(output, ".onnx", [path])
-    model = Source(path).model(inner_types=False)
-    data = FeedFiles(paths, model, batch_size)
-    converted = quantize(path, calibration=data.inputs() if paths else None, **options)
-    record = json.loads(next(x.value for x in converted.metadata_props if x.key == RECORD))
-    saved = _saved(model, converted, output)
-    return Result(
-        record | saved.facts, f"Quantized to {record['scheme']} by {record['algorithm']}.\n{saved.text}"
-    )
 
 
 def autocast_file(

@@ -21,7 +21,13 @@ _AS_FLAGS = {
     "`prefix`": "--prefix",
     "top_p is": "--top-p is",
     "repetition_penalty is": "--repetition-penalty is",
+    "`max_error`": "--max-error",
     "max_error ": "--max-error ",
+    "max_size": "--max-size",
+    "`embeddings`": "--embeddings",
+    '"dynamic" finds': "--dynamic finds",
+    "`output`": "--output",
+    "`calibration`": "calibration data",
     "block_size is": "--block-size is",
     "no block_size": "no --block-size",
     "keep_io_types=True": "--keep-io-types",
@@ -45,12 +51,16 @@ def write(text: str) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
+def with_flags(message: str) -> str:
+    for in_python, as_flag in _AS_FLAGS.items():
+        message = message.replace(in_python, as_flag)
+    return message
+
+
 def say(level: str, message: str) -> None:
     from sonnx_q.report.text import printable  # late, since it brings NumPy and ONNX
 
-    for in_python, as_flag in _AS_FLAGS.items():
-        message = message.replace(in_python, as_flag)
-    print(f"{level}: {printable(message)}", file=sys.stderr)
+    print(f"{level}: {printable(with_flags(message))}", file=sys.stderr)
 
 
 class _Warnings(logging.Handler):

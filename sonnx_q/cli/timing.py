@@ -28,10 +28,10 @@ _RANDOM = "random inputs (give data or --size to change them)"
 
 
 def time_runs(rep: Rep, inputs: Mapping[str, Any], runs: int | None = None) -> list[float]:
-    return _time_calls(lambda: rep.run(inputs), runs)
+    return time_calls(lambda: rep.run(inputs), runs)
 
 
-def _time_calls(
+def time_calls(
     call: Callable[[], object], runs: int | None, warm_ups: int = _WARM_UPS, fewest: int = _FEWEST_RUNS
 ) -> list[float]:
     """Seconds for each. There is no progress bar, since drawing it would disturb them."""
@@ -115,8 +115,8 @@ def _bench_language_model(
         context.rewind(kept)
         context.feed(ids)
 
-    reading = statistics.median(_time_calls(lambda: feed_after(0, prompt), runs, warm_ups=1, fewest=1))
-    seconds = _time_calls(lambda: feed_after(length, [token]), runs)
+    reading = statistics.median(time_calls(lambda: feed_after(0, prompt), runs, warm_ups=1, fewest=1))
+    seconds = time_calls(lambda: feed_after(length, [token]), runs)
     context.rewind(length)
     where, shapes = f"one token after {length} random ones", {"input_ids": [1, 1]}
     facts, text = _result(where, shapes, preparing, seconds, context.profile([token]), threads, precision)

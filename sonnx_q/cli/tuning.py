@@ -1,7 +1,6 @@
 """`sonnx-q finetune`."""
 
 import logging
-import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from sonnx_q.eager.device import CPU
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.generation.documents import text_files
 from sonnx_q.generation.files import Files
+from sonnx_q.generation.folders import check_new_folder, folder_like
 from sonnx_q.generation.whole import WholeSequences
 from sonnx_q.graph.files import check_destination
 from sonnx_q.graph.model_files import save_model
@@ -22,7 +22,6 @@ from sonnx_q.tuning.loop import Saving, Schedule, held_back_loss, train
 
 _RANK = 8
 _RATE_OF_ADAPTERS, _RATE_OF_WEIGHTS = 1e-3, 2e-5
-_COPIED = (".json", ".jinja", ".txt", ".model")
 
 
 class Adapters(NamedTuple):
@@ -99,18 +98,15 @@ def _destination(output: Path, path: Path, files: Files | None, teacher: str | N
     if files is None or output.suffix.lower() == ".onnx":
         check_destination(output, ".onnx", inputs)
         return output
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise InputError(f"cannot write {output}: it exists, and is no empty folder")
-    check_destination(output.with_name(f"{output.name}.onnx"), ".onnx", ())
+    check_new_folder(output)
     return output / files.decoder
 
 
 def _write(net: SONNXModel, output: Path, destination: Path, files: Files | None) -> list[str]:
     if (model := net.sg_ir._imported.written_back()) is None:
         raise UnsupportedError("weights inside the file's functions have changed, and cannot be written back")
-    copies = []
-    if files is not None and destination != output:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        settings = (x for x in sorted(files.folder.iterdir()) if x.is_file() and x.suffix in _COPIED)
-        copies = [shutil.copyfile(x, output / x.name) for x in settings]
-    return [str(x) for x in (*save_model(model, destination), *copies)]
+    if files is None or destination == output:
+        return [str(x) for x in save_model(model, destination)]
+    with folder_like(files, output) as draft:
+        written = [output / x.relative_to(draft) for x in save_model(model, draft / files.decoder)]
+    return [str(x) for x in dict.fromkeys([*written, *sorted(x for x in output.iterdir() if x.is_file())])]

@@ -27,7 +27,6 @@ from sonnx_q.graph.source import ModelOrPath, Source
 from sonnx_q.runtime.caches import contents_of
 from sonnx_q.runtime.feeds import Port
 
-_TOKENS = 256
 _TOKENS_OF_AN_ANSWER = 64
 _SINGLE_STEPS = 4  # of each sequence, for a graph that takes only one token behind a past
 
@@ -43,9 +42,9 @@ class Sample(NamedTuple):
 class Reader:
     """Makes samples for a model, and the feeds by which its files read them."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, tokens: int = 256) -> None:
         self._files, self._config = files, Config(files.folder)
-        self._length = min(_TOKENS, self._config.context_length or _TOKENS)
+        self._length = min(tokens, self._config.context_length or tokens)
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -101,7 +100,7 @@ class Reader:
             start = self._frame[0]
         # A tokenizer gives its lowest ids to special tokens and bytes, and the next to common words.
         size = model.vocabulary_size or self._config.size("vocab_size") or 2
-        firsts = np.random.default_rng(0).integers(size // 50, size // 5 + 1, count).tolist()
+        firsts = np.random.default_rng(count).integers(size // 50, size // 5 + 1, count).tolist()
         prompts = [[*start, first] for first in firsts]
         plain: dict[str, Any] = {
             "temperature": 1,
@@ -111,7 +110,7 @@ class Reader:
             "repetition_penalty": 1,
         }
         most = self._length - len(prompts[0])
-        texts = model.generate_batch(prompts, max_tokens=most, seed=0, end_tokens=[], **plain)
+        texts = model.generate_batch(prompts, max_tokens=most, seed=count, end_tokens=[], **plain)
         return [Sample(np.array(prompt + text.tokens)) for prompt, text in zip(prompts, texts, strict=True)]
 
     def feeds(self, name: str, samples: Sequence[Sample]) -> Iterator[dict[str, Array]]:
@@ -125,8 +124,10 @@ class Reader:
         for sample in samples:
             if whole is not None:
                 yield whole.feed(sample.ids[None])
-            elif name == self._files.encoder:
-                yield _of_encoder(ports, np.asarray(sample.source))
+            elif name in (self._files.encoder, self._files.embedding):
+                yield _of_companion(
+                    ports, sample.ids if name == self._files.embedding else np.asarray(sample.source)
+                )
             else:
                 yield from self._steps(name, ports, sample)
         vars(self).pop("_decoder", None)
@@ -158,7 +159,7 @@ class Reader:
             yield feed(state, ids[:, stop : stop + 1])
 
 
-def _of_encoder(ports: Mapping[str, Port], source: Array) -> dict[str, Array]:
+def _of_companion(ports: Mapping[str, Port], source: Array) -> dict[str, Array]:
     tokens = (
         source[None]
         if source.ndim == 1 and source.dtype.kind == "i"
@@ -182,14 +183,12 @@ def decoder_file(model: ModelOrPath) -> ModelOrPath:
 
 
 def with_text_as_feeds(source: ModelOrPath, model: ir.Model, data: Any) -> Any:
-    """`data`, or the feeds of `model` if it is text and the model reads tokens. `source` is where that lies."""
+    """`data`, or feeds if it is text and `model`, which was read from `source`, takes tokens."""
     names = {x.name for x in model.graph.inputs}
     if names.isdisjoint([*roles.TOKENS, "inputs_embeds"]) or not (texts := texts_in(data)):
         return data
     if not isinstance(source, str | os.PathLike):
-        raise InputError(
-            "text needs the model's path, beside which its tokenizer lies; a ModelProto has none"
-        )
+        raise InputError("text needs the model's path, to find its tokenizer; a ModelProto has none")
     reader = Reader(files := find_files(source, None))
     name = files.first_decoder or files.decoder
     name = next((x for x in files.names if (files.folder / x).samefile(source)), name)

@@ -13,6 +13,8 @@ from sonnx_q.errors import InvalidModelError, UnsupportedError
 Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 
 MOST_NESTED = 30
+DENOTATIONS = "denotations"
+"""In a graph's `meta`: what its inputs and outputs stand for, by name. A new type would lose that."""
 _HIDDEN_TYPE = "sonnx_q.type"
 _GRAPH, _SPARSE = onnx.AttributeProto.GRAPH, onnx.AttributeProto.SPARSE_TENSOR
 

@@ -8,7 +8,7 @@ from onnx import helper
 
 from sonnx_q.errors import InvalidModelError, SonnxError
 from sonnx_q.graph.nodes import nodes_of, type_initializers
-from sonnx_q.graph.protos import restore_map_types
+from sonnx_q.graph.protos import DENOTATIONS, restore_map_types
 from sonnx_q.graph.repair import repair, sort
 
 _LARGEST_SHAPE_OPERAND = 4096
@@ -39,6 +39,9 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
         raise InvalidModelError(f"the model cannot be written: {cause}") from cause
     restore_map_types(proto)
     _settle_declarations(proto)
+    for port in (*proto.graph.input, *proto.graph.output):
+        if denotation := model.graph.meta.get(DENOTATIONS, {}).get(port.name):
+            port.type.denotation = denotation
     proto.ir_version = max(model.ir_version, _lowest_ir_version(model, proto))
     return proto
 

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from sonnx_q.errors import InputError, InvalidModelError, SonnxError
 from sonnx_q.graph.nodes import describe
-from sonnx_q.graph.protos import readable, stored_tensors
+from sonnx_q.graph.protos import DENOTATIONS, readable, stored_tensors
 from sonnx_q.graph.repair import repair
 from sonnx_q.graph.weights import WeightFile, byte_count, detached
 from sonnx_q.graph.wire import split_weights
@@ -85,6 +85,8 @@ class Source:
             while cause.__cause__ is not None:  # the outer messages print whole protos
                 cause = cause.__cause__
             raise InvalidModelError(f"{self.label} is not a valid ONNX model: {cause}") from cause
+        ports = (*self._proto.graph.input, *self._proto.graph.output)
+        model.graph.meta[DENOTATIONS] = {x.name: x.type.denotation for x in ports if x.type.denotation}
         repair(model)
         return model
 

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+import sonnx_q
 from sonnx_q import InputError
 from sonnx_q.autocast import convert_to_mixed_precision
 from tests.support import run_onnxruntime
@@ -183,3 +184,40 @@ def test_a_file_with_external_data(tmp_path):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(InputError, match=message):
         convert(model_with("y = Relu(h)"), **options)
+
+
+@pytest.mark.parametrize("low", ["fp16", "bf16"])
+def test_sizes_that_pass_through_floats_stay_exact(low):
+    text = """g(float[n] x) => (float[m] y, float[k] z) {
+        shape = Shape(x)  floats = Cast<to = 1>(shape)  more = Mul(floats, two)  sizes = Cast<to = 7>(more)
+        active = Relu(x)  y = Resize(active, "", "", sizes)
+        less = Sub(floats, two)  share = Div(less, floats)  z = Resize(active, "", share)
+    }"""
+    model, feed = parsed(text, two=np.float32([2])), {"x": np.ones(4099, np.float32)}
+    mixed = convert_to_mixed_precision(model, low, keep_io_types=True)
+    assert [y.shape for y in run_checked(mixed, **feed)] == [y.shape for y in run_checked(model, **feed)]
+    assert types(mixed)["active"] != "float32"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "f = Clip(p, epsilon)  y = Log(f)",
+        "f = Max(p, epsilon)  r = Unsqueeze(f, axes)  l = Log(r)  y = Squeeze(l, axes)",
+        "f = Add(p, epsilon)  r = Sqrt(f)  y = Div(x, r)",
+        "tiny = Less(p, epsilon)  y = Cast<to = 1>(tiny)",
+    ],
+)
+def test_an_epsilon_keeps_its_value(body):
+    text = f"g(float[3] x, float[3] p) => (float[3] y) {{ {body} }}"
+    model, x = parsed(text, epsilon=np.float32(1e-10), axes=np.array([0])), np.float32([1e-3, 1e-3, 1])
+    feed = {"x": x, "p": np.float32([0, 1e-9, 1])}
+    mixed = convert_to_mixed_precision(model, "fp16", keep_io_types=True, data_max=None)
+    np.testing.assert_allclose(run_checked(mixed, **feed), run_checked(model, **feed), rtol=2e-3)
+
+
+def test_denotations_of_inputs_and_outputs_are_kept():
+    model = parsed("g(float[1, 64] x) => (float[1, 64] y) { y = MatMul(x, w) }", w=normal(64, 64))
+    model.graph.input[0].type.denotation = model.graph.output[0].type.denotation = "IMAGE"
+    for result in (convert_to_mixed_precision(model), sonnx_q.quantize(model, "int4", target="onnxruntime")):
+        assert [x.type.denotation for x in (*result.graph.input, *result.graph.output)] == ["IMAGE"] * 2

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32
+from sonnx_q.generation.feeds import with_text_as_feeds
 from sonnx_q.graph.files import check_destination
 from sonnx_q.graph.model_files import save_model
 from sonnx_q.graph.save import to_proto
@@ -25,6 +26,7 @@ from sonnx_q.quantization.ptq.budget import error_of, within_error
 from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.choosing import choose_layers
 from sonnx_q.quantization.ptq.folding import remove_identities
+from sonnx_q.quantization.ptq.language import means_a_folder, quantize_folder
 from sonnx_q.quantization.ptq.notes import warn_of
 from sonnx_q.quantization.ptq.pipeline import Pipeline, Result
 from sonnx_q.quantization.ptq.recipe import choose_recipe
@@ -54,6 +56,8 @@ def quantize(
     """A Q/DQ copy of a model in "int8", "fp8", "int4", "nvfp4" or "mxfp4", as an `onnx.ModelProto`.
 
     `calibration` is an iterable of feeds, read once, or the path of a data file or folder.
+    A language model may be a folder, and so may its `output`. It takes strings and text files too, and
+    without any, a folder's model writes its own.
     `algorithm` joins steps with "+": "awq" or "smoothquant";
     "rtn" or "gptq"; "bias_correction"; "minmax", "percentile", "entropy" or "mse".
     `exclude` holds names or glob patterns of nodes, weights, outputs or operator types to leave wide.
@@ -66,12 +70,33 @@ def quantize(
     `executor` runs the calibration work. `progress` defaults to whether stderr is a terminal.
     What was done is in the metadata, under "sonnx_q.quantize".
     """
+    if means_a_folder(model_or_path, output):
+        _check_limits(max_error, max_size, calibrated=True)
+        return quantize_folder(
+            quantize,
+            model_or_path,
+            scheme,
+            calibration,
+            output,
+            algorithm=algorithm,
+            exclude=exclude,
+            activations=activations,
+            block_size=block_size,
+            embeddings=embeddings,
+            target=target,
+            max_error=max_error,
+            max_size=max_size,
+            effort=effort,
+            executor=executor,
+            progress=progress,
+        )
     recipe = choose_recipe(
         scheme, calibration is not None, algorithm, activations, block_size, target, effort
     )
     _check_limits(max_error, max_size, calibration is not None)
     _check_means(model_or_path, output, executor)
     model = Source(model_or_path).model()
+    calibration = with_text_as_feeds(model_or_path, model, calibration)
     inline_functions(model)
     remove_identities(model.graph)
     drop_debugging_notes(model)

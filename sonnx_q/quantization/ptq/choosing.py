@@ -32,7 +32,7 @@ def choose_layers(
             + (found or "; is it quantized already?")
         )
     for pattern in [exclude] if isinstance(exclude, str) else exclude:
-        reasons |= dict.fromkeys(_matching(layers, str(pattern)), EXCLUDED)
+        reasons |= dict.fromkeys(matching(layers, str(pattern)), EXCLUDED)
     for layer in layers:
         if blocks is not None and not blocks.suits(layer):
             reasons.setdefault(layer.name, f"blocks of {blocks.block_size} do not suit it")
@@ -48,13 +48,22 @@ def choose_layers(
     return chosen, reasons | others
 
 
-def _matching(layers: Sequence[WeightedNode], pattern: str) -> list[str]:
+def matching(layers: Sequence[WeightedNode], pattern: str) -> list[str]:
     def matches(layer: WeightedNode) -> bool:
         names = layer.name, layer.node.op_type, str(layer.root.name), str(layer.node.outputs[0].name)
         return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
-    if not (found := [layer.name for layer in layers if matches(layer)]):
+    if not (found := [layer.name for layer in layers if matches(layer)] or _feeding(layers, pattern)):
         raise InputError(
             f"exclude {pattern!r} matches no layer; layers have names such as {layers[0].name!r}"
         )
     return found
+
+
+def _feeding(layers: Sequence[WeightedNode], name: str) -> list[str]:
+    """A node without weights, which `compare` may blame, stands for the nearest layers before it."""
+    by_node = {layer.node: layer.name for layer in layers}
+    nodes = {node for graph in {layer.graph for layer in layers} for node in graph if node.name == name}
+    while nodes and by_node.keys().isdisjoint(nodes):
+        nodes = {before for node in nodes for before in node.predecessors()}
+    return [by_node[node] for node in by_node if node in nodes]

@@ -13,6 +13,7 @@ from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.comparing import is_worse
 from sonnx_q.quantization.ptq.discovery import find_layers, share_weights
 from sonnx_q.quantization.ptq.editor import Editor
+from sonnx_q.quantization.ptq.equalization import equalize
 from sonnx_q.quantization.ptq.folding import fold_into_layers
 from sonnx_q.quantization.ptq.layers import WeightedNode
 from sonnx_q.quantization.ptq.lowering import lower
@@ -76,6 +77,8 @@ class Pipeline:
             model, notes = self.original.clone(), Notes(left_wide=dict(self._left_wide))
             groups = share_weights(find_layers(model, names))
             fold_into_layers(Editor(model), groups, recipe)
+            if self.data is not None and recipe.smoothing == "smoothquant" and recipe.is_integer:
+                equalize(model, groups, self.data, self.tracker, notes)
             if self.data is not None and recipe.smoothing:
                 smooth(model, groups, recipe, self.data, self.tracker, notes)
             reference = Reference(model, notes)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from sonnx_q.graph.edit import Slot, only_use
+from sonnx_q.graph.shapes import sizes_of
 from sonnx_q.quantization.ptq.layers import CONVOLUTIONS, WeightedNode, op_of
 from sonnx_q.quantization.ptq.recipe import Recipe
 from sonnx_q.quantization.ptq.targets import Target
@@ -46,8 +47,16 @@ def choose_pairs(graph: ir.Graph, layers: Sequence[WeightedNode], recipe: Recipe
     return pairs
 
 
+def reads_pooled(layer: WeightedNode) -> bool:
+    """As in squeeze-and-excitation. One position has few values to calibrate on, and no time to save."""
+    sizes = sizes_of(layer.input) if layer.node.op_type == "Conv" else None
+    return sizes is not None and all(size == 1 for size in sizes[2:])
+
+
 def _can_quantize(layer: WeightedNode, recipe: Recipe) -> bool:
     k = layer.layout.shape[layer.layout.k_axis]
+    if reads_pooled(layer):
+        return False
     if recipe.target.only_fused_pairs and recipe.is_integer and not _has_integer_kernel(layer):
         return False
     return not recipe.block_size or (layer.reads_last_axis and k % recipe.block_size == 0)
@@ -56,7 +65,7 @@ def _can_quantize(layer: WeightedNode, recipe: Recipe) -> bool:
 def _has_integer_kernel(layer: WeightedNode) -> bool:
     """A convolution's gives integers, which a graph's output is not to be rounded to."""
     if layer.node.op_type == "Conv":
-        return not _past_activation(layer.node.outputs[0]).is_graph_output()
+        return not past_activation(layer.node.outputs[0]).is_graph_output()
     return len(layer.layout.shape) == 2
 
 
@@ -74,7 +83,7 @@ def _add_results(
         is_pool = op == "MaxPool" and x in integers and len(node.outputs) == 1
         if not (is_sum or is_pool or (node in convolutions and x in pairs)):
             continue
-        result = node.outputs[0] if is_pool else _past_activation(node.outputs[0])
+        result = node.outputs[0] if is_pool else past_activation(node.outputs[0])
         is_needed = result in leads_to_layer or (target.only_fused_pairs and op == "Conv")
         if not is_needed or result.is_graph_output():
             continue
@@ -93,6 +102,6 @@ def _add_shortcuts(graph: ir.Graph, convolutions: set[ir.Node], pairs: dict[ir.V
             pairs[other].readers.append((use[0], 1 - use[1]))
 
 
-def _past_activation(value: ir.Value) -> ir.Value:
+def past_activation(value: ir.Value) -> ir.Value:
     use = only_use(value)
     return use[0].outputs[0] if use is not None and op_of(use[0]) in ("Relu", "Clip") else value
