@@ -15,6 +15,9 @@ class Seeds:
         operators = ((node, OPERATORS.get((node.domain, node.op_type))) for node in nodes_of(graph))
         self._nodes = [node for node, op in operators if op and op.random and "seed" not in node.attributes]
 
+    def __len__(self) -> int:
+        return len(self._nodes)
+
     def set(self, run: object) -> None:
         """Until it is called with another `run`, each node draws the same numbers every time."""
         for node in self._nodes:

@@ -12,7 +12,7 @@ from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.outputs import judged_among, outputs_of
 from sonnx_q.report.distance import Distance
 
-_FEWEST_FEEDS, _ENOUGH_VALUES = 2, 4096
+_FEWEST_FEEDS, _ENOUGH_VALUES = 2, 1024
 _MOST_VALUES = 1 << 17  # of one output
 
 

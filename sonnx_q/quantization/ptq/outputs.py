@@ -6,19 +6,14 @@ from typing import Any
 import onnx_ir as ir
 
 from sonnx_q.formats.dtypes import is_float_tensor
-from sonnx_q.ops.interpreter import Interpreter
-from sonnx_q.passes.seeds import Seeds
 from sonnx_q.quantization.ptq.calibration import Calibration
-from sonnx_q.runtime.observe import Observer
+from sonnx_q.quantization.ptq.running import Runner
 
 
 def outputs_of(model: ir.Model, data: Calibration, numbers: Iterable[int]) -> Iterator[list[Any]]:
-    """For the feeds with these numbers. A weight is widened for its layer alone, and then let go."""
-    observer = Observer(model.clone())
-    seeds = Seeds(observer.graph)
-    for number in numbers:
-        seeds.set(number)
-        yield Interpreter().run(observer.graph, observer.scope(data.feed(number)))
+    """For the feeds with these numbers."""
+    run = Runner(model.clone())
+    return (run(data.feed(number), number) for number in numbers)
 
 
 def logits_among(graph: ir.Graph, outputs: list[Any]) -> list[int]:

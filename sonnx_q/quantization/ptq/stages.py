@@ -96,9 +96,7 @@ class Stream:
         kept = [str(y.name) for y in made if Site(stage.graph, y) in self._last_read]
         wanted = [str(x.name) for x in stage.wanted]
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(wanted + kept))
-        return Piece(
-            proto, {str(x.name): w for x, w in weights.items()}, wanted, kept, stage.entered is not None
-        )
+        return Piece(proto, {str(x.name): w for x, w in weights.items()}, wanted, kept)
 
     def is_main(self, index: int) -> bool:
         return self.stages[index].graph is self._model.graph
@@ -122,7 +120,7 @@ class Stream:
         stage, piece = self.stages[index], self.piece(index)
         assert stage.entered is not None
         tasks = ((piece, self.load(index, i), self.runs(index, i)) for i in range(self._data.chunks))
-        for chunk, result in enumerate(self._data.map(Piece.run, tasks)):
+        for chunk, result in enumerate(self._data.map(Piece.enter, tasks)):
             self.store(stage.graph, chunk, {name: result.columns[name] for name in piece.kept})
             for name, attribute in stage.entered.attributes.items():
                 if attribute.type == ir.AttributeType.GRAPH:
