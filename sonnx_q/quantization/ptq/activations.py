@@ -19,12 +19,28 @@ from sonnx_q.quantization.ptq.layers import (
     WeightedNode,
 )
 from sonnx_q.quantization.ptq.notes import Notes
-from sonnx_q.quantization.ptq.placement import choose_pairs
+from sonnx_q.quantization.ptq.placement import Pair, choose_pairs
 from sonnx_q.quantization.ptq.ranges import Coding, choose_parameters, statistic_for
 from sonnx_q.quantization.ptq.recipe import Recipe
-from sonnx_q.quantization.ptq.stages import measure_each, positions
+from sonnx_q.quantization.ptq.stages import measure_each
 from sonnx_q.quantization.ptq.statistics import Extremes, Histogram
 from sonnx_q.report.progress import Tracker
+
+
+def _pairs(model: ir.Model, layers: Sequence[WeightedNode], recipe: Recipe) -> dict[Site, Pair]:
+    return {
+        Site(graph, x): pair
+        for graph in graphs_of(model.graph)
+        for x, pair in choose_pairs(graph, [x for x in layers if x.graph is graph], recipe).items()
+    }
+
+
+def ranges_needed(model: ir.Model, layers: Sequence[WeightedNode], recipe: Recipe) -> list[tuple[Site, Any]]:
+    """The values that `quantize_activations` will measure, each with the statistic."""
+    if not (recipe.static_activations or (recipe.activations and recipe.format.two_level)):
+        return []
+    sites = dict.fromkeys(Site(at.graph, x.measured) for at, x in _pairs(model, layers, recipe).items())
+    return [(site, statistic_for(recipe.ranges)) for site in sites]
 
 
 def quantize_activations(
@@ -36,15 +52,10 @@ def quantize_activations(
     notes: Notes,
 ) -> dict[ir.Node, Array]:
     """Insert the pairs, and give the scale of each layer's input where that is fixed."""
-    pairs = {
-        Site(graph, x): pair
-        for graph in graphs_of(model.graph)
-        for x, pair in choose_pairs(graph, [x for x in layers if x.graph is graph], recipe).items()
-    }
+    pairs = _pairs(model, layers, recipe)
     seen_at: dict[Site, Extremes | Histogram | None] = {}
-    if data is not None and (recipe.static_activations or recipe.format.two_level):
-        order, unique = positions(model.graph), {Site(at.graph, x.measured): None for at, x in pairs.items()}
-        sites = sorted(unique, key=lambda site: order[site.value])
+    if data is not None and (needed := ranges_needed(model, layers, recipe)):
+        sites = [site for site, _ in needed]
         measured = measure_each(data, model, sites, statistic_for(recipe.ranges))
         seen_at = dict(zip(sites, tracker.track(measured, "ranges", len(sites)), strict=True))
     editor, by_slot = Editor(model), {layer.input_slot: layer for layer in layers if not layer.is_table}

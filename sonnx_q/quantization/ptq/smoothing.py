@@ -1,11 +1,13 @@
 """Factors that move difficulty between a product's input channels and its weight's rows."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.formats.dtypes import FLOAT32, Array
+from sonnx_q.quantization.ptq.activations import ranges_needed
 from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.editor import Editor
 from sonnx_q.quantization.ptq.factors import divide_input, scale_weight
@@ -14,12 +16,13 @@ from sonnx_q.quantization.ptq.layers import Site, WeightedNode, is_once_a_graph,
 from sonnx_q.quantization.ptq.layouts import sample_of
 from sonnx_q.quantization.ptq.notes import Notes
 from sonnx_q.quantization.ptq.recipe import Recipe
-from sonnx_q.quantization.ptq.stages import measure_each
-from sonnx_q.quantization.ptq.statistics import Channels
+from sonnx_q.quantization.ptq.stages import key_of, measure_each
+from sonnx_q.quantization.ptq.statistics import Channels, Extremes
 from sonnx_q.report.progress import Tracker
 
 _SAMPLED_CHANNELS = 256
 _WIDEST_FACTOR = 64
+_ROWS_TO_COVER = 4096
 _WORTHWHILE = 0.95  # of the error without factors: they may cost a node
 
 
@@ -43,6 +46,19 @@ def _weight_error(weight: Array, factors: Array, grid: Grid) -> Array:
     return errors[: len(scaled)] / factors[:, None]
 
 
+def _extremes(channels: Channels, factors: Array) -> Extremes:
+    """Of the input once it is divided by `factors`.
+
+    They bring the extremes of all channels to the ends of the range, so new data would soon be clipped.
+    Room is left for that: the largest of n normal values grows as sqrt(log n).
+    """
+    growth = math.sqrt(math.log(_ROWS_TO_COVER) / math.log(channels.count + 2))
+    room = max(growth, 1) if (factors != 1).any() else 1
+    return Extremes(
+        room * float((channels.low / factors).min()), room * float((channels.high / factors).max())
+    )
+
+
 def choose_factors(method: str, weights: Sequence[Array], channels: Channels, grid: Grid) -> Array | None:
     """For weights [K, channels], the strength that predicts the least error; None if it does not help.
 
@@ -61,9 +77,8 @@ def choose_factors(method: str, weights: Sequence[Array], channels: Channels, gr
 
     def step(factors: Array) -> float:
         """Between the input's codes."""
-        return (
-            0 if method == "awq" else ((channels.high / factors).max() - (channels.low / factors).min()) / 255
-        )
+        extremes = _extremes(channels, factors)
+        return 0 if method == "awq" else (extremes.high - extremes.low) / 255
 
     def predicted(factors: Array) -> float:
         """The squared error of an output row, if inputs are uncorrelated."""
@@ -93,6 +108,7 @@ def smooth(
     notes: Notes,
 ) -> None:
     """A weight that several graphs share gets one set of factors, from the inputs in all of them."""
+    ranges = ranges_needed(model, [x for group in groups for x in group if x.is_product], recipe)
     groups = [group for group in groups if _can_smooth(group, recipe)]
     readers: dict[Site, dict[int, WeightedNode]] = {}
     for number, group in enumerate(groups):
@@ -101,7 +117,9 @@ def smooth(
     families: dict[tuple[int, ...], list[Site]] = {}
     for site, layers in readers.items():
         families.setdefault(tuple(layers), []).append(site)
-    measured = tracker.track(measure_each(data, model, list(readers), Channels), "smoothing", len(readers))
+    measured = tracker.track(
+        measure_each(data, model, list(readers), Channels, ranges), "smoothing", len(readers)
+    )
     statistics, editor, method = (
         dict(zip(readers, measured, strict=True)),
         Editor(model),
@@ -123,7 +141,10 @@ def smooth(
             for number in numbers:
                 scale_weight(editor, groups[number], factors)
             for site in sites:
-                divide_input(editor, list(readers[site].values()), factors)
+                first, *_ = divided = list(readers[site].values())
+                divide_input(editor, divided, factors)
+                if (seen := statistics[site]) is not None:  # which saves a run of the model
+                    data.measured[key_of(model, first.site, Extremes)] = _extremes(seen, factors)
 
 
 def _can_smooth(group: Sequence[WeightedNode], recipe: Recipe) -> bool:

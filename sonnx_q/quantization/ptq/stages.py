@@ -191,17 +191,39 @@ def _of_first(statistic: Any, wanted: Sequence[Sequence[Any]]) -> Any:
     return statistic.of(wanted[0])
 
 
-def measure_each(data: Calibration, model: ir.Model, sites: Sequence[Site], statistic: Any) -> Iterator[Any]:
-    """One statistic of each value of a float model.
+def measure_each(
+    data: Calibration,
+    model: ir.Model,
+    sites: Sequence[Site],
+    statistic: Any,
+    ahead: Sequence[tuple[Site, Any]] = (),
+) -> Iterator[Any]:
+    """One statistic of each value of a float model. Those in `ahead` are measured on the way, for later.
 
     A name never comes to mean other numbers, so what was measured in another form of the model still holds.
     """
-    numbers = {graph: number for number, graph in enumerate(graphs_of(model.graph))}
-    keys = {site: (statistic, numbers[site.graph], site.value.name) for site in sites}
-    new = [site for site, key in keys.items() if key not in data.measured]
-    stream = Stream(model, data, [(graph, [value]) for graph, value in new])
-    results = measure_stages(data, [stream], [partial(_of_first, statistic)] * len(new))
-    for site in sites:
-        if keys[site] not in data.measured:
-            data.measured[keys[site]] = next(results)
-        yield data.measured[keys[site]]
+    order, asked = positions(model.graph), [(site, statistic) for site in sites]
+    keys = {each: key_of(model, *each) for each in (*asked, *ahead)}
+    new = sorted(
+        (x for x, key in keys.items() if key not in data.measured), key=lambda x: order.get(x[0].value, -1)
+    )
+    stream = Stream(model, data, [(site.graph, [site.value]) for site, _ in new])
+    results = zip(
+        new, measure_stages(data, [stream], [partial(_of_first, kind) for _, kind in new]), strict=True
+    )
+    for each in asked:
+        while keys[each] not in data.measured:
+            done, found = next(results)
+            data.measured[keys[done]] = found
+        if each is asked[-1]:
+            data.measured |= {keys[later]: found for later, found in results}
+        yield data.measured[keys[each]]
+
+
+def key_of(model: ir.Model, site: Site, statistic: Any) -> Hashable:
+    """In `Calibration.measured`. Graphs go by their number, since branches may repeat each other's names."""
+    return (
+        statistic,
+        next(i for i, x in enumerate(graphs_of(model.graph)) if x is site.graph),
+        site.value.name,
+    )
