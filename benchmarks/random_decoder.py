@@ -26,10 +26,10 @@ _LAYER = {
     "ffn_up": (HIDDEN, WIDTH),
     "ffn_down": (WIDTH, HIDDEN),
 }
-_SHAPES = {"token_embd": (VOCABULARY, WIDTH)} | {
+SHAPES = {"token_embd": (VOCABULARY, WIDTH)} | {
     f"blk.{layer}.{name}": shape for layer in range(LAYERS) for name, shape in _LAYER.items()
 }
-PARAMETERS = sum(outputs * inputs for outputs, inputs in _SHAPES.values())
+PARAMETERS = sum(outputs * inputs for outputs, inputs in SHAPES.values())
 
 
 def bytes_of_a_token(context: int) -> int:
@@ -48,13 +48,13 @@ class _Matrix(NamedTuple):
 
 def _matrices() -> Iterator[_Matrix]:
     random = np.random.default_rng(0)
-    for name, (outputs, inputs) in _SHAPES.items():
+    for name, (outputs, inputs) in SHAPES.items():
         blocks = outputs, inputs // BLOCK
         scales = random.uniform(0.05, 0.15, blocks) / np.sqrt(inputs)
         yield _Matrix(name, random.integers(1, 16, (*blocks, BLOCK), np.uint8), scales.astype(np.float16))
 
 
-def _nodes() -> list[onnx.NodeProto]:
+def nodes() -> list[onnx.NodeProto]:
     nodes: list[onnx.NodeProto] = []
 
     def node(op_type: str, inputs: list[str], *more_outputs: str, **attributes: Any) -> str:
@@ -64,7 +64,7 @@ def _nodes() -> list[onnx.NodeProto]:
         return outputs[0]
 
     def linear(x: str, name: str) -> str:
-        sizes = dict(zip("NK", _SHAPES[name], strict=True))
+        sizes = dict(zip("NK", SHAPES[name], strict=True))
         return node("MatMulNBits", [x, name, f"{name}.scales"], bits=4, block_size=BLOCK, **sizes)
 
     def norm(x: str) -> str:
@@ -93,7 +93,7 @@ def _nodes() -> list[onnx.NodeProto]:
     return nodes
 
 
-def _write_onnx(folder: Path) -> None:
+def without_matrices(body: list[onnx.NodeProto]) -> onnx.ModelProto:
     angles = np.outer(np.arange(CONTEXT), ROPE_BASE ** -np.linspace(0, 1, HEAD_SIZE // 2, endpoint=False))
     constants: dict[str, Array] = {
         "one": np.array([1]),
@@ -102,9 +102,6 @@ def _write_onnx(folder: Path) -> None:
         "cos": np.cos(angles).astype(np.float32),
         "sin": np.sin(angles).astype(np.float32),
     }
-    for name, codes, scales in _matrices():
-        constants[name] = codes[..., ::2] | codes[..., 1::2] << 4
-        constants[f"{name}.scales"] = scales.astype(np.float32)
 
     def caches(when: str, length: str) -> list[onnx.ValueInfoProto]:
         shape: list[int | str] = ["batch", KV_HEADS, length, HEAD_SIZE]
@@ -118,10 +115,16 @@ def _write_onnx(folder: Path) -> None:
     logits = helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", "new", VOCABULARY])
     ports = [*inputs, *caches("past_key_values", "past")], [logits, *caches("present", "total")]
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(
-        helper.make_graph(_nodes(), "decoder", *ports), opset_imports=opsets, ir_version=11
-    )
+    model = helper.make_model(helper.make_graph(body, "decoder", *ports), opset_imports=opsets, ir_version=11)
     model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in constants.items())
+    return model
+
+
+def _write_onnx(folder: Path) -> None:
+    model = without_matrices(nodes())
+    for name, codes, scales in _matrices():
+        arrays = {name: codes[..., ::2] | codes[..., 1::2] << 4, f"{name}.scales": scales.astype(np.float32)}
+        model.graph.initializer.extend(numpy_helper.from_array(x, key) for key, x in arrays.items())
     onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="model.onnx.data")
     (folder / "config.json").write_text(json.dumps({"max_position_embeddings": CONTEXT}))
 

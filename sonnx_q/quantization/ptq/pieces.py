@@ -101,7 +101,7 @@ def _shapes(given: Columns) -> _Shapes:
 
 def _unhashed(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """The compiler knows a lazy tensor by its name, and any other by a digest of all its bytes."""
-    return ir.LazyTensor(lambda: tensor, tensor.dtype, tensor.shape, name=tensor.name)
+    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()), name=tensor.name)
 
 
 def run_chunk(
