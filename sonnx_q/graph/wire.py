@@ -1,7 +1,7 @@
 """Split a serialized model into its structure and the positions of its weights, without reading them."""
 
 from collections.abc import Iterator
-from mmap import mmap
+from mmap import MADV_DONTNEED, mmap
 
 # Field numbers of onnx.proto: ModelProto.graph, GraphProto.initializer, TensorProto.raw_data.
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
@@ -59,6 +59,7 @@ def split_weights(data: mmap) -> tuple[bytes, dict[int, tuple[int, int]]]:
                 kept.append(data[start:stop])
             elif number == _RAW_DATA:
                 spans[seen - 1] = payload, stop - payload
+                data.madvise(MADV_DONTNEED)  # the system maps whole runs of pages around each header
             else:
                 seen += number == _INITIALIZER
                 kept.append(_sized_field(path[0], strip(payload, stop, path[1:])))
