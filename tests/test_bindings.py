@@ -29,6 +29,12 @@ INTEGERS = {
     "offset": np.int32(0),
     "weight_zero": np.int32(1),
 }
+CELL = {
+    "kind": "float32",
+    "weights": normal(1, 1, 2, 6),
+    "activations": "Tanh Relu Tanh",
+    "parameters": normal(6),
+}
 
 # A call that works, for every kind of step: (kind, settings, inputs).
 SEEDS = [
@@ -138,6 +144,28 @@ SEEDS = [
     ("pack_range", {}, [IMAGE]),
     ("pack_signs", {}, [normal(3, 8)]),
     ("pad", {}, [normal(2, 3), ints(1, 0, 0, 2), normal(), ints(1, 0)]),
+    ("pad", {"mode": "reflect"}, [normal(2, 3), ints(1, -1, 5, 2), normal()]),
+    ("pad", {"mode": "wrap"}, [normal(2, 3), ints(1, 4, -1, 2), normal()]),
+    ("arg_extreme", {"axis": 1, "largest": 1, "last": 1, "keepdims": 0}, [normal(3, 20)]),
+    ("compress", {"axis": 1}, [IMAGE, normal(4) > 0]),
+    ("dft", {"inverse": 1}, [normal(3, 6, 2), ints(10), ints(1)]),
+    ("grid_sample", {"mode": "cubic", "padding": "reflection"}, [IMAGE, normal(1, 3, 2, 2)]),
+    ("non_max_suppression", {}, [normal(1, 5, 4), normal(1, 2, 5), ints(3), normal(), normal()]),
+    ("non_zero", {}, [IMAGE > 0]),
+    ("one_hot", {"axis": 0}, [ints(1, -2, 7), ints(3), normal(2)]),
+    ("random_like", {"normal": 1, "scale": 0.0, "offset": 1.0}, [IMAGE]),
+    (
+        "recurrent",
+        CELL | {"cell": "gru", "reset_bias": normal(2)},
+        [normal(3, 2, 2), ints(3, 1), normal(1, 2, 2)],
+    ),
+    ("resize", {"mode": "cubic", "antialias": 1, "axes": (2, 3)}, [IMAGE, np.float32([0.5, 2])]),
+    ("resize", {"policy": "not_larger", "coordinates": "align_corners"}, [IMAGE, None, ints(2, 8, 9, 9)]),
+    ("reverse_sequence", {"time_first": 1}, [normal(3, 2), ints(2, 0)]),
+    ("scatter_elements", {"reduction": "max"}, [normal(2, 3), ints(0, -1).reshape(2, 1), normal(2, 1)]),
+    ("shuffle_pixels", {"block": 2, "depth_first": 1}, [IMAGE]),
+    ("size", {}, [IMAGE]),
+    ("stft", {"onesided": 1}, [normal(2, 20), ints(3), normal(6), ints(6)]),
     ("pool", WINDOW | {"average": 1, "count_padding": 1, "ceil": 1}, [IMAGE]),
     ("pool_max_gradient", WINDOW, [IMAGE, normal(1, 4, 5, 3)]),
     ("range", {}, [ints(1), ints(9), ints(2)]),
@@ -207,6 +235,8 @@ def run(target, kind, settings, inputs, outputs=1):
         settings["weights"] = _native.PackedWeights(engine, packing)
     if kind == "grouped_gemm":
         settings |= dict.fromkeys(("weights_0", "weights_1"), settings.pop("weights", None))
+    if kind == "recurrent":
+        settings |= dict.fromkeys(("input_weights", "state_weights"), settings.pop("weights", None))
     numbers, outputs = (
         [-1 if x is None else i for i, x in enumerate(inputs)],
         outputs + ("carried" in settings),

@@ -55,6 +55,12 @@ enum class Reduction : uint8_t { sum, max, min, absmax };
 struct Epilogue;
 struct Accumulators;
 struct Recurrence;
+enum class CellStage : uint8_t;
+struct Cell;
+struct CellRow;
+struct IntegerSums;
+struct Blend;
+struct Resampling;
 
 // (a, b) becomes (a cos - b sin, b cos + a sin), for pairs that are neighbours or lie `pairs` apart.
 struct Rotation {
@@ -119,6 +125,15 @@ struct Kernels {
   void (*convolve_taps)(const float* const* taps, int64_t tap_count, Strided weights, const float* bias, bool activates,
                         int64_t channels, float* to);
 
+  void (*update_cell)(CellStage, const Cell&, const CellRow&);
+  // One row of A by whole panels of float32 weights that lie end to end. It gives the bits of `gemm_f32`.
+  void (*multiply_row)(const float* a, int64_t k_size, const float* weights, int64_t panels, float* to);
+  void (*quantize_bytes)(const float* from, int64_t count, float scale, float zero, uint8_t* to);
+  void (*dequantize_sums)(const IntegerSums&);
+
+  void (*blend_rows)(const Blend&);
+  void (*resample_row)(const Resampling&);
+
   // sums[c] += the sum over r of a[r][c] * b[r][c].
   void (*add_column_products)(Strided a, Strided b, int64_t rows, int64_t columns, float* sums);
   // Four rows, for the columns of two dense matrices: the means of x and z, the variances of x, and the covariances.
@@ -159,6 +174,8 @@ void add_elementwise(Kernels&);
 void add_rows(Kernels&);
 void add_attention(Kernels&);
 void add_recurrence(Kernels&);
+void add_cells(Kernels&);
+void add_interpolation(Kernels&);
 void add_kv_products(Kernels&);
 void add_columns(Kernels&);
 void add_windows(Kernels&);

@@ -28,6 +28,8 @@ Kernels table() {
   add_rows(kernels);
   add_attention(kernels);
   add_recurrence(kernels);
+  add_cells(kernels);
+  add_interpolation(kernels);
   add_kv_products(kernels);
   add_columns(kernels);
   add_windows(kernels);

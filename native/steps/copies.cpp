@@ -95,6 +95,22 @@ Step gather(const Settings& settings) {
   };
 }
 
+// Inputs: x and the condition. Without an "axis", x is flattened.
+Step compress(const Settings& settings) {
+  return [flattens = !settings.has("axis"), given = settings.integer("axis")](Context& context, Values& v) {
+    const Tensor x = flattens ? context.reshaped(v[0], {v[0].count()}) : v[0], condition = context.dense(v[1]);
+    const int axis = x.axis(given);
+    require(condition.type == Type::boolean && condition.rank() == 1, "a list of conditions");
+    std::vector<int64_t> places;
+    for (int64_t i = 0; i < condition.shape[0]; ++i) {
+      if (condition.as<uint8_t>()[i]) places.push_back(checked_index(i, x.shape[axis]));
+    }
+    Dims shape = x.shape;
+    shape[axis] = static_cast<int64_t>(places.size());
+    v.set(take(context, x, axis, places, shape));
+  };
+}
+
 // Rows of a table of 4-bit codes that is kept two to a byte. Inputs: uint8 [rows, width / 2], and the indices.
 Step gather_nibbles(const Settings& settings) {
   const Type type = settings.type("type");
@@ -129,37 +145,32 @@ Step spread(const Settings& settings) {
   };
 }
 
-// With a constant, and only outwards. Inputs: x, the pads, the constant, and optionally the axes.
-Step pad(const Settings&) {
-  return [](Context& context, Values& v) {
-    const Tensor &x = v[0], pads = context.dense(v[1]);
-    const Dims axes = v.has(3) ? v[3].integers() : Dims::counting(x.rank());
-    require(pads.shape == Dims{int64_t{2} * axes.size()} && v[2].count() == 1, "two pads for each axis, and one value");
-    Dims shape = x.shape, before = Dims::filled(x.rank(), 0), seen = before;
-    for (int i = 0; i < axes.size(); ++i) {
-      const int axis = x.axis(axes[i]);
-      require(seen[axis]++ == 0, "distinct axes");
-      before[axis] = pads.integer(i);
-      for (const int64_t count : {before[axis], pads.integer(axes.size() + i)}) {
-        require(count >= 0 && count < kTooLarge, "pads that are not negative");
-        shape[axis] += count;
-      }
-    }
-    if (shape == x.shape) return v.set(x);
-    const Tensor y = context.allocate(x.type, shape, x.memory_order());
-    context.copy(context.reshaped(v[2], {}).broadcast(shape), y);
-    Tensor inside = y;
-    for (int i = 0; i < x.rank(); ++i) inside = inside.sliced(i, before[i], x.shape[i]);
-    context.copy(x, inside);
+// DepthToSpace or, with "to_depth", SpaceToDepth. Both sides are seen as [N, C, H, block, W, block].
+Step shuffle_pixels(const Settings& settings) {
+  const int64_t block = settings.integer("block");
+  require(block > 0 && block < 1 << 20, "a positive block size");
+  return [=, to_depth = settings.flag("to_depth"), depth_first = settings.flag("depth_first")](Context& context,
+                                                                                               Values& v) {
+    const Tensor& x = v[0];
+    require(x.rank() == 4, "four axes");
+    const int64_t n = x.shape[0], c = x.shape[1] / (to_depth ? 1 : block * block);
+    const int64_t h = x.shape[2] / (to_depth ? block : 1), w = x.shape[3] / (to_depth ? block : 1);
+    const Dims deep{n, times(c, block * block), h, w}, wide{n, c, times(h, block), times(w, block)},
+        common{n, c, h, block, w, block};
+    require(x.shape == (to_depth ? wide : deep), "sizes that divide into blocks");
+    const Tensor y = context.allocate(x.type, to_depth ? deep : wide, x.memory_order());
+    const Tensor& depths = to_depth ? y : x;
+    const Tensor as_space = context.reshaped(to_depth ? x : y, common);
+    const Tensor as_depth = depth_first
+                                ? context.reshaped(depths, {n, block, block, c, h, w}).permuted({0, 3, 4, 1, 5, 2})
+                                : context.reshaped(depths, {n, c, block, block, h, w}).permuted({0, 1, 4, 2, 5, 3});
+    to_depth ? context.copy(as_space, as_depth) : context.copy(as_depth, as_space);
     v.set(y);
   };
 }
 
-const StepKind kinds[] = {{"concat", concat, Reads::as_stored},
-                          {"gather", gather},
-                          {"gather_nibbles", gather_nibbles},
-                          {"spread", spread},
-                          {"pad", pad}};
+const StepKind kinds[] = {{"concat", concat, Reads::as_stored}, {"gather", gather}, {"compress", compress},
+                          {"gather_nibbles", gather_nibbles},   {"spread", spread}, {"shuffle_pixels", shuffle_pixels}};
 
 }  // namespace
 }  // namespace sonnx

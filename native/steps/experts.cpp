@@ -1,4 +1,4 @@
-// Mixture of experts: the choice of experts, and a GEMM for each on the tokens that chose it.
+// Mixture of experts: a GEMM for each expert, on the tokens that chose it.
 #include <cmath>
 #include <numeric>
 
@@ -6,34 +6,6 @@
 
 namespace sonnx {
 namespace {
-
-// The k largest or least along an axis, in order, and their indices. Of equals the earlier comes first. NaN is largest.
-Step top_k(const Settings& settings) {
-  return [given = settings.integer("axis", -1), largest = settings.flag("largest")](Context& context, Values& v) {
-    require(is_float(v[0].type) && v[1].count() == 1, "floats, and one k");
-    Dims swap = Dims::counting(v[0].rank());
-    std::swap(swap[v[0].axis(given)], swap[-1]);
-    const Tensor x = context.dense_floats(v[0].permuted(swap));
-    const int64_t width = x.shape[-1], k = v[1].integer(0);
-    require(k >= 0 && k <= width, "at least k elements");
-    const Dims shape = x.shape.part(0, x.rank() - 1) + Dims{k};
-    const Tensor values = context.allocate(Type::f32, shape), indices = context.allocate(Type::i64, shape);
-    const Scratch scratch = context.scratch(2 * width);
-    context.each(k ? x.count() / width : 0, 8 * width, [&](int64_t r, int thread) {
-      const float* row = x.as<float>() + r * width;
-      auto* order = reinterpret_cast<int64_t*>(scratch.of(thread));
-      const auto exceeds = [](float a, float b) { return a > b || (std::isnan(a) && !std::isnan(b)); };
-      std::iota(order, order + width, 0);
-      std::partial_sort(order, order + k, order + width, [&](int64_t i, int64_t j) {
-        return exceeds(row[i], row[j]) ? largest : exceeds(row[j], row[i]) ? !largest : i < j;
-      });
-      std::copy_n(order, k, indices.as<int64_t>() + r * k);
-      std::transform(order, order + k, values.as<float>() + r * k, [row](int64_t i) { return row[i]; });
-    });
-    v.set(context.narrowed(values, v[0].type).permuted(swap));
-    v.set(indices.permuted(swap), 1);
-  };
-}
 
 // y[t, j] = x[t, j] W[e] + bias[e], with e = experts[t, j]. An x of [tokens, 1, K] serves all of a token's experts.
 // With `shares`, y[t] is the sum over j of shares[t, j] y[t, j], added in the order of the experts' numbers.
@@ -135,7 +107,7 @@ class GroupedGemm {
 
 Step grouped_gemm(const Settings& settings) { return GroupedGemm(settings); }
 
-const StepKind kinds[] = {{"top_k", top_k}, {"grouped_gemm", grouped_gemm}};
+const StepKind kind{"grouped_gemm", grouped_gemm};
 
 }  // namespace
 }  // namespace sonnx

@@ -103,8 +103,19 @@ Step integers(const Settings& settings) {
   };
 }
 
+Tensor float_range(Context& context, const Values& v) {
+  for (int i = 0; i < 3; ++i) require(v[i].type == Type::f32 && v[i].count() == 1, "three numbers");
+  const float start = *v[0].as<float>(), step = *v[2].as<float>(),
+              count = std::ceil((*v[1].as<float>() - start) / step);
+  require(std::abs(count) < static_cast<float>(kTooLarge), "a finite number of steps");
+  Tensor y = context.allocate(Type::f32, {std::max<int64_t>(whole(count), 0)});
+  for (int64_t i = 0; i < y.shape[0]; ++i) y.as<float>()[i] = start + static_cast<float>(i) * step;
+  return y;
+}
+
 Step range(const Settings&) {
   return [](Context& context, Values& v) {
+    if (v[0].type == Type::f32) return v.set(float_range(context, v));
     for (int i = 0; i < 3; ++i) {
       require(v[i].count() == 1 && v[i].integer(0) > -kTooLarge && v[i].integer(0) < kTooLarge,
               "three ordinary integers");

@@ -3,7 +3,7 @@
 
 #include "runtime/step.hpp"
 #include "runtime/tiling.hpp"
-#include "steps/min_max.hpp"
+#include "steps/byte_range.hpp"
 #include "steps/reduced.hpp"
 
 namespace sonnx {
@@ -152,11 +152,11 @@ Step byte_range(const Settings&) {
   return [](Context& context, Values& v) {
     const Tensor x = context.dense(v[0].permuted(v[0].memory_order()));
     require(x.type == Type::f32, "float32");
-    const auto [least, greatest] = min_max_of(context, x);
+    const ByteRange range = byte_range_of(min_max_of(context, x));
+    require(range.is_usable(), "values that are finite and not tiny");
     const Tensor scale = context.allocate(Type::f32, {}), zero = context.allocate(Type::u8, {});
-    const float low = std::min(least, 0.0F), step = *scale.as<float>() = (std::max(greatest, 0.0F) - low) / 255;
-    require(std::isnormal(step), "values that are finite and not all 0");
-    *zero.as<uint8_t>() = static_cast<uint8_t>(std::nearbyint(std::min(-low / step, 255.0F)));
+    *scale.as<float>() = range.scale;
+    *zero.as<uint8_t>() = range.zero;
     v.set(scale, 0);
     v.set(zero, 1);
   };

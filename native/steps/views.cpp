@@ -182,12 +182,27 @@ Step shape(const Settings& settings) {
   };
 }
 
-const StepKind kinds[] = {{"identity", identity, Reads::as_view},   {"reshape", reshape, Reads::as_view},
-                          {"flatten", flatten, Reads::as_view},     {"squeeze", squeeze, Reads::as_view},
-                          {"unsqueeze", unsqueeze, Reads::as_view}, {"transpose", transpose, Reads::as_view},
-                          {"expand", expand, Reads::as_view},       {"slice", slice, Reads::as_view},
-                          {"split", split, Reads::as_view},         {"grouped_heads", grouped_heads, Reads::as_view},
-                          {"shape", shape, Reads::as_stored},       {"tile", tile}};
+Step size(const Settings&) {
+  return [](Context& context, Values& v) {
+    const Tensor y = context.allocate(Type::i64, {});
+    *y.as<int64_t>() = v[0].count();
+    v.set(y);
+  };
+}
+
+const StepKind kinds[] = {{"identity", identity, Reads::as_view},
+                          {"reshape", reshape, Reads::as_view},
+                          {"flatten", flatten, Reads::as_view},
+                          {"squeeze", squeeze, Reads::as_view},
+                          {"unsqueeze", unsqueeze, Reads::as_view},
+                          {"transpose", transpose, Reads::as_view},
+                          {"expand", expand, Reads::as_view},
+                          {"slice", slice, Reads::as_view},
+                          {"split", split, Reads::as_view},
+                          {"grouped_heads", grouped_heads, Reads::as_view},
+                          {"shape", shape, Reads::as_stored},
+                          {"size", size, Reads::as_stored},
+                          {"tile", tile}};
 
 }  // namespace
 }  // namespace sonnx

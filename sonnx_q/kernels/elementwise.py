@@ -38,7 +38,3 @@ def spread(axis: int, block_size: int) -> Kernel:
 
 def on_integers(op: str, dtype: DTypeLike) -> Kernel:
     return Kernel("integers", {"op": op, "type": np.dtype(dtype).name})
-
-
-def integer_range() -> Kernel:
-    return Kernel("range")

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from sonnx_q.kernels.kernel import Kernel
 from sonnx_q.kernels.machine import DType
 
-IDENTITY, EXPAND, SLICE, SQUEEZE, UNSQUEEZE, TILE, SCATTER_ND = map(
-    Kernel, ("identity", "expand", "slice", "squeeze", "unsqueeze", "tile", "scatter_nd")
+IDENTITY, EXPAND, SLICE, SQUEEZE, UNSQUEEZE, TILE, SIZE, RANGE = map(
+    Kernel, ("identity", "expand", "slice", "squeeze", "unsqueeze", "tile", "size", "range")
 )
-PAD = Kernel("pad")
-"""With a constant, which must be given."""
+
+
+def pad(mode: str) -> Kernel:
+    """The constant must be given, whatever the mode."""
+    return Kernel("pad", {"mode": mode})
 
 
 def reshape(allowzero: int = 0) -> Kernel:
@@ -45,8 +48,12 @@ def gather_nibbles(dtype: DType) -> Kernel:
     return Kernel("gather_nibbles", {"type": dtype.name})
 
 
-def scatter_elements(axis: int) -> Kernel:
-    return Kernel("scatter_elements", {"axis": axis})
+def scatter_elements(axis: int, reduction: str) -> Kernel:
+    return Kernel("scatter_elements", {"axis": axis, "reduction": reduction})
+
+
+def scatter_nd(reduction: str) -> Kernel:
+    return Kernel("scatter_nd", {"reduction": reduction})
 
 
 def gather_elements(axis: int) -> Kernel:
@@ -63,3 +70,20 @@ def tensor_scatter(axis: int, circular: bool) -> Kernel:
 
 def trilu(upper: bool) -> Kernel:
     return Kernel("trilu", {"upper": upper})
+
+
+def compress(axis: int | None) -> Kernel:
+    return Kernel("compress", {"axis": axis})
+
+
+def one_hot(axis: int) -> Kernel:
+    return Kernel("one_hot", {"axis": axis})
+
+
+def reverse_sequence(time_first: bool) -> Kernel:
+    return Kernel("reverse_sequence", {"time_first": time_first})
+
+
+def shuffle_pixels(block: int, to_depth: bool, depth_first: bool) -> Kernel:
+    """DepthToSpace or SpaceToDepth. `depth_first` is their mode DCR."""
+    return Kernel("shuffle_pixels", {"block": block, "to_depth": to_depth, "depth_first": depth_first})

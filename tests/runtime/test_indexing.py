@@ -49,3 +49,33 @@ def test_reductions_of_integers(op_type, axes, keep, dtype):
 def test_an_index_out_of_range_is_an_error(case):
     with pytest.raises(sonnx_q.InputError, match=case.op_type):
         case.run()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32, np.int64])
+@pytest.mark.parametrize("reduction", ["add", "mul", "max", "min"])
+def test_scatters_with_a_reduction(reduction, dtype):
+    x, updates = (3 * normal(4, 5)).astype(dtype), (3 * normal(3, 5)).astype(dtype)
+    for op, indices in (
+        ("ScatterND", ints(1, -1, 1)[:, None]),
+        ("ScatterElements", np.arange(15).reshape(3, 5) % 2),
+    ):
+        check(f'y = {op} <reduction = "{reduction}"> (x, i, u)', {"x": x, "i": indices, "u": updates})
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_one_hot(axis):
+    feed, constants = {"i": ints(0, 4, -1, 5, -6, 2).reshape(2, 3)}, {"n": np.float32(5), "v": normal(2)}
+    check(f"y = OneHot <axis = {axis}> (i, n, v)", feed, constants, ["one_hot"])
+
+
+@pytest.mark.parametrize("axis", ["", "<axis = 1>"])
+def test_compress(axis):
+    check(
+        f"y = Compress {axis} (x, c)", {"x": normal(2, 5, 3), "c": ints(1, 0, 1, 1) > 0}, None, ["compress"]
+    )
+
+
+@pytest.mark.parametrize("time", [0, 1])
+def test_reverse_sequence(time):
+    text = f"y = ReverseSequence <time_axis = {time}, batch_axis = {1 - time}> (x, n)"
+    check(text, {"x": normal(3, 3, 2), "n": ints(2, 0, 3)}, None, ["reverse_sequence"])

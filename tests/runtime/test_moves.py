@@ -109,3 +109,37 @@ def test_large_copies_are_shared_among_threads():
 
 def test_more_axes_than_native_steps_take():
     check("y = Relu(x)", {"x": normal(*[1] * 8, 3)}, None, ["python"])
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
+@pytest.mark.parametrize("pads", [(0, 1, 2, 1, 0, 3), (2, 9, -1, 0, 11, 7), (0, -1, 1, 0, 2, -2)])
+def test_every_mode_of_pad(mode, pads):
+    text = f'y = Pad <mode = "{mode}"> (x, p, v)'
+    check(text, {"x": normal(5, 3, 1).T, "p": ints(*pads)}, {"v": np.float32(7)}, ["pad"])
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect"])
+def test_pad_stays_in_bytes(mode):
+    text = f"""
+        a = DequantizeLinear (x, s, z)
+        b = Pad <mode = "{mode}"> (a, p)
+        y = QuantizeLinear (b, s, z)
+    """
+    constants = {"s": np.float32(0.1), "z": np.uint8(9), "p": ints(1, 2, 0, 1)}
+    check(text, {"x": np.arange(12, dtype=np.uint8).reshape(3, 4)}, constants, ["pad"])
+
+
+@pytest.mark.parametrize("mode", ["DCR", "CRD"])
+def test_depth_to_space(mode):
+    for x in normal(2, 12, 3, 5), normal(2, 3, 5, 12).transpose(0, 3, 1, 2):
+        check(f'y = DepthToSpace <blocksize = 2, mode = "{mode}"> (x)', {"x": x}, None, ["shuffle_pixels"])
+    check("y = SpaceToDepth <blocksize = 3> (x)", {"x": normal(2, 2, 6, 9)}, None, ["shuffle_pixels"])
+
+
+def test_size_and_a_range_of_floats():
+    text = """
+        n = Size (x)
+        end = Cast <to = 1> (n)
+        y = Range (start, end, step)
+    """
+    check(text, {"x": normal(2, 5)}, {"start": np.float32(-1), "step": np.float32(0.7)}, dynamic=True)

@@ -114,11 +114,3 @@ def _grouped_matmul(analysis: Lowering, node: ir.Node) -> Step:
 
     detail = f"{stack.dtype} x int8" if stack.quantize_a else str(stack.dtype)
     return Step(kernel, operands(node, 4), node.outputs, detail=detail)
-
-
-@lowering("TopK")
-def _top_k(analysis: Lowering, node: ir.Node) -> Step | None:
-    if dtype_of(node.inputs[0]) not in FLOATS:
-        return None
-    attrs = attributes(node)
-    return Step(experts.top_k(attrs["axis"], bool(attrs["largest"])), node.inputs, node.outputs)

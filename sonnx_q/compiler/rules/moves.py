@@ -9,15 +9,15 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.compiler.fingerprint import fingerprint
-from sonnx_q.compiler.registry import Lowering, NoKernel, Order, lowering
+from sonnx_q.compiler.registry import Lowering, Order, lowering
 from sonnx_q.compiler.rules.quantized import dequantized, quantized
 from sonnx_q.compiler.rules.types import INT32, INT64, MOVABLE, NIBBLES
-from sonnx_q.compiler.step import Derived, Step
-from sonnx_q.formats.dtypes import E8M0, Array
+from sonnx_q.compiler.step import Derived, Operand, Step
+from sonnx_q.formats.dtypes import E8M0, FLOAT32, Array
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.shapes import entries_of, sizes_of
 from sonnx_q.graph.weights import bytes_of
-from sonnx_q.kernels import elementwise, moves
+from sonnx_q.kernels import moves
 from sonnx_q.kernels.kernel import Kernel
 from sonnx_q.ops.registry import INTERNAL, attributes, find
 from sonnx_q.ops.registry import moves as only_moves
@@ -25,6 +25,7 @@ from sonnx_q.passes.simplify import passed_on
 
 # From a node's attributes to the kernel that takes the node's inputs.
 _KERNELS: dict[str, Callable[[dict[str, Any]], Kernel]] = {
+    "Compress": lambda attrs: moves.compress(attrs["axis"]),
     "Concat": lambda attrs: moves.concat(attrs["axis"]),
     "Expand": lambda attrs: moves.EXPAND,
     "Flatten": lambda attrs: moves.flatten(attrs["axis"]),
@@ -32,9 +33,10 @@ _KERNELS: dict[str, Callable[[dict[str, Any]], Kernel]] = {
     "GatherElements": lambda attrs: moves.gather_elements(attrs["axis"]),
     "GatherND": lambda attrs: moves.gather_nd(attrs["batch_dims"]),
     "Reshape": lambda attrs: moves.reshape(attrs["allowzero"]),
-    "ScatterElements": lambda attrs: moves.scatter_elements(attrs["axis"]),
-    "ScatterND": lambda attrs: moves.SCATTER_ND,
+    "ScatterElements": lambda attrs: moves.scatter_elements(attrs["axis"], attrs["reduction"]),
+    "ScatterND": lambda attrs: moves.scatter_nd(attrs["reduction"]),
     "Shape": lambda attrs: moves.shape(attrs["start"], attrs["end"]),
+    "Size": lambda attrs: moves.SIZE,
     "Slice": lambda attrs: moves.SLICE,
     "Split": lambda attrs: moves.split(attrs["axis"]),
     "Squeeze": lambda attrs: moves.SQUEEZE,
@@ -104,7 +106,6 @@ def _move(analysis: Lowering, node: ir.Node) -> Step | None:
     is_usual = (
         attrs.get("num_outputs") in (None, len(node.outputs))
         and attrs.get("perm") != ()  # which the step would take for the default
-        and attrs.get("reduction", "none") == "none"
         and attrs.get("mode", "linear") in ("linear", "circular")
         and (node.op_type != "Trilu" or dtype != E8M0)  # which has no zero
     )
@@ -129,18 +130,54 @@ def _require(analysis: Lowering, node: ir.Node) -> Step:
 
 @lowering("Range")
 def _range(analysis: Lowering, node: ir.Node) -> Step | None:
-    is_integer = dtype_of(node.inputs[0]) in {INT32, INT64}
-    return Step(elementwise.integer_range(), node.inputs, node.outputs) if is_integer else None
+    fits = dtype_of(node.inputs[0]) in {INT32, INT64, FLOAT32}
+    return Step(moves.RANGE, node.inputs, node.outputs) if fits else None
 
 
 @lowering("Pad")
 def _pad(analysis: Lowering, node: ir.Node) -> Step | None:
     x, pads, value, axes = operands(node, 4)
-    if (mode := attributes(node)["mode"]) != "constant":
-        raise NoKernel(f"padding by {mode!r} has no kernel")
     if dtype_of(x) not in MOVABLE:
         return None
-    return Step(moves.PAD, [x, pads, value or np.zeros((), dtype_of(x)), axes], node.outputs)
+    fill = value if value is not None and 0 not in (sizes_of(value) or ()) else np.zeros((), dtype_of(x))
+    return Step(moves.pad(attributes(node)["mode"]), [x, pads, fill, axes], node.outputs)
+
+
+@lowering("OneHot")
+def _one_hot(analysis: Lowering, node: ir.Node) -> Step | None:
+    indices, depth, values = operands(node, 3)
+    if dtype_of(indices) not in {INT32, INT64} or dtype_of(values) not in MOVABLE:
+        return None
+    classes = analysis.scalar(depth)  # it may be a float
+    count: Operand = np.array(int(classes)) if classes is not None and 0 < classes < 2**48 else depth
+    return Step(moves.one_hot(attributes(node)["axis"]), [indices, count, values], node.outputs)
+
+
+@lowering("ReverseSequence")
+def _reverse_sequence(analysis: Lowering, node: ir.Node) -> Step | None:
+    attrs = attributes(node)
+    if {attrs["time_axis"], attrs["batch_axis"]} != {0, 1} or dtype_of(node.inputs[0]) not in MOVABLE:
+        return None
+    return Step(moves.reverse_sequence(attrs["time_axis"] == 0), node.inputs, node.outputs)
+
+
+@lowering("DepthToSpace", "SpaceToDepth")
+def _shuffle_pixels(analysis: Lowering, node: ir.Node) -> Step | None:
+    attrs = attributes(node)
+    if attrs["mode"] not in ("DCR", "CRD") or dtype_of(node.inputs[0]) not in MOVABLE:
+        return None
+    kernel = moves.shuffle_pixels(attrs["blocksize"], node.op_type == "SpaceToDepth", attrs["mode"] == "DCR")
+    return Step(kernel, node.inputs, node.outputs)
+
+
+def _keeps_values(analysis: Lowering, node: ir.Node) -> bool:
+    """Whether each element of its result is one of its first input's or, for a Pad, zero."""
+    if node.op_type == "Pad":
+        value = operands(node, 3)[2]
+        return attributes(node)["mode"] != "constant" or value is None or analysis.scalar(value) == 0
+    if node.op_type == "Resize":
+        return bool(attributes(node)["mode"] == "nearest")
+    return only_moves(node) or node.op_type in ("MaxPool", "DepthToSpace", "SpaceToDepth")
 
 
 @lowering("QuantizeLinear", order=Order.FUSION)
@@ -149,7 +186,7 @@ def _requantized(analysis: Lowering, node: ir.Node) -> Step | None:
     if (outer := quantized(analysis, node.outputs[0])) is None:
         return None
     mover = analysis.node_of(outer[0])
-    if mover is not None and not (only_moves(mover) or mover.op_type == "MaxPool"):
+    if mover is not None and not _keeps_values(analysis, mover):
         mover = None
     inner = dequantized(analysis, outer[0] if mover is None else mover.inputs[0])
     if inner is None or inner[1] != outer[1]:
@@ -159,4 +196,7 @@ def _requantized(analysis: Lowering, node: ir.Node) -> Step | None:
     [step] = analysis.steps_for(mover)
     if step.kernel is None:
         return None
-    return replace(step, inputs=[inner[0], *step.inputs[1:]], outputs=node.outputs)
+    inputs: list[Operand] = [inner[0], *step.inputs[1:]]
+    if mover.op_type == "Pad":
+        inputs[2] = np.array(inner[1].zero, inner[1].dtype)
+    return replace(step, inputs=inputs, outputs=node.outputs)

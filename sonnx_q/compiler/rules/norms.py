@@ -28,8 +28,9 @@ def _normalization(analysis: Lowering, node: ir.Node) -> Step | None:
     return Step(kernel, [x, gain, bias], node.outputs[:1])
 
 
-@lowering("Softmax")
+@lowering("Softmax", "LogSoftmax")
 def _softmax(analysis: Lowering, node: ir.Node) -> Step | None:
     if dtype_of(node.inputs[0]) not in FLOATS:
         return None
-    return Step(rows.softmax(attributes(node)["axis"]), node.inputs, node.outputs)
+    kernel = rows.softmax if node.op_type == "Softmax" else rows.log_softmax
+    return Step(kernel(attributes(node)["axis"]), node.inputs, node.outputs)

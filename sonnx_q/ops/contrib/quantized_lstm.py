@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from sonnx_q.errors import InvalidModelError
+from sonnx_q.formats.dtypes import FLOAT32, DType
 from sonnx_q.graph.builder import Builder, Value
+from sonnx_q.graph.shapes import new_symbol, sizes_of
 from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.cells import parameters_of
 from sonnx_q.ops.composing import activated, ints, known_size, plus, positions, size_of
@@ -133,3 +136,19 @@ def dynamic_quantize_lstm(
         for parts, axis in zip(zip(*results, strict=True), (1, 0, 0), strict=True)
     )
     return y, last_h, last_c
+
+
+@dynamic_quantize_lstm.types
+def _(*inputs: DType | None, **attributes: Any) -> list[DType | None]:
+    return [FLOAT32] * 3
+
+
+@dynamic_quantize_lstm.shapes
+def _(node: ir.Node) -> None:
+    (steps, batch, _), (directions, size, _) = (
+        sizes if len(sizes := sizes_of(x) or ()) == 3 else [new_symbol() for _ in range(3)]
+        for x in node.inputs[0:3:2]
+    )
+    state = [directions, batch, size]
+    for output, shape in zip(node.outputs, ([steps, *state], state, state), strict=False):
+        output.shape = ir.Shape(shape)
