@@ -1,4 +1,5 @@
 // STFT and DFT, by a mixed-radix FFT in Stockham's order. The lanes of a vector are separate frames.
+// It works in float64, since a quiet bin beside a loud one would drown in float32's rounding.
 #include <cmath>
 
 #include "runtime/step.hpp"
@@ -6,14 +7,14 @@
 namespace sonnx {
 namespace {
 
-constexpr int kFrames = 4;
-using Lanes = float __attribute__((vector_size(4 * kFrames)));
+constexpr int kFrames = 2;
+using Lanes = double __attribute__((vector_size(8 * kFrames)));
 
 struct Complex {
   Lanes re, im;
 };
 struct Root {
-  float re, im;
+  double re, im;
 };
 
 Complex operator+(Complex a, Complex b) { return {a.re + b.re, a.im + b.im}; }
@@ -33,7 +34,7 @@ class Fft {
     roots_.resize(size);
     for (int64_t i = 0; i < size; ++i) {
       const double angle = 2 * M_PI * static_cast<double>(i) / static_cast<double>(size);
-      const auto rounded = [&](double x) { return static_cast<float>(4 * i % size ? x : std::round(x)); };
+      const auto rounded = [&](double x) { return 4 * i % size ? x : std::round(x); };
       roots_[i] = {rounded(std::cos(angle)), rounded(inverse ? std::sin(angle) : -std::sin(angle))};
     }
   }
@@ -88,9 +89,9 @@ Tensor transformed(Context& context, const Tensor& frames, const float* window, 
   const int64_t bins = onesided ? size / 2 + 1 : size, count = outer.product(),
                 given = std::min(size, frames.shape[-2]);
   Tensor y = context.allocate(Type::f32, outer + Dims{bins, 2});
-  const Scratch scratch = context.scratch(times(size, 4 * kFrames));
+  const Scratch scratch = context.scratch(times(size, 2 * int64_t{sizeof(Complex) / 4}));
   const Fft fft(size, inverse);
-  const float divisor = inverse ? static_cast<float>(size) : 1;
+  const double share = inverse ? 1 / static_cast<double>(size) : 1;
   const int64_t step = frames.strides[-2], to_imaginary = frames.strides[-1];
   const bool is_complex = frames.shape[-1] == 2;
   context.each(divide_up(count, kFrames), 64 * size, [&](int64_t task, int thread) {
@@ -107,11 +108,11 @@ Tensor transformed(Context& context, const Tensor& frames, const float* window, 
     }
     const Complex* spectrum = fft(points, points + size);
     for (int64_t i = 0; i < bins; ++i) {
-      const Complex bin{spectrum[i].re / divisor, spectrum[i].im / divisor};
+      const Complex bin{spectrum[i].re * share, spectrum[i].im * share};
       for (int lane = 0; lane < lanes; ++lane) {
         float* to = y.as<float>() + ((first + lane) * bins + i) * 2;
-        to[0] = bin.re[lane];
-        to[1] = bin.im[lane];
+        to[0] = static_cast<float>(bin.re[lane]);
+        to[1] = static_cast<float>(bin.im[lane]);
       }
     }
   });

@@ -1,4 +1,4 @@
-// Arithmetic on sizes, positions, masks and integer sums: exact, in 64 bits, and in plain loops.
+// Arithmetic on sizes, positions, masks and integer sums: exact, and in plain loops.
 #include <atomic>
 #include <cmath>
 
@@ -9,8 +9,7 @@
 namespace sonnx {
 namespace {
 
-constexpr int kPartSize = 256;
-using Part = int64_t[kPartSize];
+constexpr int kPartSize = 1024;
 
 // Calls `body` with a pointer to the elements.
 template <class Body> void with_elements(const Tensor& x, const Body& body) {
@@ -33,39 +32,53 @@ int64_t whole(float x) { return std::fabs(x) < 0x1p63F ? static_cast<int64_t>(x)
 int64_t whole(uint8_t truth) { return truth != 0; }
 template <class Integer> int64_t whole(Integer x) { return x; }
 
-void read(const Tensor& x, const Tiling& tiling, const Tiling::Part& part, int operand, int64_t* to) {
-  with_elements(x, [&, stride = tiling.stride(operand)](const auto* from) {
+// A part of an operand as a run of `Word`s: where it lies if it is one, and otherwise in `space`.
+template <class Word>
+const Word* read(const Tensor& x, const Tiling& tiling, const Tiling::Part& part, int operand, Word* space) {
+  const int64_t stride = tiling.stride(operand), row_stride = tiling.row_stride(operand), count = part.columns;
+  const bool is_a_run = stride == 1 && (part.rows == 1 || row_stride == count);
+  if (is_a_run && x.type == (sizeof(Word) == 4 ? Type::i32 : Type::i64))
+    return x.as<Word>() + tiling.offset(part, operand);
+  with_elements(x, [&](const auto* from) {
     from += tiling.offset(part, operand);
-    for (int64_t r = 0; r < part.rows; ++r, from += tiling.row_stride(operand)) {
-      for (int64_t c = 0, count = part.columns; c < count; ++c) *to++ = whole(from[c * stride]);
+    for (Word* to = space; to < space + part.rows * count; to += count, from += row_stride) {
+      if (stride == 0) {
+        std::fill_n(to, count, static_cast<Word>(whole(*from)));
+      } else if (stride == 1) {
+        std::transform(from, from + count, to, [](auto element) { return static_cast<Word>(whole(element)); });
+      } else {
+        for (int64_t c = 0; c < count; ++c) to[c] = static_cast<Word>(whole(from[c * stride]));
+      }
     }
   });
+  return space;
 }
 
-void write(const int64_t* from, int64_t count, const Tensor& y, int64_t offset) {
+template <class Word> void write(const Word* from, int64_t count, const Tensor& y, int64_t offset) {
   with_elements(y, [=](auto* to) {
     using Element = std::remove_pointer_t<decltype(to)>;
-    for (int64_t i = 0; i < count; ++i)
-      to[offset + i] = static_cast<Element>(sizeof(Element) == 1 ? from[i] != 0 : from[i]);
+    std::transform(from, from + count, to + offset,
+                   [](Word x) { return static_cast<Element>(sizeof(Element) == 1 ? x != 0 : x); });
   });
 }
 
-// In place in `a`. False for a divisor of 0, or of -1, which can overflow.
-bool compute(Op op, int64_t count, Part& a, const Part& b, const Part& c) {
+// False for a divisor of 0, or of -1, which can overflow.
+template <class Word> bool compute(Op op, int64_t count, const Word* a, const Word* b, const Word* c,
+                                   Word* __restrict to) {
   const auto each = [&](auto f) {
-    for (int64_t i = 0; i < count; ++i) a[i] = static_cast<int64_t>(f(i));
+    for (int64_t i = 0; i < count; ++i) to[i] = static_cast<Word>(f(i));
     return true;
   };
-  const auto wrapping = [&](int64_t i) { return static_cast<uint64_t>(a[i]); };
+  const auto wrapping = [&](int64_t i) { return static_cast<std::make_unsigned_t<Word>>(a[i]); };
   switch (op) {
-    case Op::copy: return true;
+    case Op::copy: return each(wrapping);
     case Op::neg: return each([&](int64_t i) { return -wrapping(i); });
     case Op::abs: return each([&](int64_t i) { return a[i] < 0 ? -wrapping(i) : wrapping(i); });
     case Op::add: return each([&](int64_t i) { return wrapping(i) + b[i]; });
     case Op::sub: return each([&](int64_t i) { return wrapping(i) - b[i]; });
     case Op::mul: return each([&](int64_t i) { return wrapping(i) * b[i]; });
     case Op::div:
-      return std::none_of(b, b + count, [](int64_t x) { return x == 0 || x == -1; }) &&
+      return std::none_of(b, b + count, [](Word x) { return x == 0 || x == -1; }) &&
              each([&](int64_t i) { return a[i] / b[i]; });
     case Op::max: return each([&](int64_t i) { return std::max(a[i], b[i]); });
     case Op::min: return each([&](int64_t i) { return std::min(a[i], b[i]); });
@@ -77,6 +90,19 @@ bool compute(Op op, int64_t count, Part& a, const Part& b, const Part& c) {
   }
 }
 
+template <class Word> bool compute_part(Op op, const Values& v, const Tiling& tiling, int64_t index, const Tensor& y) {
+  const Tiling::Part part = tiling.part(index);
+  const int64_t count = part.rows * part.columns, offset = tiling.offset(part, 3);
+  Word space[4][kPartSize];
+  const Word* operands[3] = {};
+  for (int i = 0; i < arity_of(op); ++i) operands[i] = read(v[i], tiling, part, i, space[i]);
+  const bool in_place = y.type == (sizeof(Word) == 4 ? Type::i32 : Type::i64);
+  if (!compute(op, count, operands[0], operands[1], operands[2], in_place ? y.as<Word>() + offset : space[3]))
+    return false;
+  if (!in_place) write(space[3], count, y, offset);
+  return true;
+}
+
 Step integers(const Settings& settings) {
   return [op = op_named(settings.text("op")), type = checked(settings.type("type"))](Context& context, Values& v) {
     const int arity = arity_of(op);
@@ -84,19 +110,16 @@ Step integers(const Settings& settings) {
     for (int i = 0; i < arity; ++i) shape = broadcast_shapes(shape, v[i].shape);
     const Dims order = v[0].shape == shape ? v[0].memory_order() : Dims::counting(shape.size());
     const Tensor y = context.allocate(type, shape, order);
+    bool is_wide = type == Type::i64;  // 32 bits vectorise better where they are enough
     Dims strides[] = {y.strides, y.strides, y.strides};
     for (int i = 0; i < arity; ++i) {
-      checked(v[i].type);
+      is_wide |= checked(v[i].type) == Type::i64 || v[i].type == Type::f32;
       strides[i] = v[i].broadcast(shape).strides;
     }
     const Tiling tiling(shape, order, {&strides[0], &strides[1], &strides[2], &y.strides}, kPartSize);
     std::atomic<bool> defined = true;
-    context.each(tiling.count(), 8 * tiling.part_size(), [&](int64_t index, int) {
-      const Tiling::Part part = tiling.part(index);
-      Part values[3];
-      for (int i = 0; i < arity; ++i) read(v[i], tiling, part, i, values[i]);
-      if (!compute(op, part.rows * part.columns, values[0], values[1], values[2])) defined = false;
-      write(values[0], part.rows * part.columns, y, tiling.offset(part, 3));
+    context.each(tiling.count(), 2 * tiling.part_size(), [&](int64_t index, int) {
+      if (!(is_wide ? compute_part<int64_t> : compute_part<int32_t>)(op, v, tiling, index, y)) defined = false;
     });
     require(defined, "an operation on integers, and ordinary divisors");
     v.set(y);

@@ -4,6 +4,7 @@
 #include "runtime/step.hpp"
 #include "runtime/tiling.hpp"
 #include "steps/byte_range.hpp"
+#include "steps/moments.hpp"
 #include "steps/reduced.hpp"
 
 namespace sonnx {
@@ -46,27 +47,54 @@ Step softmax(const Settings& settings) {
   };
 }
 
+// [N, C, ...] whose memory has the channels last, as a convolution leaves it.
+bool has_channels_last(const Tensor& x) {
+  constexpr int64_t kFewestChannels = 16;
+  return x.rank() > 2 && x.count() > 0 && x.shape[1] >= kFewestChannels && x.strides[1] == 1 &&
+         x.shape.part(2, x.rank()).product() > 1;
+}
+
+// Each channel of each sample by its own moments, without a transposition. The result has the channels last too.
+Tensor normalize_instances(Context& context, const Tensor& given, float gain, float epsilon) {
+  const Dims order = Dims{0} + Dims::counting(given.rank()).part(2, given.rank()) + Dims{1};
+  const Tensor x = context.dense_floats(given.permuted(order));
+  Tensor y = context.allocate(Type::f32, given.shape, order);
+  const int64_t channels = x.shape[-1], rows = x.count() / x.shape[0] / channels;
+  for (int64_t n = 0; n < x.shape[0]; ++n) {
+    const Tensor sample = x.sliced(0, n, 1), moments = column_moments(context, sample, sample);
+    float *mean = moments.as<float>(), *factor = mean + 2 * channels, *to = y.as<float>() + n * rows * channels;
+    for (int64_t c = 0; c < channels; ++c) factor[c] = gain / std::sqrt(factor[c] + epsilon);
+    context.each(rows, channels, [&](int64_t r, int) {  // (x - mean) * factor
+      context.kernels.map(Op::dequantize, sample.as<float>() + r * channels, factor, mean, channels, to + r * channels);
+    });
+  }
+  return y;
+}
+
 // Inputs: x, and optionally a gain and a bias of the shape of the axes from "axis" on.
 Step normalize(const Settings& settings) {
   const int64_t given = settings.integer("axis", -1);
-  return
-      [=, center = settings.integer("center") != 0, epsilon = settings.number("epsilon")](Context& context, Values& v) {
-        const Tensor x = context.dense_floats(of_floats(v[0])), y = context.allocate(Type::f32, x.shape);
-        const int axis = x.axis(given);
-        const Dims row = x.shape.part(axis, x.rank());
-        const auto along_row = [&](int i) {
-          if (!v.has(i)) return Tensor{};
-          require(v[i].rank() <= x.rank(), "a gain and a bias within the rank");
-          return context.dense_floats(v[i].broadcast(Dims::filled(axis, 1) + row));
-        };
-        const Tensor gain = along_row(1), bias = along_row(2);
-        const int64_t width = row.product();
-        context.each(width ? x.count() / width : 0, 2 * width, [&](int64_t r, int) {
-          context.kernels.normalize(x.as<float>() + r * width, width, center, epsilon, gain.as<float>(),
-                                    bias.as<float>(), y.as<float>() + r * width);
-        });
-        v.set(context.narrowed(y, v[0].type));
-      };
+  return [=, center = settings.flag("center"), epsilon = settings.number("epsilon")](Context& context, Values& v) {
+    const int axis = of_floats(v[0]).axis(given);
+    if (axis == 2 && center && v.has(1) && v[1].shape == Dims{1} && !v.has(2) && has_channels_last(v[0])) {
+      const float gain = *context.floats(v[1]).as<float>();
+      return v.set(context.narrowed(normalize_instances(context, v[0], gain, epsilon), v[0].type));
+    }
+    const Tensor x = context.dense_floats(v[0]), y = context.allocate(Type::f32, x.shape);
+    const Dims row = x.shape.part(axis, x.rank());
+    const auto along_row = [&](int i) {
+      if (!v.has(i)) return Tensor{};
+      require(v[i].rank() <= x.rank(), "a gain and a bias within the rank");
+      return context.dense_floats(v[i].broadcast(Dims::filled(axis, 1) + row));
+    };
+    const Tensor gain = along_row(1), bias = along_row(2);
+    const int64_t width = row.product();
+    context.each(width ? x.count() / width : 0, 2 * width, [&](int64_t r, int) {
+      context.kernels.normalize(x.as<float>() + r * width, width, center, epsilon, gain.as<float>(), bias.as<float>(),
+                                y.as<float>() + r * width);
+    });
+    v.set(context.narrowed(y, v[0].type));
+  };
 }
 
 // Rotary embedding of the first "width" channels, or of all if that is 0. Inputs: x, cos and sin. See `Rotation`.

@@ -30,7 +30,10 @@ Step step_of(Engine& engine, const std::string& kind, const Texts& texts, const 
   };
   set(texts);
   set(tensors);
-  if (has_weights) own.set("weights", std::make_shared<const Weights>(of_weights));
+  if (!has_weights) return make_step(kind, own);
+  const auto weights = std::make_shared<const Weights>(of_weights);
+  own.set(kind == "recurrent" ? "input_weights" : "weights", weights);
+  if (kind == "recurrent") own.set("state_weights", weights);
   return make_step(kind, own);
 }
 
@@ -254,6 +257,43 @@ void check_recurrence(Checks& check) {
         {check.random(Type::f32, {2, 5, 37}), check.random(Type::f32, {4, 37}), check.random(Type::f32, {37})});
 }
 
+void check_cells(Checks& check) {
+  constexpr int64_t kSize = 37;
+  const Texts lstm{{"cell", "lstm"}, {"activations", "Sigmoid Tanh Softsign"}};
+  const auto with = [](auto settings, const decltype(settings)& more) {
+    settings.insert(more.begin(), more.end());
+    return settings;
+  };
+  const Tensors common{{"parameters", check.random(Type::f32, {6})}};
+  const Tensor scales = check.random(Type::f32, {4 * kSize});
+  for (const int64_t batch : {1, 3}) {
+    const Tensor x = check.random(Type::f32, {4, batch, kSize});
+    check("recurrent", with(lstm, {{"kind", "float32"}}),
+          with(common, {{"weights", check.random(Type::f32, {1, 1, kSize, 4 * kSize})}}), {x});
+    check("recurrent", with(lstm, {{"kind", "int8"}, {"epilogue", "mul scale"}}),
+          with(common, {{"weights", check.random(Type::i8, {1, 1, kSize, 4 * kSize})},
+                        {"offset", check.random(Type::i32, {}, 0)},
+                        {"input_scale", scales},
+                        {"state_scale", scales}}),
+          {x});
+    check("recurrent", {{"cell", "gru"}, {"activations", "Sigmoid Tanh Tanh"}, {"kind", "float32"}},
+          with(common, {{"weights", check.random(Type::f32, {1, 1, kSize, 3 * kSize})},
+                        {"reset_bias", check.random(Type::f32, {kSize})}}),
+          {x});
+  }
+}
+
+void check_resize(Checks& check) {
+  const Tensor no_scales = check.random(Type::f32, {0});
+  for (const Type type : {Type::f32, Type::f16, Type::u8, Type::i8}) {
+    for (const char* mode : {"linear", "cubic"}) {
+      for (const int64_t channels : {1, 21})
+        check("resize", {{"mode", mode}}, {},
+              {check.random(type, {5, 9, channels}), no_scales, check.list({7, 20, channels})});
+    }
+  }
+}
+
 void check_codebook(Checks& check) {
   const Tensors settings{{"weights", check.random(Type::u4, {1, 1, 64, 70}, 15)},
                          {"block", check.list({32})},
@@ -296,6 +336,8 @@ int main() {
   sonnx::check_rows(check);
   sonnx::check_attention(check);
   sonnx::check_recurrence(check);
+  sonnx::check_cells(check);
+  sonnx::check_resize(check);
   sonnx::check_codebook(check);
   sonnx::check_gradients(check);
   sonnx::check_packing(check);

@@ -174,7 +174,7 @@ def test_an_unknown_instruction_set(monkeypatch):
         ("y = Softmax(x)", {"x": normal(3, dtype=np.float64)}, "float64"),
         ("y = Conv(x, w)", {"x": normal(1, 1, 4), "w": normal(1, 1, 2)}, "its weights are not constant"),
         ("y = ReduceSum(x, axes)", {"x": normal(3), "axes": ints(0)}, "its axes are not constant"),
-        ("y = Pad(x, pads)", {"x": normal(3), "pads": ints(-1, 0)}, "pads that are not negative"),
+        ("y = Pad(x, pads)", {"x": normal(3), "pads": ints(-4, 2)}, "something left to pad"),
     ],
 )
 def test_a_python_step_says_why_it_is_one(text, feed, reason):

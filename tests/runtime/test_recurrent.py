@@ -88,7 +88,8 @@ def test_int8_lstm(isa, dtype, by_column, size):
         weights |= {name: codes(dtype, 2, rows, 4 * size), f"{name}s": (1 + normal(*each) ** 2) / 2000}
         weights[f"{name}z"] = codes(dtype, *each) * by_column
     text = (
-        f'y, last_h, last_c = com.microsoft.DynamicQuantizeLSTM <hidden_size = {size}, direction = "bidirectional">'
+        "y, last_h, last_c = com.microsoft.DynamicQuantizeLSTM"
+        f' <hidden_size = {size}, direction = "bidirectional">'
         " (x, w, r, b, n, h, c, p, ws, wz, rs, rz)"
     )
     check(text, feed, weights, ["recurrent lstm int8"], outputs=outputs)

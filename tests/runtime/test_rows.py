@@ -176,3 +176,9 @@ def test_group_normalization(dtype, shape):
     weights = {"gain": normal(6, dtype=dtype), "bias": normal(6, dtype=dtype, seed=1)}
     feed = {"x": normal(*shape, dtype=dtype)}
     check("y = GroupNormalization <num_groups = 2> (x, gain, bias)", feed, weights)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_instance_normalization_with_channels_last(isa, dtype):
+    x = (normal(2, 40, 30, 19) + 5).astype(dtype).transpose(0, 3, 1, 2)
+    check("y = InstanceNormalization (x, g, b)", {"x": x}, dict.fromkeys("gb", normal(19).astype(dtype)))

@@ -177,7 +177,7 @@ def _keeps_values(analysis: Lowering, node: ir.Node) -> bool:
         return attributes(node)["mode"] != "constant" or value is None or analysis.scalar(value) == 0
     if node.op_type == "Resize":
         return bool(attributes(node)["mode"] == "nearest")
-    return only_moves(node) or node.op_type in ("MaxPool", "DepthToSpace", "SpaceToDepth")
+    return bool(only_moves(node)) or node.op_type in ("MaxPool", "DepthToSpace", "SpaceToDepth")
 
 
 @lowering("QuantizeLinear", order=Order.FUSION)
