@@ -148,7 +148,7 @@ SEEDS = [
     ("pad", {"mode": "wrap"}, [normal(2, 3), ints(1, 4, -1, 2), normal()]),
     ("arg_extreme", {"axis": 1, "largest": 1, "last": 1, "keepdims": 0}, [normal(3, 20)]),
     ("compress", {"axis": 1}, [IMAGE, normal(4) > 0]),
-    ("dft", {"inverse": 1}, [normal(3, 6, 2), ints(10), ints(1)]),
+    ("dft", {"onesided": 0}, [normal(3, 6, 2), ints(10), ints(1)]),
     ("grid_sample", {"mode": "cubic", "padding": "reflection"}, [IMAGE, normal(1, 3, 2, 2)]),
     ("non_max_suppression", {}, [normal(1, 5, 4), normal(1, 2, 5), ints(3), normal(), normal()]),
     ("non_zero", {}, [IMAGE > 0]),

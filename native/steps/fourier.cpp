@@ -23,7 +23,7 @@ Complex operator*(Complex a, Root w) { return {a.re * w.re - a.im * w.im, a.re *
 
 class Fft {
  public:
-  Fft(int64_t size, bool inverse) : size_(size) {
+  explicit Fft(int64_t size) : size_(size) {
     constexpr int64_t kLargestRadix = 128;  // a stage costs that many products for each point
     int64_t rest = size;
     for (int64_t radix = 2; radix <= kLargestRadix; ++radix) {
@@ -35,7 +35,7 @@ class Fft {
     for (int64_t i = 0; i < size; ++i) {
       const double angle = 2 * M_PI * static_cast<double>(i) / static_cast<double>(size);
       const auto rounded = [&](double x) { return 4 * i % size ? x : std::round(x); };
-      roots_[i] = {rounded(std::cos(angle)), rounded(inverse ? std::sin(angle) : -std::sin(angle))};
+      roots_[i] = {rounded(std::cos(angle)), rounded(-std::sin(angle))};
     }
   }
 
@@ -81,8 +81,7 @@ class Fft {
 };
 
 // Float32 frames [..., point, 1 or 2] of any strides are cut or padded to `size`, and become [..., bins, 2].
-Tensor transformed(Context& context, const Tensor& frames, const float* window, int64_t size, bool onesided,
-                   bool inverse) {
+Tensor transformed(Context& context, const Tensor& frames, const float* window, int64_t size, bool onesided) {
   require(size > 0 && size < kTooLarge, "a positive length");
   require(frames.shape[-1] == 1 || frames.shape[-1] == 2, "real or complex numbers");
   const Dims outer = frames.shape.part(0, frames.rank() - 2);
@@ -90,8 +89,7 @@ Tensor transformed(Context& context, const Tensor& frames, const float* window, 
                 given = std::min(size, frames.shape[-2]);
   Tensor y = context.allocate(Type::f32, outer + Dims{bins, 2});
   const Scratch scratch = context.scratch(times(size, 2 * int64_t{sizeof(Complex) / 4}));
-  const Fft fft(size, inverse);
-  const double share = inverse ? 1 / static_cast<double>(size) : 1;
+  const Fft fft(size);
   const int64_t step = frames.strides[-2], to_imaginary = frames.strides[-1];
   const bool is_complex = frames.shape[-1] == 2;
   context.each(divide_up(count, kFrames), 64 * size, [&](int64_t task, int thread) {
@@ -108,7 +106,7 @@ Tensor transformed(Context& context, const Tensor& frames, const float* window, 
     }
     const Complex* spectrum = fft(points, points + size);
     for (int64_t i = 0; i < bins; ++i) {
-      const Complex bin{spectrum[i].re * share, spectrum[i].im * share};
+      const Complex& bin = spectrum[i];
       for (int lane = 0; lane < lanes; ++lane) {
         float* to = y.as<float>() + ((first + lane) * bins + i) * 2;
         to[0] = static_cast<float>(bin.re[lane]);
@@ -138,22 +136,20 @@ Step stft(const Settings& settings) {
                         {x.strides[0], times(step, x.strides[1]), x.strides[1], x.strides[2]},
                         x.data,
                         x.storage};
-    v.set(context.narrowed(transformed(context, frames, window.as<float>(), size, onesided, false), v[0].type));
+    v.set(context.narrowed(transformed(context, frames, window.as<float>(), size, onesided), v[0].type));
   };
 }
 
-// Inputs: x, and optionally the length and the axis.
+// The forward transform. Inputs: x, and optionally the length and the axis.
 Step dft(const Settings& settings) {
-  const bool onesided = settings.flag("onesided"), inverse = settings.flag("inverse");
-  require(!onesided || !inverse, "a transform that is not both inverse and one-sided");
-  return [=](Context& context, Values& v) {
+  return [onesided = settings.flag("onesided")](Context& context, Values& v) {
     const int axis = v[0].axis(number_or(v, 2, -2));
     require(is_float(v[0].type) && axis < v[0].rank() - 1, "floats, and an axis before the last");
     require(!onesided || v[0].shape[-1] == 1, "a real signal for one side");
     Dims swap = Dims::counting(v[0].rank());
     std::swap(swap[axis], swap[-2]);
-    const Tensor y = transformed(context, context.floats(v[0]).permuted(swap), nullptr,
-                                 number_or(v, 1, v[0].shape[axis]), onesided, inverse);
+    const Tensor y =
+        transformed(context, context.floats(v[0]).permuted(swap), nullptr, number_or(v, 1, v[0].shape[axis]), onesided);
     v.set(context.narrowed(y, v[0].type).permuted(swap));
   };
 }

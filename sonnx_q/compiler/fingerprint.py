@@ -5,7 +5,7 @@ import hashlib
 import onnx_ir as ir
 
 from sonnx_q.compiler.registry import Lowering
-from sonnx_q.graph.nodes import ancestors
+from sonnx_q.graph.nodes import ancestors, serialized_attributes
 from sonnx_q.graph.shapes import known_entries, sizes_of
 from sonnx_q.graph.weights import VIEW_OF
 
@@ -17,7 +17,7 @@ def name_scopes(graph: ir.Graph, path: str = "") -> None:
     for value in graph.initializers.values():
         value.meta[_SCOPE] = path
     for node in graph:
-        for name, attribute in node.attributes.items():
+        for name, attribute in node.attributes.data.items():
             if isinstance(attribute.value, ir.Graph):
                 name_scopes(attribute.value, f"{path}/{node.name!r}.{name}")
 
@@ -37,7 +37,7 @@ def fingerprint(lowering: Lowering, value: ir.Value | None) -> bytes:
         return x in known or known_entries(x) is not None
 
     for node in ancestors([value], is_leaf):
-        settings = [ir.serde.serialize_attribute(a).SerializeToString() for a in node.attributes.values()]
+        settings = serialized_attributes(node)
         parts = node.domain, node.op_type, settings, len(node.outputs), [of(x) for x in node.inputs]
         known.update({y: _digest(parts, position) for position, y in enumerate(node.outputs)})
     return of(value)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ import onnx_ir as ir
 from sonnx_q.errors import InputError, SonnxError
 from sonnx_q.formats.dtypes import Array, DType, numpy_type, onnx_type
 from sonnx_q.graph.weights import array_of
+
+_GRAPH, _TENSOR, _INTS = ir.AttributeType.GRAPH, ir.AttributeType.TENSOR, ir.AttributeType.INTS
+_REPEATED_OFTEN = {ir.AttributeType.INT, _INTS, ir.AttributeType.STRING}
 
 
 def describe(node: ir.Node) -> str:
@@ -24,13 +28,25 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
     """Attributes as Python values: numbers, `str`, tuples, arrays and `ir.Graph`."""
     attributes: dict[str, Any] = {}
     for name, attribute in node.attributes.data.items():
-        if attribute.type == ir.AttributeType.TENSOR:
-            attributes[name] = array_of(attribute.value)
-        elif isinstance(attribute.value, list):
-            attributes[name] = tuple(attribute.value)
-        else:
-            attributes[name] = attribute.value
+        value = attribute.value
+        if attribute.type is _TENSOR:
+            value = array_of(value)
+        attributes[name] = tuple(value) if isinstance(value, list) else value
     return attributes
+
+
+def serialized_attributes(node: ir.Node) -> tuple[bytes, ...]:
+    return tuple(
+        _serialized(a.name, a.type, tuple(a.value) if a.type is _INTS else a.value)
+        if a.type in _REPEATED_OFTEN and not a.is_ref()
+        else ir.serde.serialize_attribute(a).SerializeToString()
+        for a in node.attributes.data.values()
+    )
+
+
+@lru_cache(maxsize=1024)
+def _serialized(name: str, kind: ir.AttributeType, value: Any) -> bytes:
+    return ir.serde.serialize_attribute(ir.Attr(name, kind, value)).SerializeToString()
 
 
 def make_attributes(attributes: Mapping[str, Any]) -> list[ir.Attr]:
@@ -86,15 +102,14 @@ def constant_of(value: ir.Value | None) -> Array | None:
 
 def dtype_of(value: ir.Value | None) -> DType | None:
     """The element type of a value that is known to be a tensor."""
-    if value is None or not isinstance(value.type, ir.TensorType) or not value.dtype:
-        return None
-    return numpy_type(value.dtype)
+    kind = None if value is None else value.type
+    return numpy_type(code) if isinstance(kind, ir.TensorType) and (code := kind.dtype) else None
 
 
-def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.data.values():
-        if attribute.type == ir.AttributeType.GRAPH and attribute.value is not None:
-            yield attribute.value
+def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
+    if not (attributes := node.attributes.data):
+        return []
+    return [each.value for each in attributes.values() if each.type is _GRAPH and each.value is not None]
 
 
 def nodes_of(graph: ir.Graph) -> list[ir.Node]:

@@ -116,7 +116,7 @@ class Source:
                 if value.const_value is not None:
                     value.const_value = self._own(value.const_value)
             for node in graph:
-                for name, attribute in list(node.attributes.items()):
+                for name, attribute in list(node.attributes.data.items()):
                     if attribute.is_ref() and model.functions:
                         continue
                     if attribute.value is None:

@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,9 @@ from sonnx_q.formats.dtypes import Array
 VIEW_OF = "view_of"
 """The key in a constant's `meta` for the value whose bytes it reads as another type."""
 _SMALLEST_READ_LATE = 1 << 16
+_MOST_ENTRIES_COPIED = 64  # scales, zero points and shapes, which are read many times
+_NEVER_RAW = {ir.DataType.UNDEFINED, ir.DataType.STRING}
+_STORED_AS_NUMBERS = {ir.DataType[name] for name in ("FLOAT", "INT8", "UINT8", "INT32", "INT64")}
 
 
 def _signature(status: os.stat_result) -> tuple[int, int]:
@@ -57,60 +61,70 @@ class WeightFile:
 
     def tensor(self, like: ir.TensorProtocol, offset: int, length: int) -> ir.TensorProtocol:
         """The tensor with the name, type and shape of `like` whose bytes lie at `offset`."""
-        name, dtype, shape = like.name, like.dtype, ir.Shape(like.shape.numpy())
-        needed = byte_count(like)
+        name, dtype, sizes = like.name, like.dtype, like.shape.numpy()
+        needed, shape = _byte_count(name, dtype, sizes), ir.Shape(sizes)
         if length != needed or offset < 0 or offset + length > self.signature[0]:
             held = min(length, max(self.signature[0] - offset, 0))
             raise InvalidModelError(
                 f"tensor {name!r} of shape {shape} needs {needed} bytes, but {self.path} holds {held} for it"
             )
-        return ir.LazyTensor(lambda: of_bytes(self.map(offset, length), like), dtype, shape, name=name)
+        return ir.LazyTensor(
+            lambda: _of_bytes(self.map(offset, length), name, dtype, sizes), dtype, shape, name=name
+        )
 
 
 def byte_count(tensor: ir.TensorProtocol) -> int:
     """The size of a tensor's raw data."""
-    shape = tensor.shape.numpy()
-    if min(shape, default=0) < 0 or tensor.dtype in (ir.DataType.UNDEFINED, ir.DataType.STRING):
-        raise InvalidModelError(f"tensor {tensor.name!r} cannot be raw {tensor.dtype.name} of shape {shape}")
-    return (math.prod(shape) * tensor.dtype.bitwidth + 7) // 8
+    return _byte_count(tensor.name, tensor.dtype, tensor.shape.numpy())
+
+
+def _byte_count(name: str | None, dtype: ir.DataType, shape: Sequence[int]) -> int:
+    if min(shape, default=0) < 0 or dtype in _NEVER_RAW:
+        raise InvalidModelError(f"tensor {name!r} cannot be raw {dtype.name} of shape {shape}")
+    return (math.prod(shape) * dtype.bitwidth + 7) // 8
 
 
 def of_bytes(data: Array, like: ir.TensorProtocol) -> ir.TensorProtocol:
-    dtype, shape = like.dtype, like.shape.numpy()
-    if len(data) != (needed := byte_count(like)):
+    return _of_bytes(data, like.name, like.dtype, like.shape.numpy())
+
+
+def _of_bytes(data: Array, name: str | None, dtype: ir.DataType, shape: Sequence[int]) -> ir.TensorProtocol:
+    if len(data) != (needed := _byte_count(name, dtype, shape)):
         raise InvalidModelError(
-            f"tensor {like.name!r} of shape {like.shape} needs {needed} bytes, but holds {len(data)}"
+            f"tensor {name!r} of shape {ir.Shape(shape)} needs {needed} bytes, but holds {len(data)}"
         )
     if dtype.bitwidth < 8:
-        return ir.PackedTensor(data, dtype, shape=shape, name=like.name)
-    return ir.Tensor(data.view(dtype.numpy()).reshape(shape), dtype, name=like.name)
+        return ir.PackedTensor(data, dtype, shape=shape, name=name)
+    return ir.Tensor(data.view(dtype.numpy()).reshape(shape), dtype, name=name)
 
 
 def detached(tensor: ir.serde.TensorProtoTensor) -> ir.TensorProtocol:
     """The same values, checked against the shape, in a tensor whose renaming leaves the proto alone."""
-    proto, needed = tensor.raw, byte_count(tensor)
+    proto = tensor.raw
+    name, dtype, shape = tensor.name, tensor.dtype, tuple(proto.dims)  # each is parsed whenever it is read
+    needed = _byte_count(name, dtype, shape)
     if proto.HasField("raw_data"):
 
         def read() -> ir.TensorProtocol:
-            return of_bytes(np.frombuffer(proto.raw_data, np.uint8), tensor)
+            return _of_bytes(np.frombuffer(proto.raw_data, np.uint8), name, dtype, shape)
 
         # Even asking protobuf for the length copies the data, so a large tensor is checked when it is read.
         if needed < _SMALLEST_READ_LATE:
             return read()
     else:
-        held = len(getattr(proto, onnx.helper.tensor_dtype_to_field(proto.data_type)))
-        entries = (
-            needed if tensor.dtype.bitwidth <= 4 else tensor.size * (1 + ("COMPLEX" in tensor.dtype.name))
-        )
-        if held != entries:
+        field = getattr(proto, onnx.helper.tensor_dtype_to_field(proto.data_type))
+        entries = needed if dtype.bitwidth <= 4 else math.prod(shape) * (1 + ("COMPLEX" in dtype.name))
+        if len(field) != entries:
             raise InvalidModelError(
-                f"tensor {tensor.name!r} of shape {tensor.shape} needs {entries} entries, but holds {held}"
+                f"tensor {name!r} of shape {tensor.shape} needs {entries} entries, but holds {len(field)}"
             )
+        if entries <= _MOST_ENTRIES_COPIED and dtype in _STORED_AS_NUMBERS:
+            return ir.Tensor(np.array(field[:]).astype(dtype.numpy()).reshape(shape), dtype, name=name)
 
         def read() -> ir.TensorProtocol:
             return tensor
 
-    return ir.LazyTensor(read, tensor.dtype, tensor.shape, name=tensor.name)
+    return ir.LazyTensor(read, dtype, ir.Shape(shape), name=name)
 
 
 def bytes_of(tensor: ir.TensorProtocol) -> Array:

@@ -10,6 +10,8 @@ _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 
 
 def _read_varint(data: mmap, at: int, end: int) -> tuple[int, int]:
+    if at < end and (value := data[at]) < 0x80:
+        return value, at + 1
     value = 0
     for count, byte in enumerate(data[at : min(at + 10, end)]):
         value |= (byte & 0x7F) << 7 * count
@@ -55,13 +57,13 @@ def split_weights(data: mmap) -> tuple[bytes, dict[int, tuple[int, int]]]:
         nonlocal seen
         kept = []
         for number, start, payload, stop in _fields(data, begin, end):
-            if number != path[0] or (number == _RAW_DATA and stop - payload < _SMALLEST_LEFT_IN_FILE):
+            seen += number == path[0] == _INITIALIZER
+            if number != path[0] or (number != _GRAPH and stop - payload < _SMALLEST_LEFT_IN_FILE):
                 kept.append(data[start:stop])
             elif number == _RAW_DATA:
                 spans[seen - 1] = payload, stop - payload
                 data.madvise(MADV_DONTNEED)  # the system maps whole runs of pages around each header
             else:
-                seen += number == _INITIALIZER
                 kept.append(_sized_field(path[0], strip(payload, stop, path[1:])))
         return b"".join(kept)
 

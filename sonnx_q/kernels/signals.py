@@ -44,8 +44,8 @@ def stft(onesided: bool) -> Kernel:
     return Kernel("stft", {"onesided": onesided})
 
 
-def dft(onesided: bool, inverse: bool) -> Kernel:
-    return Kernel("dft", {"onesided": onesided, "inverse": inverse})
+def forward_dft(onesided: bool) -> Kernel:
+    return Kernel("dft", {"onesided": onesided})
 
 
 def normal_like(mean: float, scale: float) -> Kernel:

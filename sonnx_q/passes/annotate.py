@@ -31,7 +31,7 @@ def _annotate_graph(graph: ir.Graph, opsets: Mapping[str, int], mend: Mend | Non
     for node in list(graph):
         if mend is not None:
             mend(node)
-        if list(subgraphs_of(node)):
+        if subgraphs_of(node):
             _annotate_bodies(node, opsets, mend)
             continue
         for output, found in zip(node.outputs, infer_outputs(node, opsets), strict=False):

@@ -23,7 +23,7 @@ _MOST_BYTES_CACHED = 1 << 14
 def _can_fold(node: ir.Node) -> bool:
     """Whether constant inputs are enough to make a node's outputs constant."""
     op = OPERATORS.get((node.domain, node.op_type))
-    return op is not None and not op.random and NOT_FOLDED not in node.meta and not list(subgraphs_of(node))
+    return op is not None and not op.random and NOT_FOLDED not in node.meta and not subgraphs_of(node)
 
 
 class Constants(Interpreter):

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import onnx_type
-from sonnx_q.graph.nodes import attributes_of, dtype_of, subgraphs_of
+from sonnx_q.graph.nodes import attributes_of, dtype_of, serialized_attributes, subgraphs_of
 from sonnx_q.graph.repair import newest_opset
 from sonnx_q.graph.schemas import schema_of
 from sonnx_q.graph.shapes import MOST_FOLLOWED, known_entries, new_symbol, sizes_of
@@ -36,7 +36,7 @@ def infer(node: ir.Node, op: Operator) -> None:
         dtypes = op.type_rule(*map(dtype_of, node.inputs), **{**op.form.defaults, **attributes_of(node)})
         for output, dtype in zip(node.outputs, dtypes, strict=False):
             output.type = None if dtype is None else ir.TensorType(onnx_type(dtype))
-    elif bodies := list(subgraphs_of(node)):
+    elif bodies := subgraphs_of(node):
         _infer_from_bodies(node, bodies)
     elif schema_of(node.op_type, newest_opset(node.domain), node.domain) and all(
         x is None or x.type is not None for x in node.inputs
@@ -85,7 +85,7 @@ def _infer_from_schema(node: ir.Node) -> None:
         elif (entries := known_entries(x)) is not None:
             data = entries.tobytes()
         operands.append((x.type, sizes, data))
-    attributes = tuple(ir.serde.serialize_attribute(a).SerializeToString() for a in node.attributes.values())
+    attributes = serialized_attributes(node)
     present = tuple(bool(y.name) for y in node.outputs)
     answers = _ask_schema(node.domain, node.op_type, attributes, tuple(operands), present)
     back = {local: symbol for symbol, local in symbols.items()}

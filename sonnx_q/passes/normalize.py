@@ -9,7 +9,14 @@ import onnx_ir as ir
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.graph.builder import Builder
 from sonnx_q.graph.copying import CALLS, inline
-from sonnx_q.graph.nodes import attributes_of, dtype_of, error_context, subgraphs_of, type_initializers
+from sonnx_q.graph.nodes import (
+    attributes_of,
+    constant_value,
+    dtype_of,
+    error_context,
+    subgraphs_of,
+    type_initializers,
+)
 from sonnx_q.ops.registry import OPERATORS, Operator, find
 from sonnx_q.passes import functions, mixed_floats, subgraphs
 from sonnx_q.passes.infer import declare_input
@@ -64,6 +71,8 @@ def normalize_node(
     The node is read in the form of `opset`, by default its own `version`, and without either in the newest.
     """
     opset, node.version = opset or node.version, None
+    if node.op_type == "Constant" and (stored := _as_initializer(node)) is not None:
+        return [stored]
     again = partial(normalize_node, keep=keep, computed=computed)
     if (function := _body_of(node, opset)) is not None:
         builder = Builder(node, again)
@@ -89,13 +98,39 @@ def normalize_node(
     return node.outputs
 
 
+def _as_initializer(node: ir.Node) -> ir.Value | None:
+    """A short cut for the usual Constant, since half of the nodes of many files are such."""
+    attributes, graph = node.attributes.data, node.graph
+    if (
+        node.domain
+        or node.inputs
+        or len(node.outputs) != 1
+        or attributes.keys() != {"value"}
+        or CALLS in node.meta
+    ):
+        return None
+    [y], tensor = node.outputs, attributes["value"].value
+    if (
+        type(tensor) is not ir.Tensor
+        or not isinstance(graph, ir.Graph)
+        or not y.name
+        or y.name in graph.initializers
+    ):
+        return None
+    stored = constant_value(tensor.numpy(), y.name)
+    graph.register_initializer(stored)
+    y.replace_all_uses_with(stored, replace_graph_outputs=True)
+    graph.remove(node)
+    return stored
+
+
 def infer_node(node: ir.Node, op: Operator) -> None:
     """The types and shapes of its outputs, once its inputs and its subgraphs have theirs."""
     subgraphs.infer_leniently(node, op)
     _doubt_negative_sizes(node)
     if op.shape_rule is not None:
         op.shape_rule(node)
-    if list(subgraphs_of(node)):
+    if subgraphs_of(node):
         subgraphs.type_outputs(node)
 
 

@@ -42,7 +42,7 @@ def _merge(
 ) -> None:
     """A node that makes a graph's output stays, since an output must belong to its graph."""
     for node in graph:
-        if bodies := list(subgraphs_of(node)):
+        if bodies := subgraphs_of(node):
             for body in bodies:
                 _merge(body, seen.new_child(), keys)
         elif not node.outputs or any(y.is_graph_output() for y in node.outputs):
@@ -88,7 +88,7 @@ def _key(node: ir.Node, keys: MutableMapping[ir.Value | None, Hashable]) -> Hash
     if entries is not None and len(node.outputs) == 1 and None not in entries.flat:
         # The same sizes, whichever tensor they are read from.
         return node.outputs[0].dtype, entries.shape, tuple(entries.flat)
-    settings = node.attributes.values()
+    settings = node.attributes.data.values()
     if find(node.op_type, node.domain).random or any(a.type in _OPAQUE for a in settings):
         return None
     for x in node.inputs:

@@ -49,7 +49,7 @@ def infer_leniently(node: ir.Node, op: Operator) -> None:
 
 def type_outputs(node: ir.Node) -> None:
     """What If's branches agree on, and the sequences that SequenceMap makes."""
-    bodies = list(subgraphs_of(node))
+    bodies = subgraphs_of(node)
     if node.op_type == "SequenceMap":
         for output, result in zip(node.outputs, bodies[0].outputs, strict=True):
             output.type = None if result.type is None else ir.SequenceType(result.type)

@@ -51,6 +51,7 @@ class Executable:
         model = source.model(inner_types=False)
         self.ports = {str(value.name): Port(value) for value in model.graph.inputs}
         self.input_names = tuple(name for name, port in self.ports.items() if not port.has_default)
+        self._required = [self.ports[name] for name in self.input_names]
         self.output_names = tuple(str(value.name) for value in model.graph.outputs)
         self._positions = {name: position for position, name in enumerate(self.output_names)}
         self.weights = SharedWeights(threads)
@@ -67,6 +68,21 @@ class Executable:
                 inputs, [self._positions[name] for name in wanted]
             )
         return self._program(fed, wanted).run(inputs)
+
+    def run_if_plain(self, feed: Any) -> list[Any] | None:
+        """All outputs, for a dict of just the required arrays in their declared types, and else None.
+
+        Sorting the other feeds out takes longer than a small model runs.
+        """
+        if type(feed) is not dict or len(feed) != len(self._required):
+            return None
+        inputs = []
+        for port in self._required:
+            x = feed.get(port.name)
+            if type(x) is not np.ndarray or x.dtype is not port.dtype:
+                return None
+            inputs.append(x if x.shape == port.last_shape else port.accept(x))
+        return self._main.run(inputs)
 
     def profile(self, feed: Mapping[str, Any]) -> Profile:
         fed, inputs = self._accepted(feed)

@@ -21,6 +21,8 @@ class Port:
         self.shape = value.shape if is_tensor else None
         self._rank = None if self.shape is None else len(self.shape)
         self._fixed = [(axis, n) for axis, n in enumerate(self.shape or ()) if isinstance(n, int) and n >= 0]
+        self.last_shape: tuple[int, ...] | None = None
+        """One that is known to fit."""
 
     def size(self, axis: int) -> int | None:
         """None where it is open."""
@@ -36,6 +38,7 @@ class Port:
             for axis, size in self._fixed:
                 if shape[axis] != size:
                     raise self._misshapen(shape)
+            self.last_shape = shape
         return given
 
     def _misshapen(self, shape: tuple[int, ...]) -> InputError:

@@ -53,6 +53,8 @@ class Rep(onnx.backend.base.BackendRep):
         A dict may override initializers that the model lists as inputs. Arrays give arrays. Tensors give
         Tensors, recorded node by node if any of them requires a gradient. Apache SINGA's give Apache SINGA's.
         """
+        if outputs is None and (results := self._executable.run_if_plain(inputs)) is not None:
+            return Outputs(results, self.output_names)
         feed = by_name(inputs, self._ports, self.input_names)
         wanted = (
             self.output_names

@@ -78,7 +78,7 @@ def test_fourier_transforms(size):
     check("y = STFT (x, step, w)", {"x": normal(2, size + 30, 1)}, window, ["stft"])
     check("y = STFT <onesided = 0> (x, step, w)", {"x": normal(1, size + 30, 2)}, window, ["stft"])
     options = {"n": np.int64(size), "axis": np.int64(1)}
-    check("y = DFT <inverse = 1> (x, n, axis)", {"x": normal(2, 50, 3, 2)}, options, ["dft"])
+    check("y = DFT (x, n, axis)", {"x": normal(2, 50, 3, 2)}, options, ["dft"])
     check("y = DFT <onesided = 1> (x)", {"x": normal(5, size, 1)}, None, ["dft"])
 
 

@@ -60,8 +60,10 @@ def _of_floats(analysis: Lowering, node: ir.Node) -> Step | None:
             kernel = signals.grid_sample(attrs["mode"], attrs["padding_mode"], attrs["align_corners"])
         case "STFT":
             kernel = signals.stft(attrs["onesided"])
+        case _ if attrs["inverse"]:
+            raise NoKernel("the inverse transform has no kernel")
         case _:
-            kernel = signals.dft(attrs["onesided"], attrs["inverse"])
+            kernel = signals.forward_dft(attrs["onesided"])
     return Step(kernel, node.inputs, node.outputs)
 
 
