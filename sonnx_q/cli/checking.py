@@ -91,7 +91,7 @@ def check_in_target(
     }
     facts |= {key: x if x is not None and math.isfinite(x) else None for key, x in figures.items()}
     rows = [
-        ("time, ms", *("fails" if x.seconds is None else f"{x.seconds * 1e3:.3g}" for x in (before, after))),
+        ("time, ms", *("fails" if x.seconds is None else f"{x.seconds * 1e3:.2f}" for x in (before, after))),
         ("error", "", f"{error.error:.3g}"),
         *([] if error.kl_divergence is None else [("KL divergence", "", f"{error.kl_divergence:.3g}")]),
         ("difference from sonnx_q", "", f"{disagreement:.3g}"),

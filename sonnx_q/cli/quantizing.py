@@ -102,6 +102,8 @@ def _described(original: Path, written: Path) -> Result:
     if record:
         formats = " and ".join(f"{count} to {name}" for name, count in record["formats"].items())
         lines.append(f"Quantized by {record['algorithm']}; layers: {formats or 'none'}.")
+    if "float_inputs" in record:
+        lines.append(f"Layers whose inputs stay in float: {len(record['float_inputs'])}.")
     reasons = Counter(record.get("left_wide", {}).values())
     lines += [f"Left wide: {count}, because {with_flags(reason)}." for reason, count in reasons.items()]
     return Result(facts, "\n".join(map(printable, lines)))

@@ -64,14 +64,22 @@ def say(level: str, message: str) -> None:
 
 
 class _Warnings(logging.Handler):
+    """Each is told once, though a file may be read many times."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._told: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.levelname.lower(), record.getMessage())
+        if (message := record.getMessage()) not in self._told:
+            self._told.add(message)
+            say(record.levelname.lower(), message)
 
 
 @contextmanager
 def reporting_errors() -> Iterator[None]:
     """End any failure with a message and a status. A request to stop unwinds, so that drafts are removed."""
-    logging.getLogger().addHandler(handler := _Warnings(logging.WARNING))
+    logging.getLogger().addHandler(handler := _Warnings())
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield

@@ -106,7 +106,10 @@ class Pipeline:
         return self._lowered(result)
 
     def _lowered(self, result: Result) -> Result:
-        lower(result.model, self.recipe)
+        dynamic = lower(result.model, self.recipe)
+        if self.recipe.dynamic:
+            wide = (name for name in result.plan if name not in dynamic)
+            result.notes.float_inputs = [name for name in wide if not self.layers[name][0].is_table]
         return result
 
     def _run(self, plan: Plan, recipe: Recipe, blank: bool = False) -> Result:

@@ -24,7 +24,10 @@ _MATRICES = ("MatMul", "Gemm", "Gather")
 TARGETS = {
     None: Target(),
     "onnxruntime": Target(
-        weights=("int8", "fp8", "int4"), block_sizes={"int4": (32, 16, 64, 128, 256)}, only_fused_pairs=True
+        weights=("int8", "fp8", "int4"),
+        block_sizes={"int4": (32, 16, 64, 128, 256)},
+        only_fused_pairs=True,
+        dynamic_ops=("MatMul", "Gemm", "LSTM"),
     ),
     "openvino": Target(activations=("int8", "fp8"), blocked_ops=_MATRICES, ragged_blocks=False),
     "tensorrt": Target(

@@ -97,13 +97,29 @@ def test_the_dynamic_form_needs_no_calibration(name, target, tmp_path):
     found = run_openvino(small, feed) if target == "openvino" else in_onnxruntime(small, feed, tmp_path)[0]
     assert distance(found, sonnx_q.prepare(small).run(feed)) < 2e-3
     assert 1e-4 < distance(found, sonnx_q.prepare(model).run(feed)) < 0.02
-    assert nodes(small, "DynamicQuantizeLinear") or (name, target) == ("convolution", "onnxruntime")
+    stays_float = (name, target) == ("convolution", "onnxruntime")
+    assert bool(nodes(small, "DynamicQuantizeLinear")) != stays_float
+    assert ("float_inputs" in small.metadata_props[0].value) == stays_float
 
 
 def test_onnxruntime_fuses_the_dynamic_form(tmp_path):
     model, feed = MODELS["tied"]
     small = sonnx_q.quantize(model, "int8", activations="dynamic", target="onnxruntime")
     assert in_onnxruntime(small, feed, tmp_path)[1]["DynamicQuantizeMatMul"] == 1
+
+
+@pytest.mark.parametrize("direction", ["forward", "bidirectional"])
+def test_an_lstm_takes_onnxruntime_s_dynamic_form(direction, tmp_path):
+    text = f"""g(float[5, 2, 32] x) => (y, h) {{
+        y, h, "" = LSTM<hidden_size = 16, direction = "{direction}">(x, w, r)
+    }}"""
+    count, feed = 1 + (direction != "forward"), {"x": normal(5, 2, 32)}
+    model = parsed(text, w=normal(count, 64, 32, seed=1) / 6, r=normal(count, 64, 16, seed=2) / 4)
+    small = sonnx_q.quantize(model, "int8", activations="dynamic", target="onnxruntime")
+    found, operators = in_onnxruntime(small, feed, tmp_path)
+    assert operators["DynamicQuantizeLSTM"] == 1
+    assert distance(found, sonnx_q.prepare(model).run(feed)) < 0.02
+    assert distance(found, sonnx_q.prepare(small).run(feed)) < 0.01
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ from sonnx_q.quantization.ptq.lowering.onnxruntime import lower_for_onnxruntime
 from sonnx_q.quantization.ptq.recipe import Recipe
 
 
-def lower(model: ir.Model, recipe: Recipe) -> None:
-    """In place."""
-    if recipe.dynamic:
-        quantize_inputs_in_each_run(model, recipe.target.dynamic_ops)
+def lower(model: ir.Model, recipe: Recipe) -> set[str]:
+    """In place. Gives the names of the layers that have taken the dynamic form."""
+    dynamic = quantize_inputs_in_each_run(model, recipe.target.dynamic_ops) if recipe.dynamic else set()
     if recipe.target_name == "onnxruntime":
         lower_for_onnxruntime(model)
+    return dynamic

@@ -8,21 +8,30 @@ import onnx_ir as ir
 from sonnx_q.graph.builder import Inserter
 from sonnx_q.graph.edit import Names
 from sonnx_q.graph.nodes import attributes_of, nodes_of, operands
+from sonnx_q.graph.quantized import QuantizedTensor
+from sonnx_q.ops.contrib.fused import DOMAIN
+from sonnx_q.quantization.ptq.layers import op_of
 from sonnx_q.quantization.ptq.lowering.stored import (
     StoredWeight,
     cast_to,
+    float_type,
     gemm_result,
+    is_stored,
     left_operand,
-    replace_node,
+    replace_output,
 )
 
 _FLOAT = ir.DataType.FLOAT
 
 
-def quantize_inputs_in_each_run(model: ir.Model, op_types: Collection[str]) -> None:
-    """y = MatMulInteger(x codes, w codes) (x scale w scale), in the spelling that runtimes fuse."""
+def quantize_inputs_in_each_run(model: ir.Model, op_types: Collection[str]) -> set[str]:
+    """y = MatMulInteger(x codes, w codes) (x scale w scale), as runtimes fuse it. Gives the layers' names."""
+    done = set()
     names, inputs = Names(model.graph), dict[tuple[object, ir.Value], tuple[ir.Value, ...]]()
     for node in nodes_of(model.graph):
+        if op_of(node) == "LSTM" and "LSTM" in op_types and _replace_lstm(node, names):
+            done.add(str(node.name))
+            model.opset_imports.setdefault(DOMAIN, 1)
         weight = StoredWeight.of(node) if node.op_type in op_types else None
         if weight is None or weight.codes.dtype != ir.DataType.INT8 or weight.tensor.block_size:
             continue
@@ -34,6 +43,25 @@ def quantize_inputs_in_each_run(model: ir.Model, op_types: Collection[str]) -> N
             wide = x if weight.dtype == _FLOAT else g("Cast", x, to=int(_FLOAT))
             inputs[node.graph, x] = g.many(3, "DynamicQuantizeLinear", wide, name=f"{x.name}_dynamic")
         _replace(g, weight, *inputs[node.graph, x])
+        done.add(str(node.name))
+    return done
+
+
+def _replace_lstm(node: ir.Node, names: Names) -> bool:
+    """By ONNX Runtime's own operator, whose weights are [directions, K, gates]."""
+    inputs, attributes = operands(node, 8), attributes_of(node)
+    tensors = [x for x in map(QuantizedTensor.from_graph, inputs[1:3]) if x and is_stored(x)]
+    forms = [(x.codes.dtype, x.axis, x.block_size, float_type(x), x.zero_point is None) for x in tensors]
+    if forms != [(ir.DataType.INT8, 1, 0, _FLOAT, False)] * 2 or attributes.pop("layout", 0):
+        return False
+    g = Inserter(node, names, f"{node.name}_int8")
+    directions = np.array([1 + (attributes.get("direction") == "bidirectional"), 1])
+    inputs[1:3] = [g("Transpose", x.codes, perm=(0, 2, 1)) for x in tensors]
+    inputs += [g("Expand", each, directions) for x in tensors for each in (x.scale, x.zero_point)]
+    results = g.many(len(node.outputs), "DynamicQuantizeLSTM", *inputs, domain=DOMAIN, **attributes)
+    for old, new in zip(node.outputs, results, strict=True):
+        replace_output(old, new)
+    return True
 
 
 def _replace(g: Inserter, weight: StoredWeight, codes: ir.Value, scale: ir.Value, zero: ir.Value) -> None:
@@ -51,4 +79,4 @@ def _replace(g: Inserter, weight: StoredWeight, codes: ir.Value, scale: ir.Value
         y = gemm_result(g, weight, y)
     elif bias is not None:
         y = g("Add", y, g("Reshape", bias, per_channel))
-    replace_node(node, y, sums)
+    replace_output(node.outputs[0], y, sums)

@@ -27,7 +27,7 @@ from sonnx_q.quantization.ptq.lowering.stored import (
     is_stored,
     left_operand,
     reads_pair,
-    replace_node,
+    replace_output,
 )
 
 _BITS = {ir.DataType.INT4: 4, ir.DataType.INT8: 8}
@@ -99,7 +99,7 @@ def _to_n_bits(weights: Sequence[StoredWeight], names: Names) -> None:
             x = left_operand(g, node)
             found = g("MatMulNBits", x, packed, scales, K=k, N=n, accuracy_level=_INT8_INPUTS, **form)
             y = gemm_result(g, weight, found)
-        replace_node(node, y, found)
+        replace_output(node.outputs[0], y, found)
 
 
 def _is_table(weight: StoredWeight) -> bool:
@@ -119,7 +119,7 @@ def _gather_codes(table: StoredWeight, names: Names) -> None:
         y = g("Mul", g("Cast", found, to=int(table.dtype)), g("Gather", scales, ids))
     else:
         y = found = g("GatherBlockQuantized", table.codes, ids, scales, domain=DOMAIN, block_size=size)
-    replace_node(table.node, y, found)
+    replace_output(table.node.outputs[0], y, found)
 
 
 def _is_fused(weight: ir.Value) -> bool:
@@ -148,4 +148,4 @@ def _widen_at_load(tensor: QuantizedTensor, names: Names) -> None:
     else:
         scale = g("Reshape", scale, np.array([-1] + [1] * (len(shape) - 1 - axis)))
     y = g("Mul", g("Cast", codes, to=int(ir.DataType.FLOAT)), scale)
-    replace_node(tensor.node, y if dtype == ir.DataType.FLOAT else g("Cast", y, to=int(dtype)))
+    replace_output(tensor.node.outputs[0], y if dtype == ir.DataType.FLOAT else g("Cast", y, to=int(dtype)))

@@ -123,11 +123,13 @@ def gemm_result(g: NodeBuilder, weight: StoredWeight, product: ir.Value) -> ir.V
     return y if bias is None else g("Add", y, scaled(bias, "beta"))
 
 
-def replace_node(node: ir.Node, result: ir.Value, heir: ir.Value | None = None) -> None:
-    """`result` takes the name of the node's output, and the node that makes `heir` takes the node's own."""
-    old, successor = node.outputs[0], (heir or result).producer()
+def replace_output(old: ir.Value, new: ir.Value, heir: ir.Value | None = None) -> None:
+    """`new` takes the name of `old`, and the node that makes `heir`, or else `new`, that of its node."""
+    node, successor = old.producer(), (heir or new).producer()
+    assert node is not None
     assert successor is not None
-    result.type, result.shape, successor.name = old.type, old.shape, node.name
-    old.replace_all_uses_with(result, replace_graph_outputs=True)
-    result.name = old.name
-    discard(old)
+    new.type, new.shape, successor.name = old.type, old.shape, node.name
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    new.name = old.name
+    if node.graph is not None:
+        discard(old)
