@@ -103,7 +103,7 @@ def merged(imported: ImportedGraph) -> ImportedGraph:
     masters = {*plain.master_names(), *imported.master_names()}
     for name in plain.structure.own_names & plain.tensors.keys() & imported.tensors.keys() - masters:
         plain.tensors[str(name)] = imported.tensors[str(name)]  # the caller may have let them train
-    graph, random = plain.structure.edited().graph, np.random.default_rng(0)
+    graph = plain.structure.edited().graph
     nodes, stored = nodes_of(graph), dict(zip(stored_values(graph), plain.structure.stored, strict=True))
     packed = {place: codes for codes, place in plain.structure.packed_in.items()}
     for layer in lora.layers:
@@ -111,7 +111,7 @@ def merged(imported: ImportedGraph) -> ImportedGraph:
         update, node = down @ (up * np.float32(lora.alpha / lora.rank)), nodes[layer.nodes[0]]
         weights = [packed[index, 1] for index in layer.nodes if (index, 1) in packed]
         for weight in weights or [_stored_weight(layer, nodes, stored, plain)]:
-            plain.add_to(weight, np.ascontiguousarray(update.T if is_transposed(node) else update), random)
+            plain.add_to(weight, np.ascontiguousarray(update.T if is_transposed(node) else update))
     return plain
 
 

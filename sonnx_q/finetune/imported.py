@@ -171,7 +171,7 @@ class ImportedGraph:
             else:
                 x.data = master()
 
-    def add_to(self, value: ir.Value, update: Array, random: np.random.Generator) -> None:
+    def add_to(self, value: ir.Value, update: Array) -> None:
         """Change a weight. A quantized one gets new codes under its old scales."""
         if value not in self._codes:
             x = self.tensors[str(value.name)]
@@ -180,7 +180,7 @@ class ImportedGraph:
         weight, (scale, _) = self.structure.quantized[value], self._parameters([value])[value]
         step = spread(scale.data.astype(update.dtype), update.shape, weight.axis, weight.block_size)
         steps = np.divide(update, step, out=np.zeros_like(update), where=step != 0)
-        self._codes[value] = constant(moved_codes(self._codes[value].data, steps, random))
+        self._codes[value] = constant(moved_codes(self._codes[value].data, steps))
         self._restore_masters([str(value.name)])
 
     def written_back(self) -> ir.Model | None:

@@ -122,9 +122,16 @@ def test_merging(name):
 )
 def test_a_small_update_survives_on_average(dtype, code, mean):
     codes = np.full(100_000, code).astype(getattr(ml_dtypes, dtype))
-    moved = moved_codes(codes, np.float32(0.1), np.random.default_rng(0))
+    moved = moved_codes(codes, np.float32(0.1))
     assert moved.dtype == codes.dtype
     assert moved.astype(float).mean() == pytest.approx(mean, abs=0.005)
+
+
+def test_the_largest_updates_move_their_codes():
+    """The squares sum to 0.41, which one move along 0.4 makes up."""
+    steps = np.float32([0.1, -0.4, 0.2, 0, -0.3, 0.2, 0.2, -0.1, 0.1, 0.1])
+    moved = moved_codes(np.full(10, -8, ml_dtypes.int4) + np.arange(10).astype(ml_dtypes.int4), steps)
+    assert moved.astype(int).tolist() == [-8, -8, -6, -5, -4, -3, -2, -1, 0, 1]
 
 
 def test_a_decoder_starts_as_it_was_and_makes_no_float_weights():
