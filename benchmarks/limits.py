@@ -24,12 +24,12 @@ _RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")
 
 def work_of(path: Path, feed: Feed) -> tuple[int, int]:
     """The bytes of weights that are read whole, and the multiply-adds of all products."""
-    observer, shapes = Observer(Source(path).model()), dict[str | None, tuple[int, ...]]()
-    stored = observer.graph.initializers.values()
+    graph, shapes = Source(path).model().graph, dict[str | None, tuple[int, ...]]()
+    observer, stored = Observer(Source(path).model()), graph.initializers.values()
     shapes |= {x.name: tuple(x.const_value.shape.numpy()) for x in stored if x.const_value}
     shapes |= {name: np.shape(x) for name, x in observer.values(feed)}
     products = 0
-    for node in observer.graph:
+    for node in graph:
         given = [shapes.get(x.name, ()) if x else () for x in node.inputs]
         results = math.prod(shapes.get(node.outputs[0].name, ()))
         if node.op_type in _FILTER_POSITION:
