@@ -15,7 +15,7 @@ from sonnx_q.cli.checking import Feed, check_in_target
 from sonnx_q.cli.inspection import weight_bytes
 from sonnx_q.cli.terminal import Result, with_flags
 from sonnx_q.errors import InputError
-from sonnx_q.generation.documents import text_files
+from sonnx_q.generation.documents import texts_in
 from sonnx_q.generation.feeds import Reader, Sample
 from sonnx_q.generation.files import Files, find_files
 from sonnx_q.graph.source import Source
@@ -36,7 +36,7 @@ class Data(NamedTuple):
 
     @property
     def is_text(self) -> bool:
-        return bool(self.paths) and all(text_files([path]) for path in self.paths)
+        return all(path.exists() for path in self.paths) and bool(texts_in(self.paths))
 
     def for_model(self, path: Path) -> Any:
         if self.is_text or not self.paths:

@@ -12,6 +12,7 @@ from sonnx_q.generation.chat import ChatTemplate
 from sonnx_q.generation.text import Tokenizer
 
 TEXT_SUFFIXES = (".txt", ".md", ".jsonl")
+_OF_FEEDS = (".npz", ".npy", ".pb", ".json")
 _LIKE_A_PATH = re.compile(r"\S*(/\S*|\.[A-Za-z]{2,5})")
 
 
@@ -29,7 +30,8 @@ def texts_in(data: Any) -> list[Path | str]:
     found: list[Path | str] = []
     for item in items:
         if os.path.exists(item):
-            if not (files := text_files([Path(item)])):
+            has_feeds = any(path.suffix.lower() in _OF_FEEDS for path in Path(item).rglob("[!.]*"))
+            if has_feeds or not (files := text_files([Path(item)])):  # beside feeds, a text is a note on them
                 return []
             found += files
         elif isinstance(item, str) and not _LIKE_A_PATH.fullmatch(item):

@@ -34,7 +34,10 @@ class DecoderGraph:
 
     @without_garbage_collection()
     @in_default_float_mode
-    def __init__(self, source: Source, given: Collection[Key], threads: int | None, precision: str) -> None:
+    def __init__(
+        self, source: Source, given: Collection[Key], threads: int | None, precision: str, runs: bool = True
+    ) -> None:
+        """Unless it `runs`, it only describes the file, and reads no weight."""
         self.label, model = source.label, source.model(inner_types=False)
         self.ports = {str(x.name): Port(x) for x in model.graph.inputs if x.const_value is None}
         self.mixes_rows = any(node.op_type in _QUANTIZING_ALL_ROWS_AT_ONCE for node in all_nodes(model))
@@ -58,8 +61,9 @@ class DecoderGraph:
             self.ports[_FIRST_ROW], self.fillers[_FIRST_ROW] = Port(start), lambda piece, port: -piece.rows
             keep_last_rows(graph, self._logits, start)
         self.keys = {name: key_of(name) for name in self.ports}
-        self.weights = SharedWeights(threads)
-        self.program = Program(Lowering(graph, precision == "fast"), self.weights)
+        if runs:
+            self.weights = SharedWeights(threads)
+            self.program = Program(Lowering(graph, precision == "fast"), self.weights)
 
     def _adapted(self, model: ir.Model) -> ir.Graph:
         names = [str(y.name) for y in model.graph.outputs]

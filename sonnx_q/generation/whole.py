@@ -24,7 +24,7 @@ class WholeSequences:
                 f"the model is in several files, {' and '.join(files.names)}; expected one"
             )
         self.path, self.config = files.folder / files.decoder, Config(files.folder)
-        graph = DecoderGraph(opened := Source(self.path), (), 1, "exact")
+        graph = DecoderGraph(opened := Source(self.path), (), 1, "exact", runs=False)
         if graph.most_tokens or not graph.gives_rows:
             raise UnsupportedError(
                 f"{self.path} gives logits for one position only; export it for all of them"

@@ -48,3 +48,12 @@ def test_a_language_model_in_one_command(shell, tmp_path):
     assert facts["check"]["kl_divergence"] > 0
     assert "perplexity" in shell.text("compare lm small text.txt --html page.html")
     shell.text("generate small ab --max-tokens 2")
+
+
+def test_a_note_among_feeds_is_no_calibration_text(shell):
+    Path("data").mkdir()
+    Path("feed.npz").rename("data/feed.npz")
+    Path("data/README.md").write_text("What these are.")
+    assert shell.json("quantize model.onnx data --batch-size 8 --scheme int8 -o q.onnx")["formats"] == {
+        "int8": 2
+    }

@@ -88,3 +88,12 @@ def test_lengths_that_differ_are_named():
         return parsed("g(float[64, 32] x) => (y) { y = Tile(x, times) }", times=np.array([count, 1]))
 
     assert "y: the shapes differ, [64, 32] against [128, 32]" in str(sonnx_q.compare(model(1), model(2), X))
+
+
+def test_a_blamed_call_of_a_function_can_be_excluded():
+    text = """g(float[64, 32] x) => (float[64, 32] y) { a = own.Dense(x, w)  y = own.Dense(a, v) }
+        <domain: "own", opset_import: ["": 21]> Dense(p, q) => (r) { r = MatMul(p, q) }"""
+    model = parsed(text, w=W, v=V)
+    worst = sonnx_q.compare(model, sonnx_q.quantize(model, "int4"), X).ranked[0]
+    rest = sonnx_q.compare(model, sonnx_q.quantize(model, "int4", exclude=worst.name), X)
+    assert [x.name for x in rest.layers if not x.own_error] == [worst.name]

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.errors import InputError
+from sonnx_q.graph.edit import DERIVED_FROM
 from sonnx_q.quantization.ptq.discovery import find_layers, other_constants
 from sonnx_q.quantization.ptq.layers import WeightedNode
 from sonnx_q.quantization.ptq.notes import A_TABLE, EXCLUDED
@@ -51,7 +52,8 @@ def choose_layers(
 def matching(layers: Sequence[WeightedNode], pattern: str) -> list[str]:
     def matches(layer: WeightedNode) -> bool:
         names = layer.name, layer.node.op_type, str(layer.root.name), str(layer.node.outputs[0].name)
-        return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+        calls = [name for name, _ in layer.node.meta.get(DERIVED_FROM, ())]  # of functions, now inlined
+        return pattern in calls or any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
     if not (found := [layer.name for layer in layers if matches(layer)] or _feeding(layers, pattern)):
         raise InputError(

@@ -1,8 +1,9 @@
 """Quantize the files of a language model, on text or on what it writes itself."""
 
+import itertools
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,10 @@ def quantize_folder(
     files, options["target"] = find_files(source, None), target_for(scheme, options["target"])
     asked = (options[key] for key in ("algorithm", "activations", "block_size", "target", "effort"))
     recipe = choose_recipe(scheme, True, *asked)
+    if isinstance(calibration, Iterator):
+        first = list(itertools.islice(calibration, 1))
+        calibration = itertools.chain(first, calibration)
+        calibration = list(calibration) if first and isinstance(first[0], str | os.PathLike) else calibration
     is_folder = output is not None and Path(output).suffix.lower() != ".onnx"
     if is_folder:
         check_new_folder(Path(output))

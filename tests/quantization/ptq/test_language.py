@@ -31,7 +31,7 @@ def record_of(path):
 def test_each_layout_is_calibrated_and_runs_as_it_did(layout, tmp_path):
     folder = folder_of(layout, tmp_path / "lm")
     small = sonnx_q.quantize(
-        folder, "int8", [TEXT], activations=False, effort="quick", output=tmp_path / "small"
+        folder, "int8", iter([TEXT]), activations=False, effort="quick", output=tmp_path / "small"
     )
     files = find_files(small, None)
     assert files[1:] == find_files(folder, None)[1:]
