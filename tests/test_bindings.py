@@ -164,6 +164,7 @@ SEEDS = [
     ("reverse_sequence", {"time_first": 1}, [normal(3, 2), ints(2, 0)]),
     ("scatter_elements", {"reduction": "max"}, [normal(2, 3), ints(0, -1).reshape(2, 1), normal(2, 1)]),
     ("shuffle_pixels", {"block": 2, "depth_first": 1}, [IMAGE]),
+    ("roi_align", {"bins": (2, 3), "half_pixel": 1}, [IMAGE, 3 * normal(2, 4), ints(0, 0)]),
     ("size", {}, [IMAGE]),
     ("stft", {"onesided": 1}, [normal(2, 20), ints(3), normal(6), ints(6)]),
     ("pool", WINDOW | {"average": 1, "count_padding": 1, "ceil": 1}, [IMAGE]),

@@ -1,4 +1,4 @@
-// What Resize and GridSample have in common.
+// What Resize, GridSample and RoiAlign have in common.
 #pragma once
 
 #include <cmath>

@@ -14,6 +14,7 @@ from sonnx_q.passes.fuse import fuse
 from sonnx_q.passes.loop_shapes import infer_loop_shapes
 from sonnx_q.passes.normalize import normalize
 from sonnx_q.passes.simplify import simplify
+from sonnx_q.passes.upsampling import upsample_last
 
 
 def optimized(
@@ -29,6 +30,7 @@ def optimized(
     canonicalize(graph)
     simplify(graph)
     fuse(graph)
+    upsample_last(graph)
     rewrite(graph)
     return graph
 

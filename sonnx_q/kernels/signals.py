@@ -40,6 +40,12 @@ def grid_sample(mode: str, padding: str, align_corners: bool) -> Kernel:
     return Kernel("grid_sample", {"mode": mode, "padding": padding, "align_corners": align_corners})
 
 
+def roi_align(bins: tuple[int, int], sampling_ratio: int, spatial_scale: float, half_pixel: bool) -> Kernel:
+    """By averages."""
+    options = {"sampling_ratio": sampling_ratio, "spatial_scale": spatial_scale, "half_pixel": half_pixel}
+    return Kernel("roi_align", {"bins": bins} | options)
+
+
 def stft(onesided: bool) -> Kernel:
     return Kernel("stft", {"onesided": onesided})
 

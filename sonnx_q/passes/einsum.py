@@ -19,7 +19,7 @@ def as_matmul(g: Builder, constants: Constants, node: ir.Node) -> ir.Value | Non
     """[batch, rows, K] times [batch, K, columns]. None for diagonals, lone sums and broadcasts along K."""
     a, b = operands(node, 2)
     a_sizes, b_sizes = sizes_of(a), sizes_of(b)
-    if not a_sizes or not b_sizes or dtype_of(a) not in FLOATS:
+    if len(node.inputs) != 2 or not a_sizes or not b_sizes or dtype_of(a) not in FLOATS:
         return None
     terms, result = spelled_out(attributes(node)["equation"], [len(a_sizes), len(b_sizes)])
     left, right = (dict(zip(t, s, strict=False)) for t, s in zip(terms, (a_sizes, b_sizes), strict=True))

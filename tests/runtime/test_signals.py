@@ -72,6 +72,19 @@ def test_grid_sample(mode, padding, aligned):
     check(text, {"x": normal(1, 2, 4, 1, 3), "g": normal(1, 3, 4, 5, 3)}, None, ["grid_sample"])
 
 
+@pytest.mark.parametrize("coordinates", ["half_pixel", "output_half_pixel"])
+@pytest.mark.parametrize("ratio", [0, 2])
+def test_roi_align(coordinates, ratio):
+    options = (
+        f'coordinate_transformation_mode = "{coordinates}", sampling_ratio = {ratio}, spatial_scale = 0.5'
+    )
+    regions = np.float32([[1, 2, 15, 11], [-5, -4, 30, 30], [6, 6, 6.5, 6], [9, 3, 4, 8]])
+    feed = {"x": normal(2, 19, 8, 11), "r": regions, "i": ints(1, 0, 1, 1)}
+    check(
+        f"y = RoiAlign <output_height = 2, output_width = 3, {options}> (x, r, i)", feed, None, ["roi_align"]
+    )
+
+
 @pytest.mark.parametrize("size", [1, 20, 63, 400, 512])
 def test_fourier_transforms(size):
     window = {"step": np.int64(7), "w": normal(size)}

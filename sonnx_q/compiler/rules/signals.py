@@ -1,4 +1,4 @@
-"""Resize, GridSample, the Fourier transforms and noise."""
+"""Resize, GridSample, RoiAlign, the Fourier transforms and noise."""
 
 import numpy as np
 import onnx_ir as ir
@@ -65,6 +65,19 @@ def _of_floats(analysis: Lowering, node: ir.Node) -> Step | None:
         case _:
             kernel = signals.forward_dft(attrs["onesided"])
     return Step(kernel, node.inputs, node.outputs)
+
+
+@lowering("RoiAlign")
+def _roi_align(analysis: Lowering, node: ir.Node) -> Step | None:
+    attrs = attributes(node)
+    coordinates = attrs["coordinate_transformation_mode"]
+    if attrs["mode"] != "avg" or coordinates not in ("half_pixel", "output_half_pixel"):
+        return None
+    bins = attrs["output_height"], attrs["output_width"]
+    kernel = signals.roi_align(
+        bins, attrs["sampling_ratio"], attrs["spatial_scale"], coordinates == "half_pixel"
+    )
+    return Step(kernel, node.inputs, node.outputs) if dtype_of(node.inputs[0]) in FLOATS else None
 
 
 @lowering("RandomNormalLike", "RandomUniformLike")
