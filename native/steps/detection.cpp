@@ -37,14 +37,15 @@ Step non_max_suppression(const Settings& settings) {
     for (const int i : {2, 3, 4}) require(!v.has(i) || v[i].count() == 1, "one number for each limit");
     const Tensor boxes = context.dense(v[0]), scores = context.dense(v[1]);
     require(scores.rank() == 3 && boxes.shape == Dims{scores.shape[0], scores.shape[2], 4}, "a score for each box");
-    for (const Tensor& x : {boxes, scores}) {
-      float largest = 0;
-      context.kernels.reduce_rows(Reduction::absmax, x.as<float>(), 1, x.count(), &largest);
-      require(!std::isnan(largest), "no NaN");
-    }
+    float largest = 0;
+    context.kernels.reduce_rows(Reduction::absmax, boxes.as<float>(), 1, boxes.count(), &largest);
+    require(!std::isnan(largest), "boxes without NaN");
     const int64_t classes = scores.shape[1], count = scores.shape[2], lists = count ? scores.count() / count : 0;
     const int64_t most = std::clamp<int64_t>(v.has(2) ? v[2].integer(0) : 0, 0, count);
     const float threshold = v.has(3) ? *v[3].as<float>() : 0;
+    const auto is_nan = [](float x) { return std::isnan(x); };
+    require(v.has(4) || std::none_of(scores.as<float>(), scores.as<float>() + scores.count(), is_nan),
+            "scores without NaN");
     const float* lowest = v.has(4) ? v[4].as<float>() : nullptr;
     const Tensor kept = context.allocate(Type::i64, {lists, most});
     std::vector<int64_t> kept_counts(lists);

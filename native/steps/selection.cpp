@@ -28,11 +28,24 @@ template <bool Largest, class T> bool beats(T x, T best) {
   return better;
 }
 
+// Without branches on the data, which a short row would mispredict.
+template <bool Largest, class T> int64_t scan_row(const T* row, int64_t length, int64_t start, int64_t step) {
+  T best = row[start];
+  int64_t place = start;
+  for (int64_t at = start, left = length; left > 0; --left, at += step) {
+    const T x = row[at];
+    if (std::isnan(x)) return at;
+    place += (at - place) & -static_cast<int64_t>(Largest ? x > best : x < best);
+    best = Largest ? std::max(best, x) : std::min(best, x);
+  }
+  return place;
+}
+
 // Of [outer, length, width], along the middle axis. Of equals the first that is visited wins.
 template <bool Largest, class T>
 void find_extremes(Context& context, const T* x, int64_t outer, int64_t length, int64_t width, bool from_end,
                    int64_t* y) {
-  constexpr int64_t kColumns = 256, kLongRow = 16;
+  constexpr int64_t kColumns = 256, kLongRow = 32;
   const int64_t start = from_end ? length - 1 : 0, step = from_end ? -1 : 1, blocks = divide_up(width, kColumns);
   if constexpr (std::is_same_v<T, float>) {
     if (width == 1 && length >= kLongRow) {
@@ -45,6 +58,10 @@ void find_extremes(Context& context, const T* x, int64_t outer, int64_t length, 
         y[r] = at;
       });
     }
+  }
+  if (width == 1) {
+    return context.each(outer, 2 * length,
+                        [&](int64_t r, int) { y[r] = scan_row<Largest>(x + r * length, length, start, step); });
   }
   context.each(outer * blocks, length * std::min(width, kColumns), [&](int64_t i, int) {
     const int64_t first = i % blocks * kColumns, columns = std::min(kColumns, width - first);
@@ -88,8 +105,8 @@ Step arg_extreme(const Settings& settings) {
 
 // The places of the k best of a row, in order. Candidates gather in `order`, and whenever there are twice as many as
 // are wanted, the worse half goes. Most elements then meet only one comparison.
-template <class T> void select_best(const T* row, int64_t width, int64_t k, bool largest, int64_t* order) {
-  const auto better = [largest](T a, T b) { return largest ? exceeds(a, b) : exceeds(b, a); };
+template <bool Largest, class T> void select_best(const T* row, int64_t width, int64_t k, int64_t* order) {
+  const auto better = [](T a, T b) { return Largest ? exceeds(a, b) : exceeds(b, a); };
   const auto before = [&](int64_t i, int64_t j) {
     return better(row[i], row[j]) || (i < j && !better(row[j], row[i]));
   };
@@ -97,7 +114,7 @@ template <class T> void select_best(const T* row, int64_t width, int64_t k, bool
   std::iota(order, order + k, 0);
   T bar = row[*std::max_element(order, order + k, before)];
   for (int64_t i = k; i < width; ++i) {
-    if (!better(row[i], bar)) continue;
+    if ((Largest ? row[i] <= bar : row[i] >= bar) || !better(row[i], bar)) continue;
     order[count++] = i;
     if (count < 2 * k) continue;
     std::nth_element(order, order + k - 1, order + count, before);
@@ -123,7 +140,7 @@ Step top_k(const Settings& settings) {
       context.each(k ? x.count() / width : 0, 4 * width, [&](int64_t r, int thread) {
         const T* row = x.as<T>() + r * width;
         auto* order = reinterpret_cast<int64_t*>(scratch.of(thread));
-        select_best(row, width, k, largest, order);
+        (largest ? select_best<true, T> : select_best<false, T>)(row, width, k, order);
         std::copy_n(order, k, indices.as<int64_t>() + r * k);
         std::transform(order, order + k, values.as<T>() + r * k, [row](int64_t i) { return row[i]; });
       });
