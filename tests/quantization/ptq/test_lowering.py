@@ -88,6 +88,20 @@ def test_onnxruntime_runs_static_int8(name, tmp_path):
     assert name == "merged" or not operators["DequantizeLinear"]
 
 
+def test_a_gelu_between_integer_convolutions_is_one_node(tmp_path):
+    text = """g(float[1, 8, 5] x) => (float[1, 8, 5] y) {
+        half = Constant<value = float {0.5}>()  c = Conv(x, w)  d = Div(c, root)  e = Erf(d)
+        a = Add(e, one)  m = Mul(c, a)  active = Mul(m, half)  y = Conv(active, v)
+    }"""
+    numbers = {"root": np.sqrt(np.float32(2)), "one": np.float32(1)}
+    model = parsed(text, 13, w=normal(8, 8, 1), v=normal(8, 8, 1, seed=1), **numbers)
+    feed = {"x": normal(1, 8, 5, seed=2)}
+    small = sonnx_q.quantize(model, "int8", feed, target="onnxruntime")
+    found, operators = in_onnxruntime(small, feed, tmp_path)
+    assert (operators["QLinearConv"], operators["Gelu"], operators["Erf"]) == (1, 1, 0)
+    assert distance(found, sonnx_q.prepare(model).run(feed)) < 0.03
+
+
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "batched"])
 @pytest.mark.parametrize("target", [None, "onnxruntime", "openvino"])
 def test_the_dynamic_form_needs_no_calibration(name, target, tmp_path):

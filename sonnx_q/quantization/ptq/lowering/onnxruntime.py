@@ -13,10 +13,13 @@ import onnx_ir as ir
 from sonnx_q.formats.dtypes import UINT4, UINT8
 from sonnx_q.formats.packing import pack_codes
 from sonnx_q.graph.builder import Inserter
-from sonnx_q.graph.edit import Names
+from sonnx_q.graph.edit import Names, graphs_of
 from sonnx_q.graph.nodes import nodes_of, operands
 from sonnx_q.graph.quantized import QuantizedTensor
 from sonnx_q.ops.contrib.fused import DOMAIN
+from sonnx_q.passes.analysis import Analysis
+from sonnx_q.passes.fuse import activations
+from sonnx_q.passes.fuse.fusion import Fusion
 from sonnx_q.quantization.ptq.layers import op_of
 from sonnx_q.quantization.ptq.lowering.stored import (
     StoredWeight,
@@ -53,6 +56,8 @@ def lower_for_onnxruntime(model: ir.Model) -> None:
         tensor = QuantizedTensor.read_by(node, 0) if op_of(node) == "DequantizeLinear" else None
         if tensor and node.graph is not None and is_stored(tensor) and not _is_fused(node.outputs[0]):
             _widen_at_load(tensor, names)
+    for graph in graphs_of(model.graph):
+        _fuse_gelus(graph, names)
     if any(node.domain == DOMAIN for node in nodes_of(model.graph)):
         model.opset_imports.setdefault(DOMAIN, 1)
 
@@ -149,3 +154,20 @@ def _widen_at_load(tensor: QuantizedTensor, names: Names) -> None:
         scale = g("Reshape", scale, np.array([-1] + [1] * (len(shape) - 1 - axis)))
     y = g("Mul", g("Cast", codes, to=int(ir.DataType.FLOAT)), scale)
     replace_output(tensor.node.outputs[0], y if dtype == ir.DataType.FLOAT else g("Cast", y, to=int(dtype)))
+
+
+def _fuse_gelus(graph: ir.Graph, names: Names) -> None:
+    """It gives each reader of a Q/DQ pair a copy, and then no longer sees the formula's two x as one."""
+    if not {"Erf", "Tanh"} & {node.op_type for node in graph}:
+        return
+    analysis = Analysis(graph)
+    for node in reversed(list(graph)):
+        is_product = op_of(node) in ("Mul", "Div") and node.graph is not None
+        found = activations.recognise(Fusion(analysis, node), node) if is_product else None
+        if found is None or (raised := found.producer()) is None:
+            continue
+        [x] = operands(raised, 1)
+        raised.resize_inputs(0)  # it is in no graph, and must not count as a reader
+        if raised.op_type == "Gelu" and QuantizedTensor.from_graph(x):
+            name = "FastGelu" if raised.attributes.get_string("approximate") == "tanh" else "Gelu"
+            replace_output(node.outputs[0], Inserter(node, names, "gelu")(name, x, domain=DOMAIN))
