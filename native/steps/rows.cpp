@@ -76,7 +76,8 @@ Step normalize(const Settings& settings) {
   const int64_t given = settings.integer("axis", -1);
   return [=, center = settings.flag("center"), epsilon = settings.number("epsilon")](Context& context, Values& v) {
     const int axis = of_floats(v[0]).axis(given);
-    if (axis == 2 && center && v.has(1) && v[1].shape == Dims{1} && !v.has(2) && has_channels_last(v[0])) {
+    const bool has_one_gain = v.has(1) && v[1].count() == 1 && v[1].rank() <= 1 && !v.has(2);
+    if (axis == 2 && center && has_one_gain && has_channels_last(v[0])) {
       const float gain = *context.floats(v[1]).as<float>();
       return v.set(context.narrowed(normalize_instances(context, v[0], gain, epsilon), v[0].type));
     }

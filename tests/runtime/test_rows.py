@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import sonnx_q
+from sonnx_q.kernels import rows
 from tests.ops.cases import ints, normal
-from tests.runtime.plans import FLOAT_TYPES, check, graph, kernels_of, python_steps
+from tests.runtime.plans import FLOAT_TYPES, assert_same, check, graph, kernels_of, python_steps
 
 pytestmark = pytest.mark.usefixtures("isa")
 float_types = pytest.mark.parametrize("dtype", FLOAT_TYPES)
@@ -182,3 +183,10 @@ def test_group_normalization(dtype, shape):
 def test_instance_normalization_with_channels_last(isa, dtype):
     x = (normal(2, 40, 30, 19) + 5).astype(dtype).transpose(0, 3, 1, 2)
     check("y = InstanceNormalization (x, g, b)", {"x": x}, dict.fromkeys("gb", normal(19).astype(dtype)))
+
+
+def test_a_norm_over_time_leaves_the_channels_last():
+    x = normal(1, 50, 16).transpose(0, 2, 1)
+    y = rows.normalize(-1, center=True, epsilon=1e-5)(x, np.float32(2))
+    assert y.strides[1:] == x.strides[1:]
+    assert_same(y, 2 * (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + np.float32(1e-5)))
