@@ -16,6 +16,7 @@ from sonnx_q.ops.registry import attributes
 from sonnx_q.passes.constants import Constants
 from sonnx_q.passes.einsum import as_matmul
 from sonnx_q.passes.normalize import normalize_node
+from sonnx_q.passes.one_hot import as_lookup
 
 
 def _as_cast(g: Builder, constants: Constants, node: ir.Node) -> ir.Value | None:
@@ -79,6 +80,7 @@ def _sequence_at(g: Builder, constants: Constants, node: ir.Node) -> ir.Value | 
 _RULES: dict[str, Callable[[Builder, Constants, ir.Node], ir.Value | None]] = {
     "CastLike": _as_cast,
     "Einsum": as_matmul,
+    "MatMul": as_lookup,
     "Mean": _mean,
     "Mod": _mod,
     "SequenceAt": _sequence_at,

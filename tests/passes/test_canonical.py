@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.ops.cases import ints, normal
-from tests.runtime.plans import check
+from tests.runtime.plans import check, kernels_of
 
 
 @pytest.mark.parametrize("op", ["ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSumSquare"])
@@ -33,3 +33,22 @@ def test_an_item_of_a_split(index, split):
         y = SequenceAt (parts, i)
     """
     check(text, {"x": normal(2, 7)}, {"i": np.int64(index)} | ({} if split is None else {"split": split}))
+
+
+@pytest.mark.parametrize("last", [1, np.inf])
+@pytest.mark.parametrize(
+    "hot", ["hot = OneHot (i, depth, values)", "same = Equal (classes, i)\nhot = Cast <to = 1> (same)"]
+)
+def test_a_product_of_one_hot_rows(hot, last):
+    table = normal(5, 3)
+    table[-1, -1] = last
+    constants = {
+        "depth": np.int64(5),
+        "values": np.float32([0, 1]),
+        "classes": np.arange(5)[None],
+        "table": table,
+    }
+    feed = {"i": np.arange(-7, 8)[:, None]}
+    with np.errstate(invalid="ignore"):
+        rep = check(f"{hot}\ny = MatMul (hot, table)", feed, constants)
+    assert ("gather" in kernels_of(rep, feed)) == (last == 1)

@@ -180,3 +180,17 @@ def test_an_unknown_instruction_set(monkeypatch):
 def test_a_python_step_says_why_it_is_one(text, feed, reason):
     [(_, note)] = python_steps(graph(text, feed), feed)
     assert reason in note
+
+
+def test_a_feed_is_checked_whatever_came_before():
+    x = normal(2, 3)
+    rep = sonnx_q.prepare(graph("y = Neg (x)", {"x": x}))
+    for _ in range(2):
+        np.testing.assert_array_equal(rep.run({"x": x})["y"], -x)
+        for wrong, message in (
+            ({"x": x.T}, "shape"),
+            ({"z": x}, "no input"),
+            ({"x": x + np.float64(1e-12)}, "float64"),
+        ):
+            with pytest.raises(sonnx_q.InputError, match=message):
+                rep.run(wrong)
