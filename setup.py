@@ -28,7 +28,10 @@ class Target(NamedTuple):
 
 def x86(name: str, simd: str, lanes: int, features: str, base: str = "") -> Target:
     flags = " ".join(f"-m{feature}" for feature in ["f16c", *features.split()])  # F16C came before AVX2
-    runs = " && ".join(f'__builtin_cpu_supports("{feature}")' for feature in features.split())
+    runs = " && ".join(
+        "has_avx_vnni()" if feature == "avxvnni" else f'__builtin_cpu_supports("{feature}")'
+        for feature in features.split()
+    )
     return Target(name, simd, lanes, flags, runs, base)
 
 
@@ -39,6 +42,7 @@ SCALAR = Target("scalar", "scalar", 4)
 TARGETS = {
     "x86_64": [
         x86("avx2", "avx2", 8, AVX2),
+        x86("avx_vnni", "avx2", 8, f"{AVX2} avxvnni", base="avx2"),
         x86("avx512bw", "avx512", 16, AVX512),
         x86("avx512", "avx512", 16, f"{AVX512} avx512vnni", base="avx512bw"),
     ],
@@ -51,7 +55,8 @@ TARGETS = {
 PORTABLE = ("platform", "runtime", "gemm", "steps")
 PER_TARGET = ("kernels", "gemm/microkernels")
 WITH_A_BASE = [
-    f"native/{name}.cpp" for name in ("kernels/table", "gemm/microkernels/u8s8", "gemm/microkernels/a8")
+    "native/kernels/table.cpp",
+    *(f"native/gemm/microkernels/{name}.cpp" for name in ("u8s8", "depthwise_u8s8", "a8", "bf16")),
 ]
 # Contraction is off so that a kernel rounds only where its source says so.
 FLAGS = "-O3 -g0 -Wall -Wextra -ffp-contract=off -fno-math-errno -pthread"

@@ -126,7 +126,7 @@ def run_with_changing_shapes():
     images = resnet()
     for axis in (2, 3):
         images.graph.input[0].type.tensor_type.shape.dim[axis].Clear()
-    replayed = parsed("g(float[n, m] x) => (float[n, m] y) { a = Elu(x) y = MatMul(a, x) }")
+    replayed = parsed("g(float[n, m] x) => (float[n, m] y) { a = Asinh(x) y = MatMul(a, x) }")
     convolve, attend, square = (
         sonnx_q.prepare(m, threads=2) for m in (images, transformer_block(), replayed)
     )

@@ -184,13 +184,44 @@ SEEDS = [
     (
         "transposed_convolution",
         WINDOW
-        | {
-            "kind": "float32",
-            "weights": normal(2, 1, 2, 12),
-            "output_padding": (0, 1),
-            "output_bias": normal(6),
-        },
+        | {"kind": "float32", "weights": normal(1, 2, 4, 6), "output_padding": (0, 1), "filters": 3}
+        | {"phases": 1, "first_0": (0, 0), "kernel_0": (2, 1), "before_0": (0, 0)}
+        | {"epilogue": "add b", "b": normal(3)},
         [IMAGE],
+    ),
+    (
+        "winograd",
+        {"kind": "winograd", "weights": normal(1, 9, 4, 3), "tile": (6, 4, 1), "kernel": (3, 3)},
+        [IMAGE],
+    ),
+    (
+        "winograd",
+        {
+            "kind": "winograd",
+            "weights": normal(1, 4, 4, 3),
+            "tile": (8, 6, 0),
+            "kernel": (4, 1),
+            "before": (1, 1),
+        }
+        | {"epilogue": "abs; add @0; select @1 @0", "place": (2, 7)},
+        [IMAGE],
+    ),
+    (
+        "integer_convolution",
+        WINDOW | {"groups": 2, "output_type": "int8", "table": codes(np.uint8, 256)},
+        [codes(np.int8, 1, 4, 5, 5), *[None] * 5, codes(np.uint8, 6, 2, 2, 2), codes(np.uint8, 6)],
+    ),
+    (
+        "integer_matmul",
+        {"output_type": "int32"},
+        [codes(np.int8, 2, 1, 3, 5), *[None] * 3, np.int32([1, 2]), None, codes(np.uint8, 3, 5, 2)],
+    ),
+    ("join_channels", {}, [IMAGE, IMAGE[:, :1]]),
+    ("look_up", {"table": codes(np.int8, 256)}, [codes(np.uint8, 3, 70)]),
+    (
+        "pool",
+        WINDOW | {"average": 1, "input_scale": 0.5, "output_zero": 3, "output_type": "int8", "place": (1, 6)},
+        [codes(np.uint8, 1, 4, 5, 5)],
     ),
     ("transposed_linear", BLOCKS, [normal(2, 4, 3)]),
     ("unpack_codes", {"bits": 4}, [codes(np.uint8, 7)]),
@@ -205,7 +236,17 @@ WORDS = sorted(
 )
 
 
-PACKING = {"kind", "weights", "block", "scales", "zero_points", "weight_zero", "packed_type", "packed_axis"}
+PACKING = {
+    "kind",
+    "weights",
+    "block",
+    "scales",
+    "zero_points",
+    "weight_zero",
+    "packed_type",
+    "packed_axis",
+    "tile",
+}
 
 
 def body(engine, count):
@@ -234,6 +275,8 @@ def run(target, kind, settings, inputs, outputs=1):
     if "weights" in settings:
         packing = {name: settings.pop(name) for name in PACKING & settings.keys()}
         settings["weights"] = _native.PackedWeights(engine, packing)
+    if kind == "transposed_convolution":
+        settings["weights_0"] = settings.pop("weights", None)
     if kind == "grouped_gemm":
         settings |= dict.fromkeys(("weights_0", "weights_1"), settings.pop("weights", None))
     if kind == "recurrent":

@@ -2,6 +2,7 @@
 
 python -m tools.native tidy       clang-tidy
 python -m tools.native arm        the NEON kernels against the scalar ones, under qemu
+python -m tools.native vnni       the AVX-VNNI kernels likewise, on a CPU that has AVX-512 VNNI instead
 python -m tools.native memory     the Python tests of the extension, under ASan and UBSan
 python -m tools.native threads    the native test, under TSan
 """
@@ -18,7 +19,7 @@ from pathlib import Path
 
 import pybind11
 
-from setup import FLAGS, WITH_A_BASE, jobs
+from setup import AVX2, FLAGS, TARGETS, WITH_A_BASE, jobs, x86
 
 COMPILER = os.environ.get("CXX", "g++")
 COMMON = ["-std=c++17", "-Inative", *FLAGS.split(), "-Werror"]
@@ -57,6 +58,13 @@ def arm() -> None:
     run_all(
         [["qemu-aarch64", "-cpu", "max", build_test("arm", "aarch64-linux-gnu-g++", "aarch64", ["-static"])]]
     )
+
+
+def vnni() -> None:
+    """The two have the same instruction in different encodings."""
+    twin = x86("avx_vnni", "avx2", 8, f"{AVX2} avx512vl avx512vnni", base="avx2")
+    TARGETS["x86_64"] = [next(target for target in TARGETS["x86_64"] if target.name == twin.base), twin]
+    run_all([[build_test("vnni", COMPILER, "x86_64", [])]])
 
 
 def threads() -> None:
@@ -105,4 +113,4 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    {"tidy": tidy, "arm": arm, "memory": memory, "threads": threads}[sys.argv[1]]()
+    {"tidy": tidy, "arm": arm, "vnni": vnni, "memory": memory, "threads": threads}[sys.argv[1]]()

@@ -14,22 +14,17 @@ constexpr int kMostRows = 12 * kBand, kUsualRows = 4 * kBand;
 // Of packed weights at a time: they should outlast a pass over the rows in the second-level cache.
 constexpr int64_t kChunkBytes = 64 << 10;
 constexpr int64_t kDequantizedBytes = 32 << 10;
+constexpr int64_t kSmallWeightBytes = 5 << 19;
 // Up to here, dequantizing and rounding in registers for each row beats doing it once into memory.
 constexpr int kRoundingGemvRows = 2;
 // In words times rows times panels, below which a task is not worth sending to another core.
 constexpr int64_t kSmallestTask = 512;
 
 const GemmKernel& choose_kernel(const Kernels& kernels, const Weights& weights, const Rows& rows, bool quantize_a) {
-  switch (weights.kind) {
-    case Kind::int8: return kernels.gemm_u8s8;
-    case Kind::depthwise: return rows.type == Type::u8 ? kernels.depthwise_u8 : kernels.depthwise_f32;
-    case Kind::blocks:
-      if (quantize_a) return kernels.gemm_a8;
-      if (rows.shape.product() > (weights.format.rounded == Type::f32 ? kFewRows : kRoundingGemvRows))
-        return kernels.gemm_f32;
-      return kernels.gemv;
-    default: return kernels.gemm_f32;
-  }
+  if (weights.kind != Kind::blocks) return *weights.kernel;
+  if (quantize_a) return kernels.gemm_a8;
+  const int few = weights.format.rounded == Type::f32 ? kFewRows : kRoundingGemvRows;
+  return rows.shape.product() > few ? kernels.gemm_f32 : kernels.gemv;
 }
 
 class GemmDriver {
@@ -51,13 +46,17 @@ class GemmDriver {
     cut_chunks();
     if (kernel_.prepare_a) prepare_rows();
 
-    // A thread keeps to its own rows if they are the larger operand, and otherwise to its own panels.
+    // A thread keeps to its own rows if they are the larger operand, or if the weights are small: then it also made
+    // those rows, and need not fetch them from another core. Otherwise it keeps to its own panels.
     const int64_t threads = context_.pool.size();
-    const bool by_rows = row_count_ >= w_.all_columns() || panel_count_ < threads;
+    const bool has_small_weights = w_.kind != Kind::blocks && panel_count_ * w_.panel_bytes <= kSmallWeightBytes;
+    const bool by_rows = row_count_ >= w_.all_columns() || panel_count_ < threads ||
+                         (has_small_weights && row_count_ >= kBand * threads);
     const int64_t worth = std::max<int64_t>(1, row_count_ * k_words_ / kSmallestTask * panel_count_);
     int64_t blocks = divide_up(row_count_, by_rows ? kUsualRows : kMostRows);
     if (by_rows && worth > 1) blocks = round_up(blocks, threads);
-    const int64_t height = std::min<int64_t>(round_up(divide_up(row_count_, blocks), kernel_.mr), kMostRows);
+    const int64_t multiple = blocks > 8 * threads ? kBand : by_rows && has_small_weights ? 1 : kernel_.mr;
+    const int64_t height = std::min<int64_t>(round_up(divide_up(row_count_, blocks), multiple), kMostRows);
     blocks = divide_up(row_count_, height);
     const int64_t slices = std::min(panel_count_, divide_up(std::min(worth, 16 * threads), blocks));
 
@@ -163,7 +162,6 @@ class GemmDriver {
     tile.format = &w_.format;
     tile.global_scales = w_.global_scales ? w_.global_scales + column : nullptr;
     tile.first_channel = column;
-    tile.a_zero = zero_;
     for (const Chunk& chunk : chunks_) {
       const bool is_last = &chunk == &chunks_.back();
       tile.segments = &segments_[chunk.first_segment];
@@ -188,10 +186,53 @@ class GemmDriver {
         tile.upcoming = first == 0 ? following : nullptr;
         kernel_(tile);
         if (!is_last) continue;
-        context_.kernels.epilogue(epilogue_, {tile.acc, block.sums + first, block.first + first,
-                                              group * w_.columns + column, tile.row_count, tile.columns});
+        finish({tile.acc, block.sums + first, block.first + first, group * w_.columns + column, tile.row_count,
+                tile.columns},
+               group);
       }
     }
+  }
+
+  int64_t result_row(int64_t row, int64_t group) const {
+    const int64_t place = rows_.result_strides.size() ? offset_of(row, rows_.shape, rows_.result_strides) : row;
+    return rows_.first_result + group * rows_.result_group_stride + place;
+  }
+
+  // The epilogue takes rows whose results are evenly spaced.
+  void finish(Accumulators acc, int64_t group) const {
+    if (rows_.result_strides.size() == 0) {
+      acc.first_row = result_row(acc.first_row, group);
+      return finish_run(acc);
+    }
+    acc.row_step = rows_.result_strides[-1];
+    for (int64_t row = acc.first_row, end = row + acc.rows; row < end; row += acc.rows) {
+      acc.first_row = result_row(row, group);
+      acc.rows = static_cast<int>(std::min(end - row, rows_.shape[-1] - row % rows_.shape[-1]));
+      finish_run(acc);
+      acc.values = static_cast<float*>(acc.values) + int64_t{acc.rows} * context_.kernels.panel;
+      acc.row_total += acc.rows;
+    }
+  }
+
+  // Rows of a few columns would leave the epilogue's vectors nearly empty. If their results are contiguous, several
+  // become one row. Arrays by column repeat into their padding for this.
+  void finish_run(const Accumulators& acc) const {
+    const Epilogue& e = epilogue_;
+    const int panel = context_.kernels.panel, columns = acc.columns, joined = panel / columns;
+    const bool is_contiguous = acc.row_step * e.stride == columns && e.operand_stride == e.stride;
+    if (joined < 5 || panel_count_ > 1 || !is_contiguous || e.weight_zero) return context_.kernels.epilogue(e, acc);
+    auto* values = static_cast<uint32_t*>(acc.values);
+    for (int64_t r = 0, row = 0; r < acc.rows; ++row) {
+      for (uint32_t *to = values + row * panel, *end = to + int64_t{joined} * columns; to < end && r < acc.rows; ++r) {
+        for (int c = 0; c < columns; ++c) *to++ = values[r * panel + c];
+      }
+    }
+    const int whole = acc.rows / joined, left = acc.rows % joined;
+    const int64_t step = acc.row_step * joined;
+    if (whole) context_.kernels.epilogue(e, {values, nullptr, acc.first_row, 0, whole, joined * columns, step});
+    if (left)
+      context_.kernels.epilogue(
+          e, {values + int64_t{whole} * panel, nullptr, acc.first_row + whole * step, 0, 1, left * columns});
   }
 
   Context& context_;

@@ -5,15 +5,19 @@
 
 namespace sonnx {
 
-// x = op(x, b, c), with as many arguments as `op` takes.
+// x = op(x, b, c), with as many arguments as `op` takes, but `copy` is x = b.
 struct EpilogueOp {
-  // Where b comes from. `scale` is by column too, but is an input of the step.
-  enum class Source : uint8_t { number, column, scale, operand };
+  // Where b comes from. `scale` is by column too, but is an input of the step. `earlier` is what x was before the
+  // operation numbered `position`, which then `keeps_x`.
+  enum class Source : uint8_t { number, column, scale, operand, earlier };
 
   Op op;
   Source source;
+  bool keeps_x;
+  int position;
   float b, c;
   const float* column;  // padded to a whole panel
+  int c_position = -1;  // if c is an earlier x too
 };
 
 // The list that most layers have, which the fast paths take without interpreting it. Each part may be missing:
@@ -27,7 +31,7 @@ struct CommonEpilogue {
 };
 
 struct Epilogue {
-  static constexpr int kMostOps = 16;
+  static constexpr int kMostOps = 32;
 
   // Integer accumulators, for which `offset` is not null, first become the true sums:
   //   acc + offset[c] - input_zero * column_total[c] - weight_zero[c] * row_total[r]
@@ -37,35 +41,43 @@ struct Epilogue {
   EpilogueOp ops[kMostOps];
   int op_count;
   CommonEpilogue common;
-  decltype(Kernels::map) map;  // for operations that are too rare to inline
+  const uint8_t* table;  // if not null, stored bytes are replaced by these 256
+  Type table_type;
+  const Kernels* kernels;  // for the table, and for operations that are too rare to inline
 
-  // A matrix laid out as the output is. Bytes are read as (operand - operand_zero) * operand_scale.
+  // A matrix of the output's shape. Bytes are read as (operand - operand_zero) * operand_scale.
   const char* operand;
   Type operand_type;
   float operand_zero, operand_scale;
 
   char* output;
   Type output_type;
-  int64_t stride;  // elements from row to row
+  int64_t stride, operand_stride;  // elements from row to row
 };
 
 struct Accumulators {
-  const void* values;  // a panel for each row
+  void* values;  // a panel for each row; they may be overwritten
   const int32_t* row_total;
   int64_t first_row, first_column;
   int rows, columns;
+  int64_t row_step = 1;  // in the output and the operand
 };
 
 class Settings;
 struct Weights;
 
 // All but what changes from call to call. Settings:
-//   epilogue       such as "mul s; add operand; clip low high". An argument is "operand", "scale", or the name of a
-//                  float32 setting: one number or, for a first argument, one for each column
+//   epilogue       such as "mul s; add operand; clip low high". An argument is the name of a float32
+//                  setting with one number. It may be "@3" for x as it was before operation 3. A first one may also be
+//                  "operand", "scale", or a setting with a number for each column
+//   table          256 bytes of the result's type, indexed by the bits of "output_type"
 //   offset         int32 by column, for integer accumulators only
 //   operand_zero, operand_scale, output_type
-Epilogue make_epilogue(const Settings& settings, const Weights& weights);
-// Gives the argument "scale" its values for one call.
+// Those by column may hold a part of the columns, which `repeats`.
+Epilogue make_epilogue(const Settings& settings, const Weights& weights, int64_t repeats = 1);
+// For integer weights that are not known yet, and so with nothing by column.
+Epilogue make_integer_epilogue(const Settings& settings);
+// Gives the argument "scale" its values for one call, padded by `repeat_into_padding`.
 void bind_scale(Epilogue& epilogue, const float* by_column);
 
 }  // namespace sonnx

@@ -3,8 +3,6 @@
 namespace sonnx {
 namespace {
 
-constexpr int kOperand = 1, kZeroPoint = 2, kScale = 3;
-
 using Source = EpilogueOp::Source;
 
 bool reads(const Epilogue& epilogue, Source source) {
@@ -22,11 +20,21 @@ void Rows::locate(int64_t first, int count, int64_t group, const char** starts) 
   }
 }
 
-Gemm::Gemm(const Settings& settings)
-    : weights_(settings.object<Weights>("weights")),
-      epilogue_(make_epilogue(settings, *weights_)),
+Gemm::Gemm(const Settings& settings, std::shared_ptr<const Weights> weights, int64_t repeats)
+    : weights_(std::move(weights)),
+      epilogue_(weights_ ? make_epilogue(settings, *weights_, repeats) : make_integer_epilogue(settings)),
+      placement_(settings),
       quantize_a_(settings.flag("quantize_a")) {
-  check_weights(settings.context, *weights_, quantize_a_);
+  if (weights_) check_weights(settings.context, *weights_, quantize_a_);
+  require((weights_ || !quantize_a_) && (repeats == 1 || !placement_.is_given()), "settings that go together");
+}
+
+Gemm Gemm::with(Weights weights) const {
+  Gemm gemm = *this;
+  gemm.epilogue_.column_total = weights.column_total;
+  gemm.epilogue_.weight_zero = weights.weight_zero;
+  gemm.weights_ = std::make_shared<const Weights>(std::move(weights));
+  return gemm;
 }
 
 void check_weights(const Context& context, const Weights& weights, bool quantize_a) {
@@ -44,16 +52,13 @@ int32_t Gemm::zero_of(const Values& v) {
 }
 
 Tensor Gemm::as_a(Context& context, const Tensor& x) const {
-  require(epilogue_.offset ? is_byte(x.type) : is_float(x.type), "an input of the weights' kind");
-  if (x.type != Type::i8) return x.type == Type::u8 ? x : context.floats(x);
-  const Dims order = x.memory_order();
-  const Tensor from = context.dense(x.permuted(order));
-  Tensor to = context.allocate(Type::u8, x.shape, order);
-  context.ranges(
-      x.count(), 1, [source = from.as<uint8_t>(), target = to.as<uint8_t>()](int64_t first, int64_t last, int) {
-        std::transform(source + first, source + last, target + first, [](uint8_t byte) { return byte ^ 0x80; });
-      });
-  return to;
+  require(!weights_ || weights_->are_integers() ? is_byte(x.type) : is_float(x.type), "an input of the weights' kind");
+  if (weights_ && weights_->kind == Weights::Kind::bfloat16) {
+    require(x.type == Type::bf16, "bfloat16");
+    return x;
+  }
+  if (x.type == Type::i8) return sign_flipped(context, x);
+  return x.type == Type::u8 ? x : context.floats(x);
 }
 
 Tensor Gemm::for_kernel(Context& context, Tensor x) const {
@@ -72,30 +77,60 @@ Tensor Gemm::for_kernel(Context& context, Tensor x) const {
   return wide;
 }
 
+Gemm::Output Gemm::output(Context& context, const Values& v, const Dims& shape, const Dims& order) const {
+  require(v.has(kOperand) == reads(epilogue_, Source::operand) && v.has(kScale) == reads(epilogue_, Source::scale),
+          "the inputs that the epilogue reads");
+  const Type type = epilogue_.table ? epilogue_.table_type : epilogue_.output_type;
+  Output output{placement_.allocate(context, v, kNeighbour, type, shape, order), {}, shape[order[-1]]};
+  if (v.has(kOperand)) {
+    const bool is_plain = epilogue_.operand_zero == 0 && epilogue_.operand_scale == 1;
+    require(is_byte(v[kOperand].type) || (is_float(v[kOperand].type) && is_plain), "an operand of floats or bytes");
+    output.operand = context.dense(v[kOperand].broadcast(shape).permuted(order));
+  }
+  return output;
+}
+
+Gemm::Call Gemm::call(Context& context, const Values& v, const Output& output) const {
+  Call call{epilogue_, {}, {}};
+  Epilogue& epilogue = call.epilogue;
+  epilogue.output = output.y.data;
+  epilogue.stride = placement_.stride(output.columns);
+  epilogue.operand = output.operand.data;
+  epilogue.operand_type = output.operand.type;
+  epilogue.operand_stride = output.columns;
+  epilogue.input_zero = zero_of(v);
+  const int64_t columns = weights_->all_columns();
+  const auto by_column = [&](Input input, Type type) {
+    Tensor padded = context.allocate(type, {columns + context.kernels.panel});
+    std::fill_n(padded.as<int32_t>(), padded.count(), 0);
+    if (!v.has(input)) return padded;
+    const Dims shape{columns / output.columns, output.columns};
+    context.copy(context.reshaped(v[input], {v[input].count()}).broadcast(shape),
+                 {type, shape, {output.columns, 1}, padded.data, nullptr});
+    return padded;
+  };
+  if (v.has(kScale)) {
+    call.scale = by_column(kScale, Type::f32);
+    repeat_into_padding(call.scale.data, 4, columns, context.kernels.panel);
+    bind_scale(epilogue, call.scale.as<float>());
+  }
+  if (v.has(kOffset) || (weights_->are_integers() && !epilogue.offset)) {
+    require(weights_->are_integers(), "an offset for integer sums only");
+    call.offset = by_column(kOffset, Type::i32);
+    auto* offset = call.offset.as<uint32_t>();
+    for (int64_t c = 0; c < columns; ++c)
+      offset[c] += epilogue.offset ? epilogue.offset[c] : 0U - weights_->column_excess[c];
+    repeat_into_padding(offset, 4, columns, context.kernels.panel);
+    epilogue.offset = call.offset.as<int32_t>();
+  }
+  return call;
+}
+
 Tensor Gemm::operator()(Context& context, const Values& v, const Rows& rows, const Dims& shape,
                         const Dims& order) const {
-  Epilogue epilogue = epilogue_;
-  Tensor y = context.allocate(epilogue.output_type, shape, order), operand, scale;
-  epilogue.output = y.data;
-  epilogue.input_zero = zero_of(v);
-  require(v.has(kOperand) == reads(epilogue, Source::operand) && v.has(kScale) == reads(epilogue, Source::scale),
-          "the inputs that the epilogue reads");
-  if (v.has(kOperand)) {
-    const bool is_plain = epilogue.operand_zero == 0 && epilogue.operand_scale == 1;
-    require(is_byte(v[kOperand].type) || (is_float(v[kOperand].type) && is_plain), "an operand of floats or bytes");
-    operand = context.dense(v[kOperand].broadcast(shape).permuted(order));
-    epilogue.operand = operand.data;
-    epilogue.operand_type = operand.type;
-  }
-  if (v.has(kScale)) {
-    const int64_t columns = weights_->all_columns();
-    scale = context.allocate(Type::f32, {columns + context.kernels.panel});
-    std::fill_n(scale.as<float>() + columns, context.kernels.panel, 0);
-    context.copy(v[kScale].broadcast({columns}), scale.sliced(0, 0, columns));
-    bind_scale(epilogue, scale.as<float>());
-  }
-  if (y.count() > 0) run_gemm(context, *weights_, rows, quantize_a_, epilogue);
-  return y;
+  const Output made = output(context, v, shape, order);
+  if (made.y.count() > 0) run_gemm(context, *weights_, rows, quantize_a_, call(context, v, made).epilogue);
+  return made.y;
 }
 
 }  // namespace sonnx

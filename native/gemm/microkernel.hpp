@@ -51,9 +51,9 @@ struct Tile {
   // For weights in blocks. The one segment covers whole blocks, and `acc_stride` is `nr`.
   const BlockFormat* format = nullptr;
   const float* global_scales = nullptr;
-  // For a depthwise convolution: column c reads only element `first_channel + c` of each segment, less `a_zero`.
+  // For a depthwise convolution: column c reads only element `first_channel + c` of each segment. Whole vectors are
+  // read, and `acc_stride` is `nr`.
   int64_t first_channel = 0;
-  int32_t a_zero = 0;
 };
 
 // A part of B as the model holds it. Strides count elements.
@@ -64,6 +64,12 @@ struct UnpackedB {
   int64_t k_stride, column_stride;
 };
 
+// For integer weights, by column: their sum, and whatever `GemmKernel::run` leaves in the accumulators beyond the
+// product.
+struct ColumnSums {
+  uint32_t *total, *excess;
+};
+
 // How one instruction set multiplies one pair of operand types. The members after `run` may be null.
 struct GemmKernel {
   int mr, nr;   // the rows and columns of the register tile; `run` takes any number of rows
@@ -71,9 +77,9 @@ struct GemmKernel {
   Type a_type;  // of the elements that `run` reads
   void (*run)(const Tile&);
 
-  // Writes words for `width` columns to zeroed memory. Adds to `excess[c]` whatever `run` will leave in the
-  // accumulators of column c beyond the product. Null for weights in a `BlockFormat`, which all kernels share.
-  void (*pack_b)(const UnpackedB&, char* to, int64_t width, uint32_t* excess) = nullptr;
+  // Writes words for `width` columns to zeroed memory, and adds to the sums. Null for weights in a `BlockFormat`, which
+  // all kernels share.
+  void (*pack_b)(const UnpackedB&, char* to, int64_t width, ColumnSums) = nullptr;
   // Bytes to `a_type`, where that is another type.
   void (*convert_a)(const uint8_t* from, int64_t count, char* to) = nullptr;
   // The sum of `count` integers of `a_type`.

@@ -43,13 +43,53 @@ void narrow(const float* from, int64_t count, Type type, char* to) {
   });
 }
 
+void dequantize(const char* from, Type type, int64_t count, Quantization q, float* to) {
+  with_type<Type::u8, Type::i8>(type, [=](auto known) {
+    constexpr Type kType = decltype(known)::value;
+    int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes) store(to + i, (load_as<kType>(from + i) - q.zero) * q.scale);
+    if (i < count) store_some(to + i, (load_some_as<kType>(from + i, count - i) - q.zero) * q.scale, count - i);
+  });
+}
+
+void quantize(const float* from, int64_t count, Quantization q, Type type, char* to) {
+  const F32 scale = splat(q.scale), inverse = 1 / scale, beyond = 1024 * scale;
+  const uint8_t flip = type == Type::i8 ? 128 : 0;
+  const auto zero = static_cast<int16_t>(q.zero + static_cast<float>(flip));
+  const auto quotient = [&](F32 x) { return divided(at_most(x > -beyond ? x : -beyond, beyond), scale, inverse); };
+  F32 row[kVectors];
+  int64_t i = 0;
+  for (; i + kPanel <= count; i += kPanel) {
+    unroll<kVectors>(SONNX_EACH(v) { row[v] = quotient(load(from + i + v * kLanes)); });
+    store_codes(to + i, row, zero, flip);
+  }
+  if (i == count) return;
+  unroll<kVectors>(SONNX_EACH(v) {
+    const int64_t at = i + v * kLanes;
+    row[v] = at < count ? quotient(load_some(from + at, count - at)) : F32{};
+  });
+  F32 codes{};  // a panel of bytes is at most a vector
+  store_codes(&codes, row, zero, flip);
+  copy_short(to + i, &codes, static_cast<int>(count - i));
+}
+
+void look_up(const uint8_t* entries, const uint8_t* from, int64_t rows, int64_t stride, int64_t count, uint8_t* to) {
+  constexpr int kBytes = sizeof(F32);
+  const ByteTable table(entries);
+  for (int64_t r = 0; r < rows; ++r, from += stride, to += stride) {
+    int64_t i = 0;
+    for (; i + kBytes <= count; i += kBytes) table.look_up(from + i, kBytes, to + i);
+    if (i < count) table.look_up(from + i, static_cast<int>(count - i), to + i);
+  }
+}
+
 template <class Function, class... Operands> SONNX_INLINE void each(int64_t count, float* to, Function f,
                                                                     Operands... from) {
   int64_t i = 0;
-  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
-    const F32 first = f(load(from + i)...), second = f(load(from + i + kLanes)...);
-    store(to + i, first);
-    store(to + i + kLanes, second);
+  for (; i + kPanel <= count; i += kPanel) {
+    F32 results[kVectors];
+    unroll<kVectors>(SONNX_EACH(v) { results[v] = f(load(from + i + v * kLanes)...); });
+    unroll<kVectors>(SONNX_EACH(v) { store(to + i + v * kLanes, results[v]); });
   }
   for (; i < count; i += kLanes) store_some(to + i, f(load_some(from + i, count - i)...), count - i);
 }
@@ -68,12 +108,14 @@ void map(Op op, const float* a, const float* b, const float* c, int64_t n, float
     case Op::sqrt: return each(n, to, [](F32 x) { return sqrt(x); }, a);
     case Op::reciprocal: return each(n, to, [](F32 x) { return 1 / x; }, a);
     case Op::exp: return each(n, to, [](F32 x) { return exp(x); }, a);
-    case Op::log: return each_scalar(n, to, [](float x) { return __builtin_logf(x); }, a);
+    case Op::log: return each(n, to, [](F32 x) { return log(x); }, a);
+    case Op::expm1: return each(n, to, [](F32 x) { return expm1(x); }, a);
     case Op::sin: return each(n, to, [](F32 x) { return sine<false>(x); }, a);
     case Op::cos: return each(n, to, [](F32 x) { return sine<true>(x); }, a);
     case Op::erf: return each(n, to, [](F32 x) { return erf(x); }, a);
     case Op::tanh: return each(n, to, [](F32 x) { return tanh(x); }, a);
     case Op::sigmoid: return each(n, to, [](F32 x) { return sigmoid(x); }, a);
+    case Op::atan: return each(n, to, [](F32 x) { return atan(x); }, a);
     case Op::floor: return each(n, to, [](F32 x) { return floor(x); }, a);
     case Op::round: return each(n, to, [](F32 x) { return round_even(x); }, a);
     case Op::round_f16: return each(n, to, [](F32 x) { return round_to_f16(x); }, a);
@@ -92,6 +134,7 @@ void map(Op op, const float* a, const float* b, const float* c, int64_t n, float
     case Op::less: return each(n, to, [](F32 x, F32 y) { return truth(x < y); }, a, b);
     case Op::less_equal: return each(n, to, [](F32 x, F32 y) { return truth(x <= y); }, a, b);
     case Op::equal: return each(n, to, [](F32 x, F32 y) { return truth(x == y); }, a, b);
+    case Op::prelu: return each(n, to, [](F32 x, F32 slope) { return prelu(x, slope); }, a, b);
     case Op::clip: return each(n, to, [](F32 x, F32 low, F32 high) { return clamp(x, low, high); }, a, b, c);
     case Op::quantize:
       return each(n, to, [](F32 x, F32 scale, F32 zero) { return round_even(x / scale) + zero; }, a, b, c);
@@ -106,6 +149,9 @@ void add_elementwise(Kernels& kernels) {
   kernels.widen = widen;
   kernels.narrow = narrow;
   kernels.map = map;
+  kernels.dequantize = dequantize;
+  kernels.quantize = quantize;
+  kernels.look_up = look_up;
 }
 
 }  // namespace sonnx::SONNX_TARGET

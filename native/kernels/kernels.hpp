@@ -7,6 +7,7 @@
 #include "gemm/microkernel.hpp"
 #include "kernels/attention.hpp"
 #include "kernels/types.hpp"
+#include "kernels/windows.hpp"
 
 namespace sonnx {
 
@@ -24,6 +25,8 @@ enum class Op : uint8_t {
   erf,
   tanh,
   sigmoid,
+  atan,
+  expm1,
   floor,
   round,
   round_f16,
@@ -43,6 +46,7 @@ enum class Op : uint8_t {
   less,
   less_equal,
   equal,
+  prelu,  // x < 0 ? x * slope : x
   // three
   clip,
   select,
@@ -86,7 +90,10 @@ struct Kernels {
   const char* name;
   int lanes, panel;
 
-  GemmKernel gemm_f32, gemm_u8s8, depthwise_f32, depthwise_u8;
+  GemmKernel gemm_f32, gemm_u8s8;
+  GemmKernel gemm_bf16;  // its `run` is null where the CPU has no such products
+  // Floats; bytes and int16 weights; and bytes and int16 weights that all fit in int8.
+  GemmKernel depthwise_f32, depthwise_u8, depthwise_u8s8;
   // For weights in a `BlockFormat`. With many float rows, a chunk of them is dequantized for `gemm_f32`.
   GemmKernel gemv, gemm_a8;
   void (*dequantize_panel)(const Tile&, float* to);
@@ -99,6 +106,11 @@ struct Kernels {
   void (*widen)(const char* from, Type, int64_t rows, int64_t row_stride, int64_t count, int64_t stride, float* to);
   void (*narrow)(const float* from, int64_t count, Type, char* to);
   void (*map)(Op, const float* a, const float* b, const float* c, int64_t count, float* to);
+  // `widen` or `narrow` of bytes, with the operation of that name, for a quantization that `is_ordinary`.
+  void (*dequantize)(const char* from, Type, int64_t count, Quantization, float* to);
+  void (*quantize)(const float* from, int64_t count, Quantization, Type, char* to);
+  // to[r][c] = table[from[r][c]], for rows that are `stride` apart in both.
+  void (*look_up)(const uint8_t* table, const uint8_t* from, int64_t rows, int64_t stride, int64_t count, uint8_t* to);
 
   void (*reduce_rows)(Reduction, const float* from, int64_t rows, int64_t count, float* to);
   // Of at least one value. Both are NaN if any value is not finite.
@@ -139,10 +151,13 @@ struct Kernels {
   // Four rows, for the columns of two dense matrices: the means of x and z, the variances of x, and the covariances.
   void (*column_moments)(const float* x, const float* z, int64_t rows, int64_t columns, float* to);
 
-  // Over the channels that lie at each of `taps`.
-  void (*pool_max)(const char* const* taps, int64_t tap_count, Type, int64_t channels, char* to);
-  // to[c] = (sum over t of taps[t][c]) / divisor. Also the general sum of vectors.
-  void (*sum_vectors)(const char* const* taps, int64_t tap_count, Type, int64_t channels, float divisor, char* to);
+  void (*winograd_input)(const WinogradInput&);
+  // Whether all results are finite.
+  bool (*winograd_output)(const WinogradOutput&);
+
+  void (*pool_max)(const Pooling&);
+  // Gives float32: the sum over the taps in their order, over the divisor. Bytes are dequantized first.
+  void (*pool_average)(const Pooling&, Quantization, float divisor);
   // Adds `dy` to the first tap that holds the maximum, in a `dx` that is laid out as the `x` of the taps is.
   void (*pool_max_gradient)(const char* const* taps, int64_t tap_count, int64_t channels, const float* dy,
                             const float* x, float* dx);
@@ -166,7 +181,10 @@ struct Kernels {
 namespace SONNX_TARGET {
 void add_gemm_f32(Kernels&);
 void add_gemm_u8s8(Kernels&);
+void add_gemm_bf16(Kernels&);
 void add_depthwise(Kernels&);
+void add_depthwise_u8s8(Kernels&);
+void add_winograd(Kernels&);
 void add_epilogue(Kernels&);
 void add_weight_only(Kernels&);
 void add_gemm_a8(Kernels&);

@@ -22,6 +22,7 @@ Kernels table() {
   kernels.panel = kPanel;
   add_gemm_f32(kernels);
   add_depthwise(kernels);
+  add_winograd(kernels);
   add_weight_only(kernels);
   add_epilogue(kernels);
   add_elementwise(kernels);
@@ -38,7 +39,9 @@ Kernels table() {
 #endif
   kernels.name = SONNX_NAME(SONNX_TARGET);
   add_gemm_u8s8(kernels);
+  add_depthwise_u8s8(kernels);
   add_gemm_a8(kernels);
+  add_gemm_bf16(kernels);
   return kernels;
 }
 

@@ -28,6 +28,11 @@ enum class Type : uint8_t {
   opaque,  // a Python object that native steps only pass along
 };
 
+// value = (byte - zero) * scale
+struct Quantization {
+  float scale = 1, zero = 0;
+};
+
 // Always inlined, like all that kernels share with other code: see simd/vector.hpp.
 __attribute__((always_inline)) constexpr int size_of(Type type) {
   switch (type) {

@@ -5,47 +5,67 @@
 namespace sonnx::SONNX_TARGET {
 namespace {
 
-template <Type T, class Combine, class Last>
-SONNX_INLINE void pool(const char* const* taps, int64_t tap_count, int64_t first, int64_t channels, float none,
-                       Combine combine, Last last, char* to) {
-  for (int64_t c = first; c < channels; c += kLanes) {
-    F32 result = splat(none);
-    for (int64_t t = 0; t < tap_count; ++t)
-      result = combine(result, load_some_as<T>(taps[t] + c * size_of(T), channels - c));
-    store_some_as<T>(to + c * size_of(T), last(result), channels - c);
-  }
-}
-
-// Whole vectors of bytes, compared as they are. Returns how many channels that covered.
-int64_t max_of_bytes(const char* const* taps, int64_t tap_count, bool is_signed, int64_t channels, char* to) {
-  using Bytes = uint8_t __attribute__((vector_size(sizeof(F32))));
-  const uint8_t flip = is_signed ? 0x80 : 0;
-  int64_t c = 0;
-  for (; c + int64_t{sizeof(Bytes)} <= channels; c += sizeof(Bytes)) {
-    Bytes largest{};
-    for (int64_t t = 0; t < tap_count; ++t) {
-      const Bytes x = load<Bytes>(taps[t] + c) ^ flip;
-      largest = x > largest ? x : largest;
+// Several vectors at a time, since each is one chain of operations.
+template <Type From, Type To, class Combine, class Last>
+SONNX_INLINE void pool(const Pooling& given, float none, Combine combine, Last last) {
+  const Pooling p = given;  // a copy, which stores cannot alias
+  for (int64_t w = 0; w < p.windows; ++w) {
+    for (int64_t c = 0; c < p.channels; c += kPanel) {
+      const int count = static_cast<int>(least<int64_t>(kPanel, p.channels - c));
+      const int64_t at = w * p.from_step + c * size_of(From);
+      with_constant<kVectors>((count + kLanes - 1) / kLanes, [&](auto vectors) __attribute__((always_inline)) {
+        constexpr int kUsed = decltype(vectors)::value;
+        const auto lanes = [&](int v) { return v + 1 < kUsed ? kLanes : count - v * kLanes; };
+        F32 results[kUsed];
+        unroll<kUsed>(SONNX_EACH(v) { results[v] = splat(none); });
+        for (int64_t t = 0; t < p.tap_count; ++t) {
+          unroll<kUsed>(SONNX_EACH(v) {
+            results[v] = combine(results[v], load_some_as<From>(p.taps[t] + at + v * kLanes * size_of(From), lanes(v)));
+          });
+        }
+        unroll<kUsed>(SONNX_EACH(v) {
+          store_some_as<To>(p.to + w * p.to_step + (c + v * kLanes) * size_of(To), last(results[v]), lanes(v));
+        });
+      });
     }
-    store(to + c, largest ^ flip);
   }
-  return c;
 }
 
-void pool_max(const char* const* taps, int64_t tap_count, Type type, int64_t channels, char* to) {
-  const int64_t done = size_of(type) == 1 ? max_of_bytes(taps, tap_count, type == Type::i8, channels, to) : 0;
-  with_activation_type(type, [&](auto known) {
-    pool<decltype(known)::value>(
-        taps, tap_count, done, channels, -__builtin_inff(), [](F32 a, F32 b) { return maximum(a, b); },
-        [](F32 x) { return x; }, to);
+void max_of_bytes(const Pooling& given) {
+  using Bytes = uint8_t __attribute__((vector_size(sizeof(F32))));
+  constexpr int kBytes = sizeof(Bytes);
+  const Pooling p = given;
+  const uint8_t flip = p.type == Type::i8 ? 0x80 : 0;
+  for (int64_t w = 0; w < p.windows; ++w) {
+    for (int64_t c = 0; c < p.channels; c += kBytes) {
+      const int count = static_cast<int>(least<int64_t>(kBytes, p.channels - c));
+      Bytes largest{};
+      for (int64_t t = 0; t < p.tap_count; ++t) {
+        const char* from = p.taps[t] + w * p.from_step + c;
+        const Bytes x = (count == kBytes ? load<Bytes>(from) : as<Bytes>(load_short(from, count))) ^ flip;
+        largest = x > largest ? x : largest;
+      }
+      largest ^= flip;
+      char* to = p.to + w * p.to_step + c;
+      count == kBytes ? store(to, largest) : copy_short(to, &largest, count);
+    }
+  }
+}
+
+void pool_max(const Pooling& p) {
+  if (size_of(p.type) == 1) return max_of_bytes(p);
+  with_type<Type::f32, Type::f16, Type::bf16>(p.type, [&](auto known) {
+    constexpr Type kType = decltype(known)::value;
+    pool<kType, kType>(p, -__builtin_inff(), [](F32 a, F32 b) { return maximum(a, b); }, [](F32 x) { return x; });
   });
 }
 
-void sum_vectors(const char* const* taps, int64_t tap_count, Type type, int64_t channels, float divisor, char* to) {
-  with_type<Type::f32, Type::f16, Type::bf16>(type, [&](auto known) {
-    pool<decltype(known)::value>(
-        taps, tap_count, 0, channels, 0, [](F32 a, F32 b) { return a + b; }, [divisor](F32 x) { return x / divisor; },
-        to);
+void pool_average(const Pooling& p, Quantization q, float divisor) {
+  with_activation_type(p.type, [&](auto known) {
+    constexpr Type kType = decltype(known)::value;
+    pool<kType, Type::f32>(
+        p, 0, [q](F32 sum, F32 x) { return sum + (size_of(kType) == 1 ? (x - q.zero) * q.scale : x); },
+        [divisor](F32 x) { return x / divisor; });
   });
 }
 
@@ -69,7 +89,7 @@ void pool_max_gradient(const char* const* taps, int64_t tap_count, int64_t chann
 
 void add_windows(Kernels& kernels) {
   kernels.pool_max = pool_max;
-  kernels.sum_vectors = sum_vectors;
+  kernels.pool_average = pool_average;
   kernels.pool_max_gradient = pool_max_gradient;
 }
 

@@ -2,6 +2,8 @@
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__x86_64__)
+#include <cpuid.h>
 #endif
 
 #include "runtime/tensor.hpp"
@@ -22,6 +24,12 @@ namespace {
 bool has_dotprod() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
 #elif defined(__aarch64__)
 bool has_dotprod() { return false; }
+#elif defined(__x86_64__)
+// Older compilers' __builtin_cpu_supports does not know it.
+[[maybe_unused]] bool has_avx_vnni() {
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1U << 4) != 0;
+}
 #endif
 
 std::vector<Kernels> detect() {

@@ -1,13 +1,12 @@
-// AVX2 with FMA and F16C.
+// AVX2 with FMA and F16C, with or without VNNI.
 #pragma once
 
 #include <immintrin.h>
 
 namespace sonnx::SONNX_TARGET {
 
-// 12 accumulators, 2 weights and a broadcast fill the 16 registers. For integers: 8, 4 weights, 2 broadcasts, 2
-// factors.
-constexpr int kVectors = 2, kFloatRows = 6, kIntegerRows = 4, kA8Rows = 4;
+// 12 accumulators, 2 weights and a broadcast fill the 16 registers.
+constexpr int kVectors = 2, kFloatRows = 6, kA8Rows = 4;
 
 SONNX_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 SONNX_INLINE F32 sqrt(F32 x) { return _mm256_sqrt_ps(x); }
@@ -42,8 +41,23 @@ SONNX_INLINE void store_codes(void* p, const F32 (&row)[kVectors], int16_t zero,
 }
 SONNX_INLINE uint32_t sign_mask(I32 v) { return _mm256_movemask_ps(as<F32>(v)); }
 
+#if defined(__AVXVNNI__) || defined(__AVX512VNNI__)
+constexpr int kIntegerRows = 6, kDotOffset = 0;
+// See simd/avx512.hpp for why it is spelled out. AVX-512's encoding of the same instruction lets other CPUs test this.
+SONNX_INLINE I32 dot4(I32 sum, I32 a, I32 b) {
+#ifdef __AVXVNNI__
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  asm("vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#endif
+  return sum;
+}
+SONNX_INLINE I32 dot4_small(I32 sum, I32 a, I32 b) { return dot4(sum, a, b); }
+#else
+constexpr int kIntegerRows = 4;  // 8 accumulators, 4 weights, 2 broadcasts and 2 factors
 SONNX_INLINE I32 dot2(I32 a, I32 b) { return as<I32>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b))); }
 SONNX_INLINE I32 dot2_bytes(I32 a, I32 b) { return as<I32>(_mm256_maddubs_epi16(as<__m256i>(a), as<__m256i>(b))); }
+#endif
 
 SONNX_INLINE I32 lookup(I32 table, U32 bytes) {
   return as<I32>(_mm256_shuffle_epi8(as<__m256i>(table), as<__m256i>(bytes)));
@@ -58,4 +72,6 @@ SONNX_INLINE U32 zip_last_bytes(I32 a, I32 b) { return as<U32>(_mm256_unpackhi_e
 }  // namespace sonnx::SONNX_TARGET
 
 #include "simd/byte_nibbles.hpp"
+#if !defined(__AVXVNNI__) && !defined(__AVX512VNNI__)
 #include "simd/x86_pairs.hpp"
+#endif

@@ -67,6 +67,36 @@ SONNX_INLINE I32 lookup(I32 table, U32 bytes) {
   return as<I32>(_mm512_shuffle_epi8(as<__m512i>(table), as<__m512i>(bytes)));
 }
 
+// A table of 256 bytes, for one vector of bytes at a time. The permutations pick pairs of entries.
+class ByteTable {
+ public:
+  explicit ByteTable(const uint8_t* entries) {
+    unroll<4>(SONNX_EACH(i) { quarters_[i] = load<__m512i>(entries + 64 * i); });
+  }
+
+  SONNX_INLINE void look_up(const uint8_t* from, int count, uint8_t* to) const {
+    const __mmask64 used = _bzhi_u64(~0ULL, count);
+    const __m512i bytes = _mm512_maskz_loadu_epi8(used, from);
+    const __m512i even = pairs(_mm512_slli_epi16(bytes, 8)), odd = pairs(bytes);
+    // Of each pair, the half that the index's lowest bit names.
+    const __m512i starts = _mm512_set4_epi32(0x0E0E0C0C, 0x0A0A0808, 0x06060404, 0x02020000);
+    const __m512i halves = _mm512_or_si512(_mm512_and_si512(bytes, _mm512_set1_epi8(1)), starts);
+    const __m512i found = _mm512_mask_shuffle_epi8(_mm512_shuffle_epi8(even, halves), ~0ULL / 3 * 2, odd, halves);
+    _mm512_mask_storeu_epi8(to, used, found);
+  }
+
+ private:
+  // For the high byte of each 16 bits.
+  SONNX_INLINE __m512i pairs(__m512i words) const {
+    const __m512i places = _mm512_srli_epi16(words, 9);
+    return _mm512_mask_blend_epi16(_mm512_movepi16_mask(words),
+                                   _mm512_permutex2var_epi16(quarters_[0], places, quarters_[1]),
+                                   _mm512_permutex2var_epi16(quarters_[2], places, quarters_[3]));
+  }
+
+  __m512i quarters_[4];
+};
+
 class Nibbles {
  public:
   explicit Nibbles(const float* values) : values_(load(values)) {}

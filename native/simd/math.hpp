@@ -42,6 +42,23 @@ SONNX_INLINE F32 exp_nonpositive(F32 x) {
   return x < -86.0F ? F32{} : fraction * power_of_two(n);
 }
 
+SONNX_INLINE F32 expm1(F32 x) {
+  const F32 series = polynomial(x, 1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720, 1.0F / 5040, 1.0F / 40320);
+  return abs(x) < 0.5F ? x * fma(x, series, splat(1.0F)) : exp(x) - 1;
+}
+
+// With x = (1 + f) 2^n and s = f / (2 + f), log(1 + f) = 2 atanh(s) = f - s (f - 2 s^2 / 3 - 2 s^4 / 5 ...).
+SONNX_INLINE F32 log(F32 x) {
+  constexpr uint32_t kRootOfHalf = 0x3F3504F3;
+  const I32 subnormal = x < 0x1p-126F;
+  const U32 bits = as<U32>(subnormal ? x * 0x1p23F : x) - kRootOfHalf;
+  const F32 n = to_float((as<I32>(bits) >> 23) - (subnormal & 23)), f = as<F32>((bits & 0x7FFFFFU) + kRootOfHalf) - 1;
+  const F32 s = f / (2 + f), square = s * s, rest = square * polynomial(square, 2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9);
+  const F32 y = fma(n, splat(0.693359375F), fma(n, splat(-2.12194440e-4F), fma(s, rest - f, f)));
+  const F32 infinity = splat(__builtin_inff());
+  return x > 0 ? (x < infinity ? y : x) : x == 0 ? -infinity : splat(__builtin_nanf(""));
+}
+
 SONNX_INLINE F32 sigmoid(F32 x) {
   const F32 small = exp_nonpositive(-abs(x));
   return (x < 0 ? small : splat(1.0F)) / (small + 1);
@@ -75,7 +92,7 @@ SONNX_INLINE F32 gelu(F32 x) {
 }
 
 SONNX_INLINE F32 gelu_tanh(F32 x) { return x * sigmoid(x * fma(x * x, splat(0.0713548163F), splat(1.59576912F))); }
-// Pi / 2 is taken off in three parts, which needs a fused multiply-add and is accurate for moderate angles only.
+// Pi / 2 is taken off in three parts, which is accurate for moderate angles only.
 template <bool Cosine> SONNX_INLINE F32 sine(F32 x) {
   const F32 turns = round_even(clamp(x * 0.636619772F, splat(-65536.0F), splat(65536.0F)));
   const F32 rest =
@@ -93,6 +110,21 @@ template <bool Cosine> SONNX_INLINE F32 sine(F32 x) {
   return y;
 }
 
+// atan(x) = pi/4 + atan((x - 1) / (x + 1)) = pi/2 + atan(-1 / x), which brings any x below tan(pi/8).
+SONNX_INLINE F32 atan(F32 x) {
+  const F32 size = abs(x), one = splat(1.0F);
+  const I32 middle = size > 0.414213562F, far = size > 2.41421356F;
+  const F32 t = (far ? -one : middle ? size - 1 : size) / (far ? size : middle ? size + 1 : one), square = t * t;
+  const F32 series =
+      polynomial(square, -1.0F / 3, 1.0F / 5, -1.0F / 7, 1.0F / 9, -1.0F / 11, 1.0F / 13, -1.0F / 15, 1.0F / 17);
+  return with_sign_of((far      ? splat(1.57079633F)
+                       : middle ? splat(0.785398163F)
+                                : F32{}) +
+                          fma(t * square, series, t),
+                      x);
+}
+
+SONNX_INLINE F32 prelu(F32 x, F32 slope) { return x < 0 ? x * slope : x; }
 SONNX_INLINE F32 silu(F32 x) { return x * sigmoid(x); }
 SONNX_INLINE F32 hard_swish(F32 x) { return x * clamp(x * (1.0F / 6) + 0.5F, F32{}, splat(1.0F)); }
 

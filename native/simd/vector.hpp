@@ -152,6 +152,19 @@ template <int Left = kLanes> SONNX_INLINE void transpose(F32 (&rows)[kLanes]) {
 }
 
 #if SONNX_LANES != 16
+// A table of 256 bytes, for one vector of bytes at a time.
+class ByteTable {
+ public:
+  explicit ByteTable(const uint8_t* entries) : entries_(entries) {}
+
+  SONNX_INLINE void look_up(const uint8_t* from, int count, uint8_t* to) const {
+    for (int i = 0; i < count; ++i) to[i] = entries_[from[i]];
+  }
+
+ private:
+  const uint8_t* entries_;
+};
+
 SONNX_INLINE void copy_short(void* to, const void* from, int bytes) { std::memcpy(to, from, bytes); }
 SONNX_INLINE F32 load_short(const void* from, int bytes) {
   F32 v{};

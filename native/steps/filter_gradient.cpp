@@ -122,7 +122,7 @@ class FilterGradient {
   void add_parts(int64_t first, int64_t count, float* to) const {
     const char* parts[kEnoughTasks];
     for (int64_t part = 0; part < parts_; ++part) parts[part] = sums_.at(part * part_size_ + first);
-    kernels_.sum_vectors(parts, parts_, Type::f32, count, 1, reinterpret_cast<char*>(to));
+    kernels_.pool_average({parts, parts_, Type::f32, count, reinterpret_cast<char*>(to)}, {}, 1);
   }
 
   void gather_filters(const Tensor& y) const {

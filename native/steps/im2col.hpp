@@ -6,7 +6,12 @@
 
 namespace sonnx {
 
-// `x` has its channels last, in shape too. With `needs_slack`, a vector may be read past the result's end.
+// In all of these, `x` has its channels last, in shape too.
+
+// Whether the pixels along the last spatial axis lie end to end.
+bool has_dense_lines(const Tensor& x);
+
+// The result has dense lines. With `needs_slack`, a vector may be read past its end.
 Tensor padded(Context& context, const Tensor& x, const Window::Fit& fit, int fill, bool needs_slack);
 
 // Of an `x` that is padded. A segment covers `joined` taps that lie side by side.

@@ -1,6 +1,7 @@
-// A matrix product with constant weights, and a lookup in those weights.
+// Matrix products with packed weights, and a lookup in those weights.
 #include <cstring>
 
+#include "gemm/dynamic.hpp"
 #include "gemm/gemm.hpp"
 
 namespace sonnx {
@@ -36,8 +37,38 @@ Step linear(const Settings& settings) {
   };
 }
 
+constexpr int64_t kLongestIntegerSum = 32768;
+
+// A batched product of bytes, whose right operand is an input, and is packed in each run.
+Step integer_matmul(const Settings& settings) {
+  return [unpacked = Gemm(settings, nullptr, 1)](Context& context, Values& v) {
+    const Tensor& right = v[Gemm::kWeights];
+    require(v[0].rank() > 1 && right.rank() > 1 && v[0].shape[-1] == right.shape[-2],
+            "matrices that can be multiplied");
+    require(!v.has(Gemm::kWeightZero) || v[Gemm::kWeightZero].rank() <= 1, "a zero point for all columns or for each");
+    const int64_t length = right.shape[-2], columns = right.shape[-1];
+    require(length <= kLongestIntegerSum, "sums that int32 holds");
+    const Dims batch = broadcast_shapes(leading(v[0]), leading(right)), shape = batch + Dims{v[0].shape[-2], columns};
+    // Each matrix on the right is a group. A single one meets all rows at once.
+    const bool is_single = leading(right).product() == 1;
+    const int64_t groups = is_single ? 1 : batch.product();
+    const Tensor b = context.reshaped(is_single ? right : with_leading(right, batch), {groups, 1, length, columns});
+    const Gemm gemm = unpacked.with({context, b, v.has(Gemm::kWeightZero) ? &v[Gemm::kWeightZero] : nullptr});
+    const int64_t height = shape.product() / columns / groups, padded = gemm.weights().words * gemm.weights().kr;
+    const Tensor a = context.reshaped(with_leading(gemm.as_a(context, v[0]), batch), {groups, height, length});
+    const Tensor x = gemm.for_kernel(context, whole_rows(context, a, padded));
+    Rows rows{x.data, x.type, {height}, {x.strides[1] * size_of(x.type)}, {0}, x.strides[0] * size_of(x.type)};
+    rows.result_group_stride = height - 1;  // a group's columns start one row further already
+    v.set(gemm(context, v, rows, shape, Dims::counting(shape.size())));
+  };
+}
+
 // `space` holds a block of a panel.
 void read_column(const Weights& w, int64_t column, float* space, float* to) {
+  if (w.kind == Weights::Kind::bfloat16) {
+    const char* words = w.panel(column / w.width) + column % w.width * 4;
+    return w.target->widen(words, Type::bf16, w.words, 2 * w.width, 2, 1, to);
+  }
   const bool has_blocks = w.kind == Weights::Kind::blocks;
   const KSegment part{0, has_blocks ? w.format.block : w.length};
   Tile tile{};
@@ -58,7 +89,8 @@ Step gather_columns(const Settings& settings) {
   const auto weights = settings.object<Weights>("weights");
   const Type type = settings.type("type");
   if (weights->target != &settings.context.kernels) throw BadSetting("the weights are packed for another target");
-  const bool of_floats = weights->kind == Weights::Kind::float32 || weights->kind == Weights::Kind::blocks;
+  const bool of_floats = weights->kind == Weights::Kind::float32 || weights->kind == Weights::Kind::bfloat16 ||
+                         weights->kind == Weights::Kind::blocks;
   require(weights->groups == 1 && weights->segments == 1 && of_floats && is_float(type), "one matrix of floats");
   return [=, or_zeros = settings.flag("or_zeros")](Context& context, Values& v) {
     const Weights& w = *weights;
@@ -78,7 +110,7 @@ Step gather_columns(const Settings& settings) {
   };
 }
 
-const StepKind kinds[] = {{"linear", linear}, {"gather_columns", gather_columns}};
+const StepKind kinds[] = {{"linear", linear}, {"integer_matmul", integer_matmul}, {"gather_columns", gather_columns}};
 
 }  // namespace
 }  // namespace sonnx

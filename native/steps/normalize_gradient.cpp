@@ -65,7 +65,7 @@ Step normalize_gradient(const Settings& settings) {
                  scratch.of(thread));
       }
     });
-    context.kernels.sum_vectors(starts, parts, Type::f32, 2 * width, 1, total.data);
+    context.kernels.pool_average({starts, parts, Type::f32, 2 * width, total.data}, {}, 1);
     v.set(dx, 0);
     v.set(total, 1);
   };

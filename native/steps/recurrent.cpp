@@ -234,6 +234,7 @@ class Run {
     context_.each(rows, w.length, [&](int64_t r, int) { codes.write(r, x.as<float>() + r * w.length, range); });
     std::vector<float> scales(w.columns + context_.kernels.panel);
     for (int64_t c = 0; c < w.columns; ++c) scales[c] = range.scale * layer_.input_scale[c];
+    repeat_into_padding(scales.data(), 4, w.columns, context_.kernels.panel);
     bind_scale(epilogue, scales.data());
     epilogue.input_zero = range.zero;
     run_gemm(context_, w, codes.rows(), false, epilogue);

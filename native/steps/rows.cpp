@@ -4,7 +4,9 @@
 #include "runtime/step.hpp"
 #include "runtime/tiling.hpp"
 #include "steps/byte_range.hpp"
+#include "steps/column_sums.hpp"
 #include "steps/moments.hpp"
+#include "steps/quantization.hpp"
 #include "steps/reduced.hpp"
 
 namespace sonnx {
@@ -134,45 +136,31 @@ Reduction reduction_named(const std::string& name) {
   return name == "max" ? Reduction::max : Reduction::min;
 }
 
-// Where the kept last axis is the contiguous one, as in a global pool over channels last. `x` has it before
-// the `reduced` axes.
-void sum_columns(Context& context, const Tensor& x, int reduced, float divisor, const Tensor& y) {
-  const int last = x.rank() - reduced - 1;
-  const Dims outer = x.shape.part(0, last), inner = x.shape.part(last + 1, x.rank());
-  const int64_t count = inner.product(), width = x.shape[last];
-  std::vector<int64_t> offsets(count);
-  for (int64_t i = 0; i < count; ++i) offsets[i] = offset_of(i, inner, x.strides.part(last + 1, x.rank()));
-  std::vector<const char*> taps(context.pool.size() * count);
-  context.each(outer.product(), count * width, [&](int64_t o, int thread) {
-    const char** own = taps.data() + thread * count;
-    for (int64_t i = 0, first = offset_of(o, outer, x.strides); i < count; ++i) own[i] = x.at(first + offsets[i]);
-    context.kernels.sum_vectors(own, count, Type::f32, width, divisor, y.at(o * width));
-  });
-}
-
-// Over "axes", or over all axes from "first_axis" on.
+// Over "axes", or over all axes from "first_axis" on. With "input_scale" and "input_zero" it reads bytes, and gives
+// float32.
 Step reduce(const Settings& settings) {
   const Reduction kind = reduction_named(settings.text("kind"));
   const bool mean = settings.text("kind") == "mean", keep = settings.integer("keepdims", 1) != 0;
+  const bool of_bytes = settings.has("input_scale");
+  const Quantization q = quantization_of(settings, "input");
   return [=, axes = settings.integers("axes"), from = settings.integer("first_axis")](Context& context, Values& v) {
-    constexpr int64_t kLongestChain = 16384;  // one running sum of more would lose accuracy
-    const Tensor given = of_floats(v[0]);
+    const Tensor& given = v[0];
+    require(of_bytes ? is_byte(given.type) : is_float(given.type), "floats, or bytes with a scale");
     const Reduced split(given, axes, from, keep);
     const Dims &kept = split.kept, &reduced = split.reduced;
-    const Tensor x = context.floats(given).permuted(kept + reduced), y = context.allocate(Type::f32, split.shape);
+    const Tensor x = given.permuted(kept + reduced), y = context.allocate(Type::f32, split.shape);
     const int64_t count = split.count;
     const float divisor = mean ? static_cast<float>(count) : 1;
-    if (kind == Reduction::sum && !x.is_dense() && kept.size() && x.strides[kept.size() - 1] == 1 &&
-        count <= kLongestChain) {
-      sum_columns(context, x, reduced.size(), divisor, y);
+    if (kind == Reduction::sum && !x.is_dense() && kept.size() && reduced.size() && x.strides[kept.size() - 1] == 1) {
+      sum_columns(context, x, q, reduced.size(), divisor, y);
     } else {
-      const Tensor rows = context.dense(x);
+      const Tensor rows = of_bytes ? dequantized(context, x, q) : context.dense_floats(x);
       context.ranges(y.count(), count, [&](int64_t first, int64_t last, int) {
         context.kernels.reduce_rows(kind, rows.as<float>() + first * count, last - first, count, y.as<float>() + first);
         for (int64_t i = first; i < last; ++i) y.as<float>()[i] /= divisor;
       });
     }
-    v.set(context.narrowed(y, given.type));
+    v.set(of_bytes ? y : context.narrowed(y, given.type));
   };
 }
 

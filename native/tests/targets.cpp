@@ -19,9 +19,9 @@ using Tensors = std::map<std::string, Tensor>;
 
 // Settings that describe weights are packed first.
 Step step_of(Engine& engine, const std::string& kind, const Texts& texts, const Tensors& tensors) {
-  const std::set<std::string> packing{"kind",        "weights",          "block",
-                                      "scales",      "global_scale",     "zero_points",
-                                      "weight_zero", "dequantized_type", "codebook"};
+  const std::set<std::string> packing{"kind",         "weights",     "block",       "scales",
+                                      "global_scale", "zero_points", "weight_zero", "dequantized_type",
+                                      "codebook",     "tile"};
   const bool has_weights = tensors.count("weights") > 0;
   Context context = engine.context();
   Settings own(context, engine.packed_weights), of_weights(context, engine.packed_weights);
@@ -191,14 +191,42 @@ void check_gemm(Checks& check) {
   check("convolution", {{"kind", "depthwise"}}, depthwise, {check.random(Type::f32, {1, 21, 5, 5})});
 }
 
+void check_convolutions(Checks& check) {
+  const Tensor zero = check.random(Type::i32, {1}, 0), table = check.random(Type::u8, {256});
+  for (const int64_t columns : {5, 21, 70}) {
+    const Tensor bytes = check.random(Type::u8, {1, columns, 7, 6}), x = check.random(Type::f32, {1, 19, 7, 9});
+    const Tensor small = check.random(Type::i16, {1, 9, 1, columns}), square = check.list({3, 3});
+    for (const int most : {128, 255}) {
+      for (int64_t i = 0; i < small.count(); ++i)
+        small.as<int16_t>()[i] = static_cast<int16_t>(i * 37 % (2 * most) - most);
+      check("convolution", {{"kind", "depthwise"}, {"output_type", "int32"}},
+            {{"weights", small}, {"kernel", square}, {"offset", zero}}, {bytes});
+    }
+    for (const Dims& tile : {Dims{4, 2, 1}, Dims{6, 4, 1}, Dims{8, 4, 0}, Dims{8, 5, 0}, Dims{8, 6, 0}}) {
+      const Tensor kernel = tile[2] ? square : check.list({1, 9});
+      check("winograd", {{"kind", "winograd"}},
+            {{"weights", check.random(Type::f32, {1, 9, 19, columns})}, {"tile", check.list(tile)}, {"kernel", kernel}},
+            {x});
+    }
+    check("look_up", {}, {{"table", table}}, {bytes});
+    const Tensors average{{"kernel", square},
+                          {"average", check.list({1})},
+                          {"input_scale", check.number(3)},
+                          {"input_zero", check.number(100)},
+                          {"output_scale", check.number(2)}};
+    check("pool", {{"output_type", "int8"}}, average, {bytes});
+  }
+}
+
 void check_elementwise(Checks& check) {
   const Tensor x = check.random(Type::f32, {1001}), y = check.random(Type::f32, {1001});
   const float special[] = {0, -0.0F, 0.5F, 2.5F, 1e-40F, 65520, -1e30F, INFINITY, -INFINITY, NAN};
   const Tensor odd = check.random(Type::f32, {10});
   std::copy(std::begin(special), std::end(special), odd.as<float>());
-  for (const char* op : {"neg",  "abs",        "sqrt",       "reciprocal", "exp",   "erf",   "tanh",  "sin",
-                         "cos",  "quantize",   "dequantize", "sigmoid",    "floor", "round", "gelu",  "gelu_tanh",
-                         "silu", "hard_swish", "max",        "min",        "less",  "clip",  "select"}) {
+  for (const char* op :
+       {"neg",      "abs",        "sqrt",    "reciprocal", "exp",   "erf",  "tanh",      "sin",  "cos",
+        "quantize", "dequantize", "sigmoid", "floor",      "round", "gelu", "gelu_tanh", "log",  "atan",
+        "expm1",    "prelu",      "silu",    "hard_swish", "max",   "min",  "less",      "clip", "select"}) {
     const Texts program{{"program", op + std::string(" 0 1 1")}};
     check("map", program, {{"inputs", check.list({2})}}, {x, y});
     check("map", program, {{"inputs", check.list({2})}}, {odd, y.sliced(0, 0, 10)});
@@ -332,6 +360,7 @@ void check_packing(Checks& check) {
 int main() {
   sonnx::Checks check;
   sonnx::check_gemm(check);
+  sonnx::check_convolutions(check);
   sonnx::check_elementwise(check);
   sonnx::check_rows(check);
   sonnx::check_attention(check);

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 import sonnx_q.compiler.rules  # noqa: F401 (registers them)
 from sonnx_q.compiler.fingerprint import name_scopes
+from sonnx_q.compiler.placement import place_parts
 from sonnx_q.compiler.registry import Lowering, lowered_operators
 from sonnx_q.compiler.rewrites import rewrite
 from sonnx_q.compiler.step import Step
@@ -44,4 +45,6 @@ def select(lowering: Lowering) -> list[Step]:
             for step in reversed(lowering.steps_for(node)):
                 needed.update(x for x in step.inputs if isinstance(x, ir.Value))
                 chosen.append(step)
-    return chosen[::-1]
+    chosen.reverse()
+    place_parts(lowering, chosen)
+    return chosen

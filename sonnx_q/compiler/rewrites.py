@@ -8,13 +8,14 @@ import onnx_ir as ir
 
 from sonnx_q.compiler.rules.bnb4 import bnb4_source
 from sonnx_q.compiler.rules.narrow import blocks_along_n, stays_packed
+from sonnx_q.compiler.rules.quantized import QuantParams, dequantized, quantized
 from sonnx_q.compiler.rules.tied import TIED_TO, mark_tied_tables
 from sonnx_q.compiler.rules.types import BYTES, NIBBLES
 from sonnx_q.compiler.rules.weights import dequantization_of
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import FLOAT32, FLOATS, HALVES
 from sonnx_q.graph.builder import Builder
-from sonnx_q.graph.nodes import dtype_of, error_context, nodes_of, operands
+from sonnx_q.graph.nodes import describe, dtype_of, error_context, nodes_of, operands
 from sonnx_q.graph.quantized import QuantizedTensor
 from sonnx_q.graph.shapes import rank_of, sizes_of, surely_covers
 from sonnx_q.ops.composing import cast_like, ints, known_size, or_one, size_of
@@ -171,6 +172,69 @@ def _global_average(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value |
     return g("QuantizeLinear", g("Mul", sums, factor), np.float32(1), y_zero)
 
 
+def _like(g: Builder, node: ir.Node, *inputs: ir.Value) -> ir.Value:
+    """The node again, on other inputs and under its own name."""
+    y = g(node.op_type, *inputs, **attributes(node))
+    if made := y.producer():
+        made.meta["origin"] = describe(node)
+    return y
+
+
+def _quantized_early(g: Builder, analysis: Analysis, x: ir.Value, params: QuantParams) -> ir.Value:
+    """Quantizing keeps the order of values, so it can come before a Concat or a MaxPool."""
+    if concat := analysis.producer(x, "Concat", readers=1):
+        parts = operands(concat, len(concat.inputs))
+        return _like(g, concat, *(_quantized_early(g, analysis, part, params) for part in parts))
+    if pooled := _pooled_bytes(analysis, x):
+        node, (codes, own) = pooled
+        codes = _like(g, node, codes)
+        x = g("DequantizeLinear", codes, own.scale, np.array(own.zero, own.dtype))
+    if (found := dequantized(analysis, x)) and found[1] == params:
+        return found[0]
+    return g("QuantizeLinear", x, params.scale, np.array(params.zero, params.dtype))
+
+
+def _pooled_bytes(analysis: Analysis, x: ir.Value) -> tuple[ir.Node, tuple[ir.Value, QuantParams]] | None:
+    node = analysis.producer(x, "MaxPool", readers=1)
+    found = dequantized(analysis, node.inputs[0]) if node and len(node.outputs) == 1 else None
+    return (node, found) if node and found else None
+
+
+def _quantize(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
+    found = quantized(analysis, node.outputs[0])
+    if found and (analysis.producer(found[0], "Concat", readers=1) or _pooled_bytes(analysis, found[0])):
+        return _quantized_early(g, analysis, *found)
+    return None
+
+
+def _qlinear_product(g: Builder, analysis: Analysis, node: ir.Node) -> ir.Value | None:
+    """No step takes scales that vary, and only one with constant weights takes them by column."""
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = operands(node, 9)
+    shape, is_convolution = sizes_of(w) or (), node.op_type == "QLinearConv"
+    is_packed = analysis.is_constant(w) and (is_convolution or len(shape) == 2)
+    are_constant = all(map(analysis.is_constant, (x_scale, x_zero, w_scale, y_scale, y_zero)))
+    if are_constant and (is_packed or analysis.scalar(w_scale) is not None):
+        return None
+    single, columns = {(), (1,)}, shape[:1] if is_convolution else shape[-1:]
+    if (
+        not {sizes_of(p) for p in (x_scale, y_scale, y_zero)} <= single
+        or sizes_of(w_scale) not in {*single, columns}
+        or (bias is not None and sizes_of(bias) != columns)
+        or {dtype_of(p) for p in (x_scale, w_scale, y_scale)} != {FLOAT32}
+        or not {dtype_of(p) for p in (x, w, y_zero)} <= BYTES
+        or min(len(shape), rank_of(x) or 0) < 2
+    ):
+        return None
+    multiplier = g("Div", g("Mul", x_scale, w_scale), y_scale)
+    if is_convolution:
+        sums, rank = g("ConvInteger", x, w, x_zero, w_zero, **attributes(node)), len(shape)
+        sums = sums if bias is None else g("Add", sums, _by_channel(g, bias, rank))
+        multiplier = _by_channel(g, multiplier, rank)
+    else:
+        sums = g("MatMulInteger", x, w, x_zero, w_zero)
+    return g("QuantizeLinear", g("Mul", _wide(g, sums), multiplier), np.float32(1), y_zero)
+
+
 _REWRITES: dict[tuple[str, str], Callable[[Builder, Analysis, ir.Node], ir.Value | None]] = {
     ("", "BatchNormalization"): _batch_normalization,
     ("", "Cast"): _cast,
@@ -180,6 +244,9 @@ _REWRITES: dict[tuple[str, str], Callable[[Builder, Analysis, ir.Node], ir.Value
     ("", "GroupNormalization"): _group_normalization,
     ("", "InstanceNormalization"): _group_normalization,
     ("", "LpNormalization"): _lp_normalization,
+    ("", "QLinearConv"): _qlinear_product,
+    ("", "QLinearMatMul"): _qlinear_product,
+    ("", "QuantizeLinear"): _quantize,
     (INTERNAL, "Gather"): _gather,
     ("com.microsoft", "QLinearGlobalAveragePool"): _global_average,
 }

@@ -48,3 +48,5 @@ class Step:
     detail: str = ""
     note: str = ""
     """Why the step runs in Python, or why a quantized node missed its fast kernel."""
+    neighbour: int | None = None
+    """For a kernel that can be `placed`: which of its operands is the neighbour."""

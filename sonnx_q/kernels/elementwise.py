@@ -1,14 +1,26 @@
 """Elementwise arithmetic: chains in float32, and single operations on integers."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from sonnx_q.kernels.kernel import Kernel
+from sonnx_q.kernels.machine import Array, DType
 
 MOST_INPUTS, MOST_INSTRUCTIONS = 12, 24
+
+
+class QuantParams(NamedTuple):
+    """Of a whole tensor of bytes."""
+
+    dtype: DType
+    scale: np.float32
+    zero: int
+
+    def settings(self, name: str) -> dict[str, Any]:
+        return {f"{name}_scale": self.scale, f"{name}_zero": self.zero}
 
 
 class Instruction(NamedTuple):
@@ -29,6 +41,11 @@ def quantize(dtype: DTypeLike, has_zero_point: bool) -> Kernel:
     if has_zero_point:
         return chain(3, [Instruction("quantize", (0, 1, 2))], dtype)
     return chain(2, [Instruction("div", (0, 1))], dtype)
+
+
+def look_up(table: Array) -> Kernel:
+    """Replaces each byte by this entry of 256, counted by its bits."""
+    return Kernel("look_up", {"table": table})
 
 
 def spread(axis: int, block_size: int) -> Kernel:

@@ -1,7 +1,6 @@
 """Matrix products and convolutions.
 
-A step with weights has these operands: x, and optionally the epilogue's operand, the zero point of x, and a
-scale that is known only in the run. Weights are [groups, segments, length, columns]: a segment meets one
+A step with weights has the `Operands`. Weights are [groups, segments, length, columns]: a segment meets one
 contiguous part of a row of x.
 """
 
@@ -18,15 +17,54 @@ from sonnx_q.kernels.machine import Array, DType, PackedWeights
 from sonnx_q.kernels.windows import Window
 
 AnyWeights: TypeAlias = Weights | PackedWeights
+MOST_OPERATIONS = 32
 MATMUL = Kernel("matmul")
 """Of two operands that both change from run to run."""
+
+
+class Operands(NamedTuple):
+    """Of a step with weights, in order."""
+
+    x: Any
+    operand: Any = None
+    """The epilogue's."""
+    zero_point: Any = None
+    scale: Any = None
+    offset: Any = None
+    """These two are one number or one for each column, for what is known only in the run."""
+    neighbour: Any = None
+    """See `placed`."""
+    weights: Any = None
+    weight_zero: Any = None
+    """These two are for `integer_matmul` and `integer_convolution`."""
 
 
 def float_weights(w: Array) -> Weights:
     return Weights({"kind": "float32", "weights": w})
 
 
+def native_bfloat16(weights: Weights) -> Weights:
+    """For `float_weights` or `blocked_weights` of bfloat16, and such activations: use the CPU's products."""
+    given = {name: value for name, value in weights.settings.items() if value is not None}
+    return Weights(given | {"native_bfloat16": True})
+
+
+class WinogradTile(NamedTuple):
+    """So many outputs along an axis come from so many products."""
+
+    points: int
+    outputs: int
+    is_square: bool = False
+
+
+def winograd_weights(w: Array, tile: WinogradTile) -> Weights:
+    """Of filters [filter, channel, *kernel]."""
+    by_tap = w.reshape(*w.shape[:2], -1).transpose(2, 1, 0)[None]
+    return Weights({"kind": "winograd", "weights": by_tap, "tile": tuple(map(int, tile))})
+
+
 def depthwise_weights(w: Array) -> Weights:
+    """float32, or int16 for activations of bytes."""
     return Weights({"kind": "depthwise", "weights": w})
 
 
@@ -92,12 +130,6 @@ def segments(w: Array, groups: int, window: Window, join_taps: bool = True) -> A
     return by_tap.reshape(groups, each, taps // joined, joined * channels).transpose(0, 2, 3, 1)
 
 
-def transposed_segments(w: Array, groups: int) -> Array:
-    """ConvTranspose's filters [channel, filter, *kernel], with a column for each tap of each filter."""
-    by_tap = w.reshape(len(w), w.shape[1], -1).swapaxes(1, 2)
-    return by_tap.reshape(groups, 1, len(w) // groups, -1)
-
-
 class Input(Enum):
     """An argument of the epilogue that is one of the step's operands."""
 
@@ -107,12 +139,22 @@ class Input(Enum):
     """One number, or one for each column."""
 
 
+@dataclass(frozen=True)
+class Earlier:
+    """An argument of the epilogue: x as it was before the operation at this position."""
+
+    position: int
+
+
 class Operation(NamedTuple):
-    """x = op(x, b, c), with an `op` of the `map` step. An array has a float32 for each column."""
+    """x = op(x, b, c), with an `op` of the `map` step, but "copy" is x = b.
+
+    An array has a float32 for each column.
+    """
 
     op: str
-    b: Array | np.float32 | float | Input | None = None
-    c: float | None = None
+    b: Array | np.float32 | float | Input | Earlier | None = None
+    c: float | Earlier | None = None
 
 
 @dataclass(frozen=True)
@@ -126,6 +168,8 @@ class Epilogue:
     operand_zero: float = 0
     operand_scale: np.float32 | float = 1
     """These two dequantize an operand of bytes."""
+    table: Array | None = None
+    """Replaces each byte of the output by this entry of 256, counted by its bits."""
 
     def settings(self) -> dict[str, Any]:
         constants: dict[str, Any] = {}
@@ -133,6 +177,8 @@ class Epilogue:
         def name(argument: Any) -> str:
             if isinstance(argument, Input):
                 return str(argument.value)
+            if isinstance(argument, Earlier):
+                return f"@{argument.position}"
             constants[key := f"constant_{len(constants)}"] = argument
             return key
 
@@ -141,6 +187,7 @@ class Epilogue:
             "epilogue": ";".join(lines),
             "output_type": None if self.output_type is None else self.output_type.name,
             "offset": self.offset,
+            "table": self.table,
             "operand_zero": self.operand_zero,
             "operand_scale": self.operand_scale,
         }
@@ -183,11 +230,23 @@ def convolution(weights: AnyWeights, window: Window, epilogue: Epilogue | None =
     return Kernel("convolution", _settings(weights, epilogue) | window._asdict())
 
 
-def transposed_convolution(
-    weights: AnyWeights, window: Window, output_padding: Sequence[int], bias: Array | None = None
-) -> Kernel:
-    settings = {"weights": weights, "output_padding": output_padding, "output_bias": bias}
-    return Kernel("transposed_convolution", settings | window._asdict())
+def winograd(weights: AnyWeights, window: Window, epilogue: Epilogue | None = None) -> Kernel:
+    """A convolution with `winograd_weights`. It takes only finite values."""
+    return Kernel("winograd", _settings(weights, epilogue) | window._asdict())
+
+
+def integer_matmul(epilogue: Epilogue) -> Kernel:
+    """Its weights are an operand, so the epilogue has no offset and no constant by column."""
+    return Kernel("integer_matmul", _without_offset(epilogue))
+
+
+def integer_convolution(window: Window, groups: int, epilogue: Epilogue) -> Kernel:
+    """Likewise."""
+    return Kernel("integer_convolution", _without_offset(epilogue) | window._asdict() | {"groups": groups})
+
+
+def _without_offset(epilogue: Epilogue) -> dict[str, Any]:
+    return {name: value for name, value in epilogue.settings().items() if name != "offset"}
 
 
 def filter_gradient(window: Window, groups: int = 1) -> Kernel:

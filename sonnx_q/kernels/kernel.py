@@ -34,6 +34,13 @@ class Kernel:
     settings: dict[str, Any] = field(default_factory=dict)
     """Each must be one that the native step reads."""
 
+    def placed(self, first: int, channels: int) -> "Kernel":
+        """A convolution or a pool that writes these channels of a `join_channels`, from `first` on.
+
+        All but the first to do so are given the result of an earlier one, their neighbour.
+        """
+        return Kernel(self.kind, self.settings | {"place": (first, channels)})
+
     def __call__(self, *operands: Any, keep_layout: bool = True) -> Any:
         """Run it alone, for its first output. This may raise `Unsupported` or `TooLarge`."""
         return self.many(1, *operands, keep_layout=keep_layout)[0]

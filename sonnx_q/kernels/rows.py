@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from sonnx_q.kernels.elementwise import QuantParams
 from sonnx_q.kernels.kernel import Kernel
 
 BYTE_RANGE = Kernel("byte_range")
@@ -34,11 +35,11 @@ def reduce(
     axes: Sequence[int] = (),
     keepdims: bool = True,
     first_axis: int = 0,
+    from_bytes: QuantParams | None = None,
 ) -> Kernel:
     """Over `axes` or, if there are none, over all from `first_axis` on."""
-    return Kernel(
-        "reduce", {"kind": kind, "axes": axes or None, "keepdims": keepdims, "first_axis": first_axis}
-    )
+    settings = {"kind": kind, "axes": axes or None, "keepdims": keepdims, "first_axis": first_axis}
+    return Kernel("reduce", settings | (from_bytes.settings("input") if from_bytes else {}))
 
 
 def reduce_integers(op: Literal["add", "mul", "max", "min"], axes: Sequence[int], keepdims: bool) -> Kernel:

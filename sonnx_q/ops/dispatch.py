@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from sonnx_q.formats.dtypes import Array
-from sonnx_q.kernels import gemm
+from sonnx_q.kernels import gemm, transposed
 from sonnx_q.kernels.machine import Unsupported
 from sonnx_q.kernels.windows import Window, pool
 from sonnx_q.kernels.windows import max_pool_gradient as pool_gradient
@@ -62,9 +62,13 @@ def filter_gradient(x: Array, dy: Array, windows: Windows, group: int) -> Array:
 def spread_back(dy: Array, w: Array, windows: Windows, group: int) -> Array:
     depthwise = gemm.is_depthwise(w.shape, group)
     if any(s.before >= s.span or (s.stride > 1 and not depthwise) for s in windows):
-        weights = gemm.float_weights(gemm.transposed_segments(w, group))
-        extra = [max(-s.overhang, 0) for s in windows]
-        return gemm.transposed_convolution(weights, _window(windows), extra)(dy)
+        window, extra = _window(windows), [max(-s.overhang, 0) for s in windows]
+        phases = transposed.phases_of(window, extra, group)
+        of_floats = gemm.depthwise_weights if depthwise else gemm.float_weights
+        weights = [of_floats(phase.segments(w)) for phase in phases]
+        return transposed.transposed_convolution(
+            *weights, phases=phases, window=window, output_padding=extra, filters=group * w.shape[1]
+        )(dy)
     each, channels, taps = len(w) // group, w.shape[1], math.prod(w.shape[2:])
     by_tap = w.reshape(group, each, channels, taps)
     reverse = Windows(s.mirrored() for s in windows)

@@ -112,7 +112,7 @@ BRANCHES = """
 g (float[n, 32] x, bool flag) => (y) {
     y = If(flag) <
         then_branch = a () => (t) { w = Constant <value = float[1] {2}> ()  t = Mul(x, w) },
-        else_branch = b () => (e) { p = Elu(x)  e = MatMul(p, x) }
+        else_branch = b () => (e) { p = Asinh(x)  e = MatMul(p, x) }
     >
 }
 """
@@ -126,7 +126,7 @@ def test_an_error_in_a_body_names_the_way_to_it():
 
 def test_a_python_step_in_a_body_says_why():
     feed = {"x": normal(32, 32), "flag": np.array(False)}
-    assert python_steps(parsed(BRANCHES), feed) == [(("Elu node with output 'p'",), "Elu has no kernel")]
+    assert python_steps(parsed(BRANCHES), feed) == [(("Asinh node with output 'p'",), "Asinh has no kernel")]
 
 
 def test_a_carried_value_that_grows_keeps_only_its_other_sizes():

@@ -86,7 +86,7 @@ def test_a_cache_that_passes_through_is_not_copied():
         "z = Concat <axis = 1> (y, y)",
         "z = Concat <axis = 2> (new, y)",
         "z = Hardmax(y)",
-        "t = Transpose(y) \n z = Atan(t)",
+        "t = Transpose(y) \n z = Asinh(t)",
         "z = Attention(new, y, y)",
         "z = Attention(y, new, new)",
         "z = Scan (y) <num_scan_inputs = 1, body = b (p) => (q) {q = Identity(p)}>",

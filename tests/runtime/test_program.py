@@ -15,7 +15,7 @@ from tests.runtime.plans import by_definition, graph, python_steps
 
 FEED = {"x": normal(64, 128)}
 WEIGHTS = {"w": normal(128, 128) / 11}
-LAYERS = "a = MatMul(x, w) \n b = Elu(a) \n c = MatMul(b, w) \n y = Softmax(c)"
+LAYERS = "a = MatMul(x, w) \n b = Asinh(a) \n c = MatMul(b, w) \n y = Softmax(c)"
 
 
 def layers():
@@ -85,7 +85,7 @@ def test_a_pickle_holds_the_path_and_not_the_weights(tmp_path):
 def test_a_rep_outlives_its_file(tmp_path):
     onnx.save(
         graph(
-            LAYERS + "\n z = Elu(w) \n n = Neg(w) \n u = Mod <fmod = 1> (x, w)",
+            LAYERS + "\n z = Asinh(w) \n n = Neg(w) \n u = Mod <fmod = 1> (x, w)",
             {"x": WEIGHTS["w"]},
             WEIGHTS,
             ("y", "z", "u"),
@@ -148,7 +148,7 @@ def test_an_interrupt_stops_a_native_run():
 def test_the_profile_has_every_node():
     profile = sonnx_q.prepare(layers()).profile(FEED)
     assert [step.kernel for step in profile] == ["linear float32", "python", "linear float32", "softmax"]
-    assert [step.nodes[0].split()[0] for step in profile] == ["MatMul", "Elu", "MatMul", "Softmax"]
+    assert [step.nodes[0].split()[0] for step in profile] == ["MatMul", "Asinh", "MatMul", "Softmax"]
     assert all(step.seconds > 0 for step in profile)
     assert "2  linear float32" in str(profile)
 

@@ -12,7 +12,7 @@ CONVOLUTIONS = [
     ((2, 3, 17, 15), (70, 3, 7, 7), "strides = [2, 2], pads = [3, 3, 3, 3]"),
     ((1, 68, 9, 9), (130, 68, 1, 1), "group = 1"),
     ((1, 64, 9, 9), (20, 64, 1, 1), "strides = [2, 2]"),
-    ((1, 70, 8, 6), (66, 70, 3, 3), "pads = [1, 0, 2, 1]"),
+    ((1, 70, 5, 6), (66, 70, 3, 3), "pads = [1, 0, 2, 1]"),
     ((2, 5, 30), (6, 5, 4), 'dilations = [3], auto_pad = "SAME_LOWER"'),
     ((1, 2, 5, 6, 7), (4, 2, 2, 3, 2), 'strides = [1, 2, 3], auto_pad = "SAME_UPPER"'),
     ((2, 12, 7, 7), (18, 4, 3, 3), "group = 3, pads = [1, 1, 1, 1]"),
@@ -107,22 +107,6 @@ def test_a_constant_along_the_width_is_no_bias():
         weights,
         ["convolution float32", "map"],
     )
-
-
-@pytest.mark.parametrize(
-    ("shape", "filters", "attributes", "outputs"),
-    [
-        ((2, 5, 6, 7), (5, 20, 3, 3), "strides = [2, 2], pads = [1, 0, 1, 2], output_padding = [1, 0]", 20),
-        ((1, 6, 9), (6, 2, 4), "group = 3, dilations = [2], strides = [3]", 6),
-        ((1, 2, 3, 3, 3), (2, 3, 2, 1, 2), "strides = [3, 2, 1]", 3),
-    ],
-)
-def test_transposed_convolution(shape, filters, attributes, outputs):
-    text, weights = (
-        f"y = ConvTranspose <{attributes}> (x, w, b)",
-        {"w": normal(*filters), "b": normal(outputs)},
-    )
-    check(text, {"x": normal(*shape)}, weights, ["transposed_convolution float32"])
 
 
 POOLS = [

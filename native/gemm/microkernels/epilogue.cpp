@@ -8,45 +8,79 @@
 namespace sonnx::SONNX_TARGET {
 namespace {
 
-using Row = F32[kVectors];
 using Source = EpilogueOp::Source;
 
 // row[v] = stage(row[v], v). Going stage by stage over a row keeps the long chains of its vectors side by side.
-template <class Stage> SONNX_INLINE void change(Row& row, Stage stage) {
-  unroll<kVectors>(SONNX_EACH(v) { row[v] = stage(row[v], v); });
+template <int Vectors, class Stage> SONNX_INLINE void change(F32 (&row)[Vectors], Stage stage) {
+  unroll<Vectors>(SONNX_EACH(v) { row[v] = stage(row[v], v); });
 }
 #define SONNX_STAGE(x, v) [&]([[maybe_unused]] F32 x, [[maybe_unused]] int v) __attribute__((always_inline))
 
 bool is_byte(Type type) { return type == Type::u8 || type == Type::i8; }
 
 SONNX_INLINE U32 offset_at(const Epilogue& e, int64_t column) {
-  const U32 totals = e.column_total ? load<U32>(e.column_total + column) : U32{};
-  return load<U32>(e.offset + column) - static_cast<uint32_t>(e.input_zero) * totals;
+  return load<U32>(e.offset + column) - static_cast<uint32_t>(e.input_zero) * load<U32>(e.column_total + column);
 }
 
+// Walks the rows of a tile. It holds copies, which stores to the output cannot alias.
 // Arrays by column are padded to a whole panel; the operand and the output are not.
-SONNX_INLINE void load_operand(const Epilogue& e, int64_t at, int columns, Row& row) {
-  with_activation_type(e.operand_type, [&](auto type) __attribute__((always_inline)) {
-    constexpr Type kType = decltype(type)::value;
-    unroll<kVectors>(SONNX_EACH(v) {
-      const int c = v * kLanes;
-      if (c < columns) row[v] = load_some_as<kType>(e.operand + (at + c) * size_of(kType), columns - c);
-      if constexpr (size_of(kType) == 1) row[v] = (row[v] - e.operand_zero) * e.operand_scale;
-    });
-  });
-}
+template <int Vectors> class RowCursor {
+ public:
+  using Row = F32[Vectors];
 
-template <Type T> SONNX_INLINE void store_row(char* output, int64_t at, int columns, const Row& row) {
-  unroll<kVectors>(SONNX_EACH(v) {
-    const int c = v * kLanes;
-    if (c < columns) store_some_as<T>(output + (at + c) * size_of(T), row[v], columns - c);
-  });
-}
+  RowCursor(const Epilogue& e, const Accumulators& acc)
+      : values_(static_cast<const float*>(acc.values)),
+        output_(e.output + (acc.first_row * e.stride + acc.first_column) * size_of(e.output_type)),
+        operand_(e.operand),
+        operand_at_(acc.first_row * e.operand_stride + acc.first_column),
+        output_step_(acc.row_step * e.stride * size_of(e.output_type)),
+        operand_step_(acc.row_step * e.operand_stride),
+        left_(acc.rows),
+        columns_(acc.columns) {}
 
-SONNX_INLINE void apply(const Epilogue& e, const EpilogueOp& op, Row& row, const Row& b) {
-  switch (op.op) {
+  SONNX_INLINE bool has_row() const { return left_ > 0; }
+  SONNX_INLINE void next() {
+    --left_;
+    values_ += kPanel;
+    output_ += output_step_;
+    operand_at_ += operand_step_;
+  }
+
+  SONNX_INLINE F32 value(int v) const { return load(values_ + v * kLanes); }
+  template <Type T> SONNX_INLINE F32 operand(int v) const {
+    return load_some_as<T>(operand_ + (operand_at_ + v * kLanes) * size_of(T), lanes(v));
+  }
+  template <Type T> SONNX_INLINE void store_row(const Row& row) const {
+    unroll<Vectors>(SONNX_EACH(v) { store_some_as<T>(output_ + v * kLanes * size_of(T), row[v], lanes(v)); });
+  }
+  SONNX_INLINE void store_bytes(const Row& row, int16_t zero, uint8_t flip) const {
+    F32 whole[kVectors], codes{};  // a panel of bytes is at most a vector
+    unroll<kVectors>(SONNX_EACH(v) { whole[v] = row[v % Vectors]; });
+    if (Vectors == kVectors && columns_ == kPanel) return store_codes(output_, whole, zero, flip);
+    store_codes(&codes, whole, zero, flip);
+    lanes(Vectors - 1) == kLanes ? copy_short(output_, &codes, Vectors * kLanes)
+                                 : copy_short(output_, &codes, columns_);
+  }
+
+ private:
+  SONNX_INLINE int lanes(int v) const { return v + 1 < Vectors ? kLanes : columns_ - v * kLanes; }
+
+  const float* values_;
+  char* output_;
+  const char* operand_;
+  int64_t operand_at_, output_step_, operand_step_;
+  int left_, columns_;
+};
+
+// `c` is null for a number.
+template <int Vectors>
+SONNX_INLINE void apply(const Epilogue& e, const EpilogueOp& op, F32 (&row)[Vectors], const F32 (&b)[Vectors],
+                        const float* c) {
+  switch (c ? Op::select : op.op) {
+    case Op::copy: return change(row, SONNX_STAGE(x, v) { return b[v]; });
     case Op::add: return change(row, SONNX_STAGE(x, v) { return x + b[v]; });
     case Op::mul: return change(row, SONNX_STAGE(x, v) { return x * b[v]; });
+    case Op::prelu: return change(row, SONNX_STAGE(x, v) { return prelu(x, b[v]); });
     case Op::clip: return change(row, SONNX_STAGE(x, v) { return clamp(x, b[v], splat(op.c)); });
     case Op::round: return change(row, SONNX_STAGE(x, v) { return round_even(x); });
     case Op::round_f16: return change(row, SONNX_STAGE(x, v) { return round_to_f16(x); });
@@ -60,150 +94,154 @@ SONNX_INLINE void apply(const Epilogue& e, const EpilogueOp& op, Row& row, const
       return change(row, SONNX_STAGE(x, v) { return round_even(x) + op.c; });
     default: break;
   }
-  float arguments[3][kPanel];
-  unroll<kVectors>(SONNX_EACH(v) {
+  float arguments[3][Vectors * kLanes];
+  unroll<Vectors>(SONNX_EACH(v) {
     store(arguments[0] + v * kLanes, row[v]);
     store(arguments[1] + v * kLanes, b[v]);
     store(arguments[2] + v * kLanes, splat(op.c));
   });
-  e.map(op.op, arguments[0], arguments[1], arguments[2], kPanel, arguments[0]);
+  e.kernels->map(op.op, arguments[0], arguments[1], c ? c : arguments[2], Vectors * kLanes, arguments[0]);
   change(row, SONNX_STAGE(x, v) { return load(arguments[0] + v * kLanes); });
 }
 
 // Any list, a row at a time.
-template <bool Whole> void interpret(const Epilogue& e, const Accumulators& given) {
-  const Accumulators acc = given;  // a copy, which stores to the output cannot alias
+template <int Vectors> void interpret(const Epilogue& e, const Accumulators& acc) {
   const int64_t column = acc.first_column;
-  const int columns = Whole ? kPanel : acc.columns;
-  U32 offset[kVectors] = {};
-  if (e.offset) unroll<kVectors>(SONNX_EACH(v) { offset[v] = offset_at(e, column + v * kLanes); });
-  const auto* values = static_cast<const float*>(acc.values);
-  for (int64_t r = 0, at = acc.first_row * e.stride + column; r < acc.rows; ++r, at += e.stride, values += kPanel) {
-    Row row = {};
-    change(row, SONNX_STAGE(x, v) { return v * kLanes < columns ? load(values + v * kLanes) : x; });
+  U32 offset[Vectors] = {};
+  if (e.offset) unroll<Vectors>(SONNX_EACH(v) { offset[v] = offset_at(e, column + v * kLanes); });
+  float kept[Epilogue::kMostOps][Vectors * kLanes];
+  for (RowCursor<Vectors> at(e, acc); at.has_row(); at.next()) {
+    F32 row[Vectors] = {};
+    change(row, SONNX_STAGE(x, v) { return at.value(v); });
     if (e.offset) {
       change(row, SONNX_STAGE(x, v) { return as<F32>(as<U32>(x) + offset[v]); });
-      if (e.weight_zero) {
-        const auto total = static_cast<uint32_t>(acc.row_total[r]);
-        const int32_t* zeros = e.weight_zero + column;
-        change(row, SONNX_STAGE(x, v) { return as<F32>(as<U32>(x) - total * load<U32>(zeros + v * kLanes)); });
-      }
       if (e.output_type == Type::i32) {
-        store_row<Type::f32>(e.output, at, columns, row);  // the bits as they are
+        at.template store_row<Type::f32>(row);  // the bits as they are
         continue;
       }
       change(row, SONNX_STAGE(x, v) { return to_float(as<I32>(x)); });
     }
-    for (const EpilogueOp *op = e.ops, *end = op + e.op_count; op != end; ++op) {
-      Row b = {};
-      if (op->column) {
-        change(b, SONNX_STAGE(x, v) { return load(op->column + column + v * kLanes); });
-      } else if (op->source == Source::operand) {
-        load_operand(e, at, columns, b);
+    for (int i = 0; i < e.op_count; ++i) {
+      const EpilogueOp& op = e.ops[i];
+      if (op.keeps_x) unroll<Vectors>(SONNX_EACH(v) { store(kept[i] + v * kLanes, row[v]); });
+      F32 b[Vectors] = {};
+      if (op.source == Source::number) {
+        change(b, SONNX_STAGE(x, v) { return splat(op.b); });
+      } else if (op.source == Source::operand) {
+        with_activation_type(e.operand_type, [&](auto type) __attribute__((always_inline)) {
+          constexpr Type kType = decltype(type)::value;
+          change(b, SONNX_STAGE(x, v) { return at.template operand<kType>(v); });
+          if constexpr (size_of(kType) == 1)
+            change(b, SONNX_STAGE(x, v) { return (x - e.operand_zero) * e.operand_scale; });
+        });
       } else {
-        change(b, SONNX_STAGE(x, v) { return splat(op->b); });
+        const float* from = op.column ? op.column + column : kept[op.position];
+        change(b, SONNX_STAGE(x, v) { return load(from + v * kLanes); });
       }
-      apply(e, *op, row, b);
+      apply(e, op, row, b, op.c_position < 0 ? nullptr : kept[op.c_position]);
     }
     with_activation_type(e.output_type, [&](auto type) __attribute__((always_inline)) {
-      store_row<decltype(type)::value>(e.output, at, columns, row);
+      at.template store_row<decltype(type)::value>(row);
     });
   }
 }
 
 // Layers with float32 results: a scale, a bias, a residual and a clip.
-template <bool Integers, bool Residual, bool Clips> void float_rows(const Epilogue& e, const Accumulators& given) {
-  const Accumulators acc = given;
-  const CommonEpilogue common = e.common;
-  const int64_t column = acc.first_column, stride = e.stride;
-  U32 offset[kVectors] = {};
-  if constexpr (Integers) unroll<kVectors>(SONNX_EACH(v) { offset[v] = offset_at(e, column + v * kLanes); });
-  Row scale = {}, bias = {};
+template <int Vectors, bool Integers, bool Residual> void float_rows(const Epilogue& e, const Accumulators& acc) {
+  const CommonEpilogue& common = e.common;
+  const int64_t column = acc.first_column;
+  U32 offset[Vectors] = {};
+  if constexpr (Integers) unroll<Vectors>(SONNX_EACH(v) { offset[v] = offset_at(e, column + v * kLanes); });
+  F32 scale[Vectors] = {}, bias[Vectors] = {};
   change(scale, SONNX_STAGE(x, v) { return common.scale ? load(common.scale + column + v * kLanes) : splat(1.0F); });
   change(bias, SONNX_STAGE(x, v) { return common.bias ? load(common.bias + column + v * kLanes) : splat(-0.0F); });
-  const auto *values = static_cast<const float*>(acc.values), *operand = reinterpret_cast<const float*>(e.operand);
-  char* output = e.output;
-  for (int64_t r = 0, at = acc.first_row * stride + column; r < acc.rows; ++r, at += stride, values += kPanel) {
-    Row row = {};
-    change(row, SONNX_STAGE(x, v) { return load(values + v * kLanes); });
+  const bool scales = Integers || common.scale, clips = common.clips;
+  const F32 low = splat(common.low), high = splat(common.high);
+  for (RowCursor<Vectors> at(e, acc); at.has_row(); at.next()) {
+    F32 row[Vectors] = {};
+    change(row, SONNX_STAGE(x, v) { return at.value(v); });
     if constexpr (Integers) change(row, SONNX_STAGE(x, v) { return to_float(as<I32>(as<U32>(x) + offset[v])); });
-    change(row, SONNX_STAGE(x, v) { return x * scale[v] + bias[v]; });
-    if constexpr (Residual) change(row, SONNX_STAGE(x, v) { return x + load(operand + at + v * kLanes); });
-    if constexpr (Clips) change(row, SONNX_STAGE(x, v) { return clamp(x, splat(common.low), splat(common.high)); });
-    store_row<Type::f32>(output, at, kPanel, row);
+    if (scales) change(row, SONNX_STAGE(x, v) { return x * scale[v]; });
+    change(row, SONNX_STAGE(x, v) { return x + bias[v]; });
+    if constexpr (Residual) change(row, SONNX_STAGE(x, v) { return x + at.template operand<Type::f32>(v); });
+    if (clips) change(row, SONNX_STAGE(x, v) { return clamp(x, low, high); });
+    at.template store_row<Type::f32>(row);
   }
 }
 
 // The layers of an int8 network. `Operand` is opaque for those with no residual, and then the divisor is 1.
-template <Type Operand, bool Clips, bool Whole> void requantize_rows(const Epilogue& e, const Accumulators& given) {
+template <int Vectors, Type Operand> void requantize_rows(const Epilogue& e, const Accumulators& acc) {
   constexpr bool kResidual = Operand != Type::opaque;
-  const Accumulators acc = given;
   const CommonEpilogue common = e.common;
-  const int64_t column = acc.first_column, stride = e.stride;
-  const int columns = Whole ? kPanel : acc.columns;
-  U32 offset[kVectors];
-  Row scale, bias;
-  unroll<kVectors>(SONNX_EACH(v) {
+  const int64_t column = acc.first_column;
+  U32 offset[Vectors];
+  F32 scale[Vectors], bias[Vectors];
+  unroll<Vectors>(SONNX_EACH(v) {
     offset[v] = offset_at(e, column + v * kLanes);
     scale[v] = load(common.scale + column + v * kLanes);
     bias[v] = common.bias ? load(common.bias + column + v * kLanes) : F32{};
   });
   // The clip comes after the division here, and keeps values in the range that `store_codes` takes.
-  const F32 divisor = splat(kResidual ? common.divisor : 1), inverse = 1 / divisor, beyond = splat(1024.0F);
-  const F32 low = at_most(common.low / divisor, beyond), high = Clips ? at_most(common.high / divisor, beyond) : beyond;
+  const F32 divisor = splat(kResidual ? common.divisor : 1), inverse = kResidual ? 1 / divisor : divisor;
+  const F32 beyond = splat(1024.0F);
+  const auto bound = [&](float limit) { return at_most(splat(kResidual ? limit / common.divisor : limit), beyond); };
+  const F32 low = bound(common.low), high = common.clips ? bound(common.high) : beyond;
   const uint8_t flip = e.output_type == Type::i8 ? 128 : 0;
   const auto zero = static_cast<int16_t>(saturated(splat(common.zero), -128, 255)[0] + flip);
   const float operand_zero = e.operand_zero, operand_scale = e.operand_scale;
-  const auto* values = static_cast<const float*>(acc.values);
-  const char* operands = e.operand;
-  char* output = e.output;
-  for (int64_t r = 0, at = acc.first_row * stride + column; r < acc.rows; ++r, at += stride, values += kPanel) {
-    Row row = {}, operand = {};
-    change(row, SONNX_STAGE(x, v) { return to_float(as<I32>(load<U32>(values + v * kLanes) + offset[v])); });
+  for (RowCursor<Vectors> at(e, acc); at.has_row(); at.next()) {
+    F32 row[Vectors] = {}, operand[Vectors] = {};
+    change(row, SONNX_STAGE(x, v) { return to_float(as<I32>(as<U32>(at.value(v)) + offset[v])); });
     change(row, SONNX_STAGE(x, v) { return x * scale[v] + bias[v]; });
     if constexpr (kResidual) {
-      change(
-          operand, SONNX_STAGE(x, v) {
-            const int c = v * kLanes;
-            return c < columns ? load_some_as<Operand>(operands + at + c, columns - c) - operand_zero : x;
-          });
+      change(operand, SONNX_STAGE(x, v) { return at.template operand<Operand>(v) - operand_zero; });
       change(row, SONNX_STAGE(x, v) { return clamp(x, splat(common.inner_low), splat(common.inner_high)); });
       change(row, SONNX_STAGE(x, v) { return round_even(x) * common.inner_scale; });
       change(row, SONNX_STAGE(x, v) { return x + operand[v] * operand_scale; });
       change(row, SONNX_STAGE(x, v) { return divided(x, divisor, inverse); });
     }
-    change(row, SONNX_STAGE(x, v) { return at_most(Clips ? at_least(x, low) : x, high); });
-    F32 codes{};  // a panel of bytes is at most a vector
-    store_codes(Whole ? output + at : reinterpret_cast<char*>(&codes), row, zero, flip);
-    if constexpr (!Whole) copy_short(output + at, &codes, columns);
+    if (common.clips) change(row, SONNX_STAGE(x, v) { return at_least(x, low); });
+    change(row, SONNX_STAGE(x, v) { return at_most(x, high); });
+    at.store_bytes(row, zero, flip);
   }
 }
 
 using Path = void (*)(const Epilogue&, const Accumulators&);
 
-template <bool Clips, bool Whole> Path path_of_common(const Epilogue& e) {
+template <int Vectors> Path path_of(const Epilogue& e) {
   const CommonEpilogue& common = e.common;
-  if (Whole && !e.weight_zero && e.output_type == Type::f32 && !common.requantizes && !common.quantizes) {
-    if (!common.adds_operand) return e.offset ? float_rows<true, false, Clips> : float_rows<false, false, Clips>;
-    if (e.operand_type == Type::f32) return e.offset ? float_rows<true, true, Clips> : float_rows<false, true, Clips>;
+  if (!common.matches) return interpret<Vectors>;
+  if (e.output_type == Type::f32 && !common.requantizes && !common.quantizes) {
+    if (!common.adds_operand) return e.offset ? float_rows<Vectors, true, false> : float_rows<Vectors, false, false>;
+    if (e.operand_type == Type::f32)
+      return e.offset ? float_rows<Vectors, true, true> : float_rows<Vectors, false, true>;
   }
-  if (e.offset && !e.weight_zero && common.scale && common.quantizes && is_byte(e.output_type)) {
+  if (e.offset && common.scale && common.quantizes && is_byte(e.output_type)) {
     if (!common.adds_operand && !common.requantizes && common.divisor == 1)
-      return requantize_rows<Type::opaque, Clips, Whole>;
+      return requantize_rows<Vectors, Type::opaque>;
     if (common.adds_operand && common.requantizes && is_byte(e.operand_type))
-      return e.operand_type == Type::u8 ? requantize_rows<Type::u8, Clips, Whole>
-                                        : requantize_rows<Type::i8, Clips, Whole>;
+      return e.operand_type == Type::u8 ? requantize_rows<Vectors, Type::u8> : requantize_rows<Vectors, Type::i8>;
   }
-  return interpret<Whole>;
+  return interpret<Vectors>;
 }
 
-template <bool Whole> Path path_of(const Epilogue& e) {
-  if (!e.common.matches) return interpret<Whole>;
-  return e.common.clips ? path_of_common<true, Whole>(e) : path_of_common<false, Whole>(e);
+void subtract_weight_zeros(const Epilogue& e, const Accumulators& given) {
+  const Accumulators acc = given;
+  for (int c = 0; c < acc.columns; c += kLanes) {
+    const U32 zeros = load<U32>(e.weight_zero + acc.first_column + c);
+    uint32_t* sums = static_cast<uint32_t*>(acc.values) + c;
+    for (int r = 0; r < acc.rows; ++r, sums += kPanel)
+      store(sums, load<U32>(sums) - static_cast<uint32_t>(acc.row_total[r]) * zeros);
+  }
 }
 
 void epilogue(const Epilogue& e, const Accumulators& acc) {
-  (acc.columns == kPanel ? path_of<true>(e) : path_of<false>(e))(e, acc);
+  if (e.weight_zero) subtract_weight_zeros(e, acc);
+  with_constant<kVectors>((acc.columns + kLanes - 1) / kLanes,
+                          [&](auto vectors) { path_of<decltype(vectors)::value>(e)(e, acc); });
+  if (!e.table) return;
+  auto* bytes = reinterpret_cast<uint8_t*>(e.output) + acc.first_row * e.stride + acc.first_column;
+  e.kernels->look_up(e.table, bytes, acc.rows, acc.row_step * e.stride, acc.columns, bytes);
 }
 
 }  // namespace

@@ -45,7 +45,7 @@ void pack_columns(const float* from, int64_t k_size, int columns, int64_t k_stri
   }
 }
 
-void pack_b(const UnpackedB& b, char* to, int64_t width, uint32_t*) {
+void pack_b(const UnpackedB& b, char* to, int64_t width, ColumnSums) {
   pack_columns(reinterpret_cast<const float*>(b.data), b.k_size, b.columns, b.k_stride, b.column_stride,
                reinterpret_cast<float*>(to), width);
 }

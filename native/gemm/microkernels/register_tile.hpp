@@ -2,7 +2,7 @@
 //
 // `Operands` says what a word is and how it is multiplied:
 //   Scalar, Vector        of the accumulators
-//   kRows                 the height of the tile; its width is a panel
+//   kRows                 the height of a tile that is a panel wide
 //   kParts                the 32-bit parts of a word of A; a word of B is split into as many
 //   start(tile, row)      the first value of a row's accumulators
 //   part<i>(b)            part i of a vector of words of B
@@ -13,6 +13,25 @@
 #include "simd/vector.hpp"
 
 namespace sonnx::SONNX_TARGET {
+
+// A narrow tile is taller, so that it still has sums enough to hide their latency. Each row's pointer takes a register.
+constexpr int height_of_tile(int rows, int vectors) {
+  return rows * kVectors / vectors < 8 ? rows * kVectors / vectors : 8;
+}
+
+// Calls `body(rows, vectors, first, tiles)` for each register tile, with its height and width as constants. Rows are
+// shared out evenly, because a last tile of one row would wait on its own latency.
+template <int Rows, class Body> SONNX_INLINE void each_register_tile(const Tile& tile, Body body) {
+  with_constant<kVectors>((tile.columns + kLanes - 1) / kLanes, [&](auto vectors) {
+    constexpr int kHeight = height_of_tile(Rows, decltype(vectors)::value);
+    const int tiles = (tile.row_count + kHeight - 1) / kHeight;
+    for (int first = 0, left = tiles; left > 0; --left) {
+      const int count = tile.row_count - first == left * kHeight ? kHeight : (tile.row_count - first + left - 1) / left;
+      with_constant<kHeight>(count, [&](auto rows) { body(rows, vectors, first, tiles); });
+      first += count;
+    }
+  });
+}
 
 // Prefetches `fetch_step` bytes further into `upcoming` for each word.
 template <class Operands, int Rows, int Vectors>
@@ -63,19 +82,12 @@ __attribute__((noinline)) void microkernel(const Tile& tile, int first, const ch
 template <class Operands> void run_register_tiles(const Tile& tile) {
   int64_t words = 0;
   for (int s = 0; s < tile.segment_count; ++s) words += tile.segments[s].words;
-  // Rows are shared out evenly, because a last tile of one row would wait on its own latency.
-  const int tiles = (tile.row_count + Operands::kRows - 1) / Operands::kRows;
   const char* upcoming = tile.upcoming ? tile.upcoming : tile.weights;
-  const int64_t fetch_step = tile.upcoming ? least<int64_t>(64, (tile.weight_stride + tiles - 1) / tiles) : 0;
-  for (int first = 0, left = tiles; left > 0; --left, upcoming += words * fetch_step) {
-    const int count = (tile.row_count - first + left - 1) / left;
-    with_constant<kVectors>((tile.columns + kLanes - 1) / kLanes, [&](auto vectors) {
-      with_constant<Operands::kRows>(count, [&](auto rows) {
-        microkernel<Operands, decltype(rows)::value, decltype(vectors)::value>(tile, first, upcoming, fetch_step);
-      });
-    });
-    first += count;
-  }
+  each_register_tile<Operands::kRows>(tile, [&](auto rows, auto vectors, int first, int tiles) {
+    const int64_t fetch_step = tile.upcoming ? least<int64_t>(64, (tile.weight_stride + tiles - 1) / tiles) : 0;
+    microkernel<Operands, decltype(rows)::value, decltype(vectors)::value>(tile, first, upcoming, fetch_step);
+    upcoming += words * fetch_step;
+  });
 }
 
 }  // namespace sonnx::SONNX_TARGET

@@ -5,6 +5,10 @@
 namespace sonnx::SONNX_TARGET {
 namespace {
 
+SONNX_INLINE I32 words_of(I32 a, I32 b, I32 c, I32 d) {
+  return as<I32>(as<U32>(a & 0xFF) | as<U32>(b & 0xFF) << 8 | as<U32>(c & 0xFF) << 16 | as<U32>(d) << 24);
+}
+
 #ifndef SONNX_PAIRS
 
 struct Integers {
@@ -16,8 +20,9 @@ struct Integers {
   template <int> static SONNX_INLINE I32 part(I32 b) { return b; }
   static SONNX_INLINE I32 step(I32 acc, const I32* a, const I32* b) { return dot4(acc, *a, *b); }
 
-  // Puts a word of B in the kernel's order, and returns its excess.
-  static SONNX_INLINE int32_t arrange(int8_t (&b)[4]) { return -kDotOffset * (b[0] + b[1] + b[2] + b[3]); }
+  // Words of B in the kernel's order, from their four elements, and the excess of each.
+  static SONNX_INLINE I32 arranged(const I32 (&b)[4]) { return words_of(b[0], b[1], b[2], b[3]); }
+  static SONNX_INLINE I32 excess(const I32 (&b)[4]) { return -kDotOffset * (b[0] + b[1] + b[2] + b[3]); }
   static void describe(GemmKernel&) {}
 };
 
@@ -41,12 +46,8 @@ struct Integers {
     return dot2(acc, as<I32>(as<I16>(a[0]) + as<I16>(b[0])), as<I32>(as<I16>(a[1]) + as<I16>(b[1])));
   }
 
-  static SONNX_INLINE int32_t arrange(int8_t (&b)[4]) {
-    const int8_t second = b[1];
-    b[1] = b[2];
-    b[2] = second;
-    return b[0] * b[1] + b[2] * b[3];
-  }
+  static SONNX_INLINE I32 arranged(const I32 (&b)[4]) { return words_of(b[0], b[2], b[1], b[3]); }
+  static SONNX_INLINE I32 excess(const I32 (&b)[4]) { return b[0] * b[2] + b[1] * b[3]; }
 
   static uint32_t row_term(const Tile& tile, const char* row) {
     using Words = uint64_t __attribute__((vector_size(sizeof(I32))));
@@ -76,18 +77,41 @@ struct Integers {
 
 #endif
 
-void pack_b(const UnpackedB& given, char* to, int64_t width, uint32_t* excess) {
-  const UnpackedB b = given;
-  for (int64_t c = 0; c < b.columns; ++c) {
-    const auto* column = reinterpret_cast<const int8_t*>(b.data) + c * b.column_stride;
-    uint32_t total = 0;
-    for (int64_t k = 0; k < b.k_size; k += 4) {
-      int8_t word[4];
-      unroll<4>(SONNX_EACH(i) { word[i] = k + i < b.k_size ? column[(k + i) * b.k_stride] : int8_t{0}; });
-      total += Integers::arrange(word);
-      std::memcpy(to + k * width + 4 * c, word, 4);
+// Rows k to k + 3 of B, for a vector of columns from c on. There are zeros beyond its edges.
+SONNX_INLINE void read_b(const UnpackedB& b, int64_t k, int c, I32 (&rows)[4]) {
+  const char* corner = b.data + k * b.k_stride + c * b.column_stride;
+  const int columns = least(kLanes, b.columns - c);
+  if (k + 4 <= b.k_size && columns == kLanes && b.column_stride == 1) {
+    unroll<4>(SONNX_EACH(i) { rows[i] = load_i8(corner + i * b.k_stride); });
+    return;
+  }
+  char words[sizeof(U32)] = {};
+  for (int j = 0; j < columns; ++j) {
+    if (k + 4 <= b.k_size && b.k_stride == 1) {
+      std::memcpy(words + 4 * j, corner + j * b.column_stride, 4);
+    } else {
+      for (int i = 0; i < least<int64_t>(4, b.k_size - k); ++i)
+        words[4 * j + i] = corner[i * b.k_stride + j * b.column_stride];
     }
-    excess[c] += total;
+  }
+  unroll<4>(SONNX_EACH(i) { rows[i] = as<I32>(load<U32>(words) << (24 - 8 * i)) >> 24; });
+}
+
+void pack_b(const UnpackedB& given, char* to, int64_t width, ColumnSums sums) {
+  const UnpackedB b = given;
+  for (int c = 0; c < b.columns; c += kLanes) {
+    U32 total{}, excess{};
+    for (int64_t k = 0; k < b.k_size; k += 4) {
+      I32 rows[4];
+      read_b(b, k, c, rows);
+      store(to + k * width + 4 * c, Integers::arranged(rows));
+      total += as<U32>(rows[0] + rows[1] + rows[2] + rows[3]);
+      excess += as<U32>(Integers::excess(rows));
+    }
+    for (int j = 0; j < least(kLanes, b.columns - c); ++j) {
+      sums.total[c + j] += total[j];
+      sums.excess[c + j] += excess[j];
+    }
   }
 }
 

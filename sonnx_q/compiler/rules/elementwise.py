@@ -1,6 +1,7 @@
 """Chains of elementwise nodes, quantization among them, as one pass over memory."""
 
 import math
+from collections.abc import Container
 from functools import reduce
 from typing import Any
 
@@ -25,6 +26,7 @@ _UNARY = {
     name: name.lower()
     for name in (
         "Abs",
+        "Atan",
         "Cos",
         "Erf",
         "Exp",
@@ -53,28 +55,44 @@ _TESTS = {
 }
 _ON_INTEGERS = {"Cast": "copy", "Neg": "neg", "Abs": "abs", "Where": "select"}
 _OTHERS = {
+    "Ceil",
+    "Celu",
     "Clip",
+    "Elu",
     "Gelu",
     "HardSigmoid",
     "HardSwish",
     "IsNaN",
     "LeakyRelu",
+    "Mish",
     "Not",
-    "Pow",
     "PRelu",
+    "Pow",
     "Relu",
+    "Selu",
+    "Shrink",
+    "Sign",
     "Softplus",
+    "Softsign",
     "Swish",
+    "ThresholdedRelu",
     "Where",
+    "Xor",
 }
+ELEMENTWISE = (*_UNARY, *_FOLDS, *_TESTS, *_OTHERS, "Cast")
 _MOST_NODES = 8  # a chain that exceeds the kernel's limits is tried again with fewer
 
 
-class _Chain:
-    """Compiles the nodes that end in `root`. Inputs are numbered -1, -2, ... until their count is known."""
+class Chain:
+    """Compiles the nodes that end in `root`. Inputs are numbered -1, -2, ... until their count is known.
 
-    def __init__(self, analysis: Lowering, root: ir.Node, nodes: int) -> None:
-        self._analysis, self._root, self._nodes_left = analysis, root, nodes
+    `nodes` is how many others may join it, or else exactly which do.
+    """
+
+    def __init__(self, analysis: Lowering, root: ir.Node, nodes: int | Container[ir.Node]) -> None:
+        self._analysis, self._root = analysis, root
+        self._nodes_left = nodes if isinstance(nodes, int) else 0
+        self._members = None if isinstance(nodes, int) else nodes
         self._inputs: list[Operand] = []
         self._operations: list[tuple[str, tuple[int, ...]]] = []
         self._known: dict[Any, int] = {}
@@ -82,16 +100,20 @@ class _Chain:
         self._for_fallback: list[Operand] = []
         self._compute(root)
 
-    def steps(self) -> list[Step] | None:
-        count, y = len(self._inputs), self._root.outputs[0]
-        if count > kernels.MOST_INPUTS or len(self._operations) > kernels.MOST_INSTRUCTIONS:
-            return None
-        program = [
+    def program(self) -> tuple[list[Operand], list[kernels.Instruction]]:
+        """Inputs are numbered first, then the result of each instruction."""
+        count = len(self._inputs)
+        return self._inputs, [
             kernels.Instruction(name, tuple(-x - 1 if x < 0 else x + count for x in xs))
             for name, xs in self._operations
         ]
-        kernel = kernels.chain(count, program, dtype_of(y) or FLOAT32)
-        return [*self._helpers, Step(kernel, [*self._inputs, *self._for_fallback], [y])]
+
+    def steps(self) -> list[Step] | None:
+        (inputs, program), y = self.program(), self._root.outputs[0]
+        if len(inputs) > kernels.MOST_INPUTS or len(program) > kernels.MOST_INSTRUCTIONS:
+            return None
+        kernel = kernels.chain(len(inputs), program, dtype_of(y) or FLOAT32)
+        return [*self._helpers, Step(kernel, [*inputs, *self._for_fallback], [y])]
 
     def _input(self, operand: Operand) -> int:
         self._inputs.append(operand)
@@ -119,11 +141,13 @@ class _Chain:
 
     def _joins(self, node: ir.Node, value: ir.Value) -> bool:
         analysis = self._analysis
+        if self._members is not None:
+            return node in self._members
         if (
             self._nodes_left <= 0
             or analysis.is_constant(value)
             or dtype_of(value) in CODES
-            or not _fits(analysis, node)
+            or not fits_chain(analysis, node)
         ):
             return False
         # Reading bytes again is cheaper than reading their floats.
@@ -152,18 +176,36 @@ class _Chain:
                 low = self._value(second) if second else number(-math.inf)
                 return do("clip", x, low, self._value(third) if third else number(math.inf))
             case "LeakyRelu" | "PRelu":
-                slope = self._value(second) if second else number(attrs["alpha"])
-                return do("select", do("less", x, number(0)), do("mul", x, slope), x)
+                return do("prelu", x, self._value(second) if second else number(attrs["alpha"]))
+            case "Elu" | "Selu" | "Celu":
+                alpha, zero = number(attrs["alpha"]), number(0)
+                below = do("mul", do("expm1", do("div", x, alpha) if op_type == "Celu" else x), alpha)
+                y = do("select", do("less", x, zero), below, x)
+                return do("mul", y, number(attrs["gamma"])) if op_type == "Selu" else y
+            case "ThresholdedRelu":
+                return do("select", do("less", number(attrs["alpha"]), x), x, number(0))
+            case "Shrink":
+                bias, edge = number(attrs["bias"]), attrs["lambd"]
+                above = do("select", do("less", number(edge), x), do("sub", x, bias), number(0))
+                return do("select", do("less", x, number(-edge)), do("add", x, bias), above)
+            case "Softsign":
+                return do("div", x, do("add", do("abs", x), number(1)))
+            case "Ceil":
+                return do("neg", do("floor", do("neg", x)))
+            case "Sign":
+                zero = number(0)
+                return do("select", do("equal", x, x), do("sub", do("less", zero, x), do("less", x, zero)), x)
+            case "Xor":
+                return do("abs", do("sub", x, self._value(second)))
             case "HardSigmoid":
                 line = do("add", do("mul", x, number(attrs["alpha"])), number(attrs["beta"]))
                 return do("clip", line, number(0), number(1))
             case "Swish":
                 return do("mul", x, do("sigmoid", do("mul", x, number(attrs["alpha"]))))
-            case "Softplus":  # log1p(e) is log(u) + (e - (u - 1)) / u, where u is 1 + e as it was rounded
-                small, one = do("exp", do("neg", do("abs", x))), number(1)
-                u = do("add", small, one)
-                log1p = do("add", do("log", u), do("div", do("sub", small, do("sub", u, one)), u))
-                return do("add", do("max", x, number(0)), log1p)
+            case "Softplus":
+                return self._softplus(x)
+            case "Mish":
+                return do("mul", do("tanh", self._softplus(x)), x)
             case "IsNaN":
                 return do("equal", do("equal", x, x), number(0))
             case "Not":
@@ -173,6 +215,14 @@ class _Chain:
             return reduce(lambda a, b: do(_FOLDS[op_type], a, b), rest, x) if rest else do("copy", x)
         name = (_UNARY | _TESTS | {"Pow": "pow", "Where": "select"})[op_type]
         return do(name, *rest, x) if op_type.startswith("Greater") else do(name, x, *rest)
+
+    def _softplus(self, x: int) -> int:
+        """log1p(e) is log(u) + (e - (u - 1)) / u, where u is 1 + e as it was rounded."""
+        do, one = self._do, self._number(1)
+        small = do("exp", do("neg", do("abs", x)))
+        u = do("add", small, one)
+        log1p = do("add", do("log", u), do("div", do("sub", small, do("sub", u, one)), u))
+        return do("add", do("max", x, self._number(0)), log1p)
 
     def _quantize(self, node: ir.Node) -> int:
         x, scale = operands(node, 2)
@@ -219,7 +269,7 @@ def _is_zero(analysis: Analysis, value: ir.Value | None) -> bool:
     return value is None or (analysis.is_constant(value) and not analysis.array(value).astype(FLOAT32).any())
 
 
-def _fits(analysis: Analysis, node: ir.Node) -> bool:
+def fits_chain(analysis: Analysis, node: ir.Node) -> bool:
     """Whether float32 arithmetic gives this node's result."""
     op_type, dtypes = node.op_type, [dtype_of(x) for x in node.inputs if x is not None]
     if node.domain or not dtypes or (result := dtype_of(node.outputs[0])) is None:
@@ -252,12 +302,10 @@ def _surely_alike(a: tuple[Any, ...] | None, b: tuple[Any, ...] | None) -> bool:
     return a is not None and (a == b or {a, b} <= {(), (1,)})
 
 
-@lowering(
-    *_UNARY, *_FOLDS, *_TESTS, *_OTHERS, "Cast", "QuantizeLinear", "DequantizeLinear", order=Order.CHAIN
-)
+@lowering(*ELEMENTWISE, "QuantizeLinear", "DequantizeLinear", order=Order.CHAIN)
 def _chain(analysis: Lowering, node: ir.Node) -> list[Step] | None:
-    chains = (_Chain(analysis, node, nodes).steps() for nodes in range(_MOST_NODES, -1, -2))
-    return next(filter(None, chains), None) if _fits(analysis, node) else None
+    chains = (Chain(analysis, node, nodes).steps() for nodes in range(_MOST_NODES, -1, -2))
+    return next(filter(None, chains), None) if fits_chain(analysis, node) else None
 
 
 @lowering(*_FOLDS, *_TESTS, *_ON_INTEGERS, order=Order.CHAIN)

@@ -1,22 +1,15 @@
 """8-bit tensors with one constant scale and zero point."""
 
-from typing import NamedTuple
-
 import numpy as np
 import onnx_ir as ir
 
 from sonnx_q.compiler.rules.types import BYTES
-from sonnx_q.formats.dtypes import FLOAT32, DType
+from sonnx_q.formats.dtypes import FLOAT32
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.quantized import QuantizedTensor
+from sonnx_q.kernels.elementwise import QuantParams as QuantParams
 from sonnx_q.ops.registry import attributes
 from sonnx_q.passes.analysis import Analysis
-
-
-class QuantParams(NamedTuple):
-    dtype: DType
-    scale: np.float32
-    zero: int
 
 
 def params_of(

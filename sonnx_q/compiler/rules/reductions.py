@@ -5,6 +5,7 @@ from typing import Any
 import onnx_ir as ir
 
 from sonnx_q.compiler.registry import Lowering, NoKernel, lowering
+from sonnx_q.compiler.rules.quantized import dequantized
 from sonnx_q.compiler.rules.types import INT32, INT64
 from sonnx_q.compiler.step import Step
 from sonnx_q.formats.dtypes import FLOATS
@@ -35,7 +36,9 @@ def _reduction(analysis: Lowering, node: ir.Node) -> Step | None:
     if not axes and attrs["noop_with_empty_axes"]:
         return None
     if dtype_of(x) in FLOATS and node.op_type in _OF_FLOATS:
-        return Step(rows.reduce(_OF_FLOATS[node.op_type], axes, attrs["keepdims"]), [x], node.outputs)
+        x, params = dequantized(analysis, x) or (x, None)
+        kernel = rows.reduce(_OF_FLOATS[node.op_type], axes, attrs["keepdims"], from_bytes=params)
+        return Step(kernel, [x], node.outputs)
     if dtype_of(x) in {INT32, INT64} and node.op_type in _OF_INTEGERS:
         return Step(
             rows.reduce_integers(_OF_INTEGERS[node.op_type], axes, attrs["keepdims"]), [x], node.outputs
@@ -56,6 +59,8 @@ def _global_pool(analysis: Lowering, node: ir.Node) -> Step | None:
     [x] = operands(node, 1)
     if dtype_of(x) not in FLOATS or (rank_of(x) or 0) <= 2:
         return None
-    return Step(
-        rows.reduce("max" if node.op_type == "GlobalMaxPool" else "mean", first_axis=2), [x], node.outputs
+    x, params = dequantized(analysis, x) or (x, None)
+    kernel = rows.reduce(
+        "max" if node.op_type == "GlobalMaxPool" else "mean", first_axis=2, from_bytes=params
     )
+    return Step(kernel, [x], node.outputs)

@@ -67,7 +67,7 @@ def _gather_tied(analysis: Lowering, node: ir.Node) -> Step | None:
         return None
 
     def kernel(resources: Resources) -> Kernel:
-        packed, dtype = call.packed(analysis, resources), dtype_of(call.w) or FLOAT32
+        [packed], dtype = call.packed(analysis, resources), dtype_of(call.w) or FLOAT32
         return gemm.gather_columns(packed, dtype, or_zeros=node.domain == INTERNAL)
 
     return Step(kernel, [node.inputs[1]], node.outputs)
