@@ -66,6 +66,8 @@ def quantize_folder(
         raise InputError(f"the model is in {' and '.join(files.names)}, so `output` must name a folder")
     if recipe.target_name is None:
         _logger.warning("ONNX Runtime has no %s, so genai and optimum will not run the result", scheme)
+    if not _layers_of(files, files.decoder):  # before any text is written
+        raise InputError(f"{files.folder / files.decoder} has no float weights; is it quantized already?")
     exclusions = _exclusions(files, options.pop("exclude"))
 
     reader, samples = Reader(files), None

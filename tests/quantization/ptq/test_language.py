@@ -94,3 +94,6 @@ def test_a_failure_leaves_no_folder(tmp_path):
         with pytest.raises(InputError, match=cause):
             sonnx_q.quantize(folder, "int4", calibration, **{"output": tmp_path / "small"} | options)
     assert list(tmp_path.iterdir()) == [folder]
+    small = sonnx_q.quantize(folder, "int4", algorithm="rtn", embeddings=True, output=tmp_path / "small")
+    with pytest.raises(InputError, match="quantized already"):
+        sonnx_q.quantize(small, "int4", output=tmp_path / "smaller")
