@@ -32,9 +32,10 @@ from sonnx_q.report.progress import Tracker
 
 _logger = logging.getLogger("sonnx_q.quantize")
 
-_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 3, 64, 512
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 2, 48, 512
 _CHECKS, _MOST_FEEDS_HELD = 4, 8
-_RATE = 0.02  # a parameter's first steps, as a share of the relative error of rounding
+_RATE = 0.004  # the length of a step, as a share of the relative error of rounding
+_WARM_UP = 8  # steps
 _READERS_OF_VECTORS = (
     "Add",
     "Mul",
@@ -160,18 +161,36 @@ def _train(student: _Student, data: Calibration, tracker: Tracker) -> dict[ir.Va
     best: dict[ir.Value, Array] = {}
     if not 0 < first < math.inf:
         return best
-    optimizer = Adam(_RATE)
-    for step, number in enumerate(tracker.track(order.tolist(), "tuning", count)):
-        optimizer.lr = _RATE * (1 - step / count)
-        loss = _loss(student, data, number)
-        if loss is not None and leads_to_a_parameter(loss) and math.isfinite(float(loss)):
-            with differentiating():
-                optimizer(loss / first)
-        if (step + 1) * _CHECKS // count > step * _CHECKS // count:
-            _logger.debug("step %d: held-out loss %.4g, from %.4g", step + 1, found := held_out_loss(), first)
-            if found < least:
-                least, best = found, {x: student.constant(x).data for x in student.parameters}
+    parameters, optimizer, rate = list(student.parameters.values()), Adam(_RATE), _RATE
+    kept = [x.data.copy() for x in parameters]
+    for part in tracker.track(np.array_split(np.arange(count), _CHECKS), "tuning", _CHECKS):
+        means = [np.zeros_like(x) for x in kept]
+        for step in part:
+            optimizer.lr = rate * min((step + 1) / _WARM_UP, 1)
+            loss = _loss(student, data, int(order[step]))
+            if loss is not None and leads_to_a_parameter(loss) and math.isfinite(float(loss)):
+                with differentiating():
+                    optimizer(loss / first)
+            for mean, x in zip(means, parameters, strict=True):
+                mean += x.data / len(part)
+        # Each step chases one feed. Their mean has less of that noise.
+        last = _exchanged(parameters, means)
+        found = held_out_loss()
+        _logger.debug("step %d: held-out loss %.4g, from %.4g", part[-1] + 1, found, first)
+        if found < least:
+            least, kept, best = found, means, {x: student.constant(x).data for x in student.parameters}
+        else:
+            last, rate = kept, rate / 4
+        _exchanged(parameters, last)
     return best
+
+
+def _exchanged(parameters: Sequence[Tensor], arrays: Sequence[Array]) -> list[Array]:
+    """Give the parameters copies of `arrays`, and return what they held."""
+    before = [x.data for x in parameters]
+    for x, array in zip(parameters, arrays, strict=True):
+        x.data = array.copy()
+    return before
 
 
 def _loss(student: _Student, data: Calibration, number: int) -> Tensor | None:
