@@ -91,7 +91,7 @@ class Effects:
         random = np.random.default_rng(0)
         with np.errstate(all="ignore"):
             passes = [
-                {y: _direction(x, self._are_logits, random) for y, x in outputs.items()}
+                {y: random_direction(x, self._are_logits, random) for y, x in outputs.items()}
                 for _ in range(_PASSES)
             ]
             self._go_back(original.graph, passes, tracker)
@@ -165,7 +165,7 @@ def _widened(x: Any) -> Any:
     return x.astype(FLOAT32) if is_float_tensor(x) and x.itemsize < 4 else x
 
 
-def _direction(y: Array, are_logits: bool, random: np.random.Generator) -> Array:
+def random_direction(y: Array, are_logits: bool, random: np.random.Generator) -> Array:
     signs = random.integers(2, size=y.shape, dtype=np.int8) * np.float32(2) - 1
     if not are_logits:
         counts = np.abs(y) < _SMALLEST_MASK

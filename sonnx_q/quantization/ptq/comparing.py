@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -20,19 +21,22 @@ def is_worse(model: ir.Model, plain: ir.Model, original: ir.Model, data: Calibra
     """Whether `model` is further from `original` than `plain` is, by more than chance would explain."""
     last_of_chunks = [end - 1 for end in itertools.accumulate(data.sizes)][::-1]  # their rows were held out
     numbers = list(dict.fromkeys([*last_of_chunks, *range(len(data))]))
-    runs = (_samples(each, data, numbers) for each in (original, model, plain))
+    expected, count = [], 0
+    for outputs in _samples(original, data, numbers):
+        expected.append(outputs)
+        count += sum(y.size for _, y in outputs.values())
+        if len(expected) >= _FEWEST_FEEDS and not 0 < count < _ENOUGH_VALUES:
+            break
+    # One model after the other, since each may take much memory.
+    found = [list(_samples(each, data, numbers[: len(expected)])) for each in (model, plain)]
     totals: dict[int, list[Distance]] = {}
     values = 0
-    for count, (expected, *found) in enumerate(zip(*runs, strict=True), 1):
-        for position, (shape, y) in expected.items():
-            if all(position in each and each[position][0] == shape for each in found):
-                before = totals.get(position, [Distance()] * 2)
-                totals[position] = [
-                    x + Distance.between(y, z[position][1]) for x, z in zip(before, found, strict=True)
-                ]
+    for outputs, *both in zip(expected, *found, strict=True):
+        for position, (shape, y) in outputs.items():
+            if all(position in each and each[position][0] == shape for each in both):
+                distances = [Distance.between(y, each[position][1]) for each in both]
+                totals[position] = [*map(operator.add, totals.get(position, [Distance()] * 2), distances)]
                 values += y.size
-        if count >= _FEWEST_FEEDS and (values >= _ENOUGH_VALUES or not values):
-            break
     own, of_plain = (sum(pair[i].relative ** 2 for pair in totals.values()) for i in (0, 1))
     # A ratio of two sums of n squares has a deviation of 2 / sqrt(n).
     return values > 0 and own > (1.05 + 6 / math.sqrt(values)) * of_plain

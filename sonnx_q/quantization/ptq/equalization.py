@@ -7,6 +7,7 @@ have a scale for each channel, and take any factor for nothing.
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -58,7 +59,9 @@ def equalize(
     data: Calibration,
     tracker: Tracker,
     notes: Notes,
+    ahead: Sequence[tuple[Site, Any]],
 ) -> None:
+    """`ahead` is measured in the same pass, before any value changes."""
     layers = {
         x.node: x
         for x, *others in sharing
@@ -78,7 +81,7 @@ def equalize(
     seen = dict(
         zip(
             sites,
-            tracker.track(measure_each(data, model, sites, _Ranges), "equalizing", len(sites)),
+            tracker.track(measure_each(data, model, sites, _Ranges, ahead), "equalizing", len(sites)),
             strict=True,
         )
     )

@@ -149,7 +149,9 @@ class Weight:
 
 
 def gptq_for(evidence: Sequence[Evidence], blocks: Sequence[range]) -> Gptq | None:
-    """None if the sums have overflowed."""
+    """None if there is no Hessian, or it has overflowed."""
+    if not all(each.moments.products for each in evidence):
+        return None
     first, *others = (each.moments.products["rows"] for each in evidence)
     products, count = sum(others, first), sum(each.moments.sums["weights"].item() for each in evidence)
     if not np.isfinite(np.einsum("gkk->", products)):

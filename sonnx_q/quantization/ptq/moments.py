@@ -50,6 +50,10 @@ class Moments:
         if sum(each["rows"].shape[1] for each in self.waiting) >= _ROWS_AT_ONCE:
             self.settle()
 
+    def is_short_of(self, count: int) -> bool:
+        """Whether all rows still wait, and are fewer than that."""
+        return not self.sums and sum(each["rows"].shape[1] for each in self.waiting) < count
+
     def settle(self) -> None:
         """Take in the rows that wait."""
         if not self.waiting:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from sonnx_q.formats.dtypes import is_float_tensor
 from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.running import Runner
+from sonnx_q.report.outputs import are_logits
 
 
 def outputs_of(model: ir.Model, data: Calibration, numbers: Iterable[int]) -> Iterator[list[Any]]:
@@ -18,11 +19,7 @@ def outputs_of(model: ir.Model, data: Calibration, numbers: Iterable[int]) -> It
 
 def logits_among(graph: ir.Graph, outputs: list[Any]) -> list[int]:
     """The positions of the outputs whose softmax is what their user wants."""
-    return [
-        position
-        for position, (declared, y) in enumerate(zip(graph.outputs, outputs, strict=True))
-        if str(declared.name) == "logits" and is_float_tensor(y) and y.size and y.shape[-1:] > (1,)
-    ]
+    return [i for i, y in enumerate(outputs) if are_logits(str(graph.outputs[i].name), y)]
 
 
 def judged_among(graph: ir.Graph, outputs: list[Any]) -> list[int]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from sonnx_q.quantization.ptq.activations import quantize_activations
+from sonnx_q.quantization.ptq.activations import quantize_activations, ranges_needed
 from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.comparing import is_worse
 from sonnx_q.quantization.ptq.discovery import find_layers, share_weights
@@ -78,7 +78,9 @@ class Pipeline:
             groups = share_weights(find_layers(model, names))
             fold_into_layers(Editor(model), groups, recipe)
             if self.data is not None and recipe.smoothing == "smoothquant" and recipe.is_integer:
-                equalize(model, groups, self.data, self.tracker, notes)
+                products = [layer for group in groups for layer in group if layer.is_product]
+                for_plain = ranges_needed(model, products, recipe.plain())
+                equalize(model, groups, self.data, self.tracker, notes, for_plain)
             if self.data is not None and recipe.smoothing:
                 smooth(model, groups, recipe, self.data, self.tracker, notes)
             reference = Reference(model, notes)

@@ -16,7 +16,7 @@ from sonnx_q.runtime.feeds import Port
 from sonnx_q.runtime.program import Program
 from sonnx_q.runtime.weights import SharedWeights
 
-_MOST_COMPILED = 600 << 20  # bytes of weights, all of which a plan holds at once
+_MOST_COMPILED = 10**9  # bytes of weights, all of which a plan holds at once
 
 
 class Runner:

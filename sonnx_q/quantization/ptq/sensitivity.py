@@ -33,6 +33,7 @@ from sonnx_q.quantization.ptq.layers import WeightedNode, operand
 from sonnx_q.quantization.ptq.outputs import logits_among
 from sonnx_q.quantization.ptq.ranges import Coding
 from sonnx_q.quantization.ptq.recipe import Recipe
+from sonnx_q.report.effects import random_direction
 from sonnx_q.report.progress import Tracker
 
 _logger = logging.getLogger("sonnx_q.quantize")
@@ -162,7 +163,8 @@ def _go_back(graph: ir.Graph, outputs: Sequence[Tensor], by_kl: bool, random: np
         terms = [
             call(
                 "ReduceSum",
-                y.as_type(FLOAT32) * constant(_direction(y.data, bool(logits), random)),
+                y.as_type(FLOAT32)
+                * constant(random_direction(y.data.astype(FLOAT32, copy=False), bool(logits), random)),
                 keepdims=0,
             )
             for y in chosen
@@ -170,20 +172,6 @@ def _go_back(graph: ir.Graph, outputs: Sequence[Tensor], by_kl: bool, random: np
         ]
         if terms:
             backward(sum(terms[1:], terms[0]))
-
-
-def _direction(y: Array, is_logits: bool, random: np.random.Generator) -> Array:
-    signs = random.integers(2, size=y.shape, dtype=np.int8) * np.float32(2) - 1
-    y = np.nan_to_num(y.astype(FLOAT32), copy=False)
-    if not is_logits:
-        counts = np.abs(y) < 1e30  # the rest is a mask
-        return np.asarray(signs * counts / np.float32(np.linalg.norm(y[counts].astype(float)) or 1))
-    with np.errstate(over="ignore"):
-        p = np.exp(y - y.max(-1, keepdims=True))
-    p /= p.sum(-1, keepdims=True)
-    signs *= np.sqrt(p)
-    signs -= p * signs.sum(-1, keepdims=True)  # the covariance is now diag(p) - p p'
-    return signs / np.float32(np.sqrt(y.size // y.shape[-1]))
 
 
 def _rounded_input(x: Array, recipe: Recipe) -> Array:

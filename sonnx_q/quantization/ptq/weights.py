@@ -6,17 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from sonnx_q.formats.dtypes import FLOAT32, Array
+from sonnx_q.formats.dtypes import FLOAT32, INT8, Array
 from sonnx_q.graph.edit import Slot, graphs_of, owners_of
 from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.discovery import share_weights
 from sonnx_q.quantization.ptq.editor import Editor
 from sonnx_q.quantization.ptq.fitting import Evidence, Weight, gptq_for
+from sonnx_q.quantization.ptq.grid import Grid
 from sonnx_q.quantization.ptq.layers import WeightedNode, is_once_a_graph, operand
 from sonnx_q.quantization.ptq.moments import Measure
 from sonnx_q.quantization.ptq.notes import Notes
 from sonnx_q.quantization.ptq.recipe import Plan, Recipe
-from sonnx_q.quantization.ptq.rounding import Gptq
+from sonnx_q.quantization.ptq.rounding import Gptq, Rounded
 from sonnx_q.quantization.ptq.selections import after_selections
 from sonnx_q.quantization.ptq.stages import Stream, measure_stages, positions
 from sonnx_q.quantization.ptq.writing import fused_bias, write_weight
@@ -24,6 +25,7 @@ from sonnx_q.quantization.ptq.writing import fused_bias, write_weight
 # Where the data has more rows, a sample of so many in all, or of so many for each of K, serves as well.
 _ROWS_WANTED, _ROWS_FOR_EACH_INPUT = 1 << 14, 32
 _LEAST_ROWS_OF_A_FEED = 256
+_INPUTS_FOR_EACH_ROW = 4  # with fewer rows, a convolution's Hessian is damped to nothing, at a cost of K^3
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class WeightWriter:
         """Codes that are all zero, which is enough to learn the file's size."""
         for group in share_weights(self._twins.layers):
             weight = self._weight_of(group)
-            write_weight(self._editor, group, weight.grid, weight.blank())
+            self._store(group, weight.grid, weight.blank())
 
     def write_all(self, data: Calibration | None) -> Iterator[int]:
         """Yield, step by step, how many more layers are done."""
@@ -106,6 +108,10 @@ class WeightWriter:
         results = measure_stages(data, streams, measures)
         for stage, slots in zip(stages, shortcuts, strict=True):
             if (moments := next(results)) is not None:
+                if stage[0].layout.shape[2:] and moments.is_short_of(
+                    stage[0].layout.rows // _INPUTS_FOR_EACH_ROW
+                ):
+                    moments.with_products = False
                 moments.settle()
             is_silent = moments is None or not (moments.all_sums["rows"].any() or moments.held["rows"].any())
             for layer in stage:
@@ -143,7 +149,7 @@ class WeightWriter:
         weight, found = self._weight_of(group), list(evidence.values())
         tries_gptq = bool(found) and self._recipe.rounding == "gptq"
         fitted = weight.fitted(found, self._gptq(found, weight.blocks) if tries_gptq else None)
-        write_weight(self._editor, group, weight.grid, fitted.rounded)
+        self._store(group, weight.grid, fitted.rounded)
         if tries_gptq:
             self._notes.tried("gptq", group, fitted.by_gptq)
         for layer in group if found else ():
@@ -153,6 +159,12 @@ class WeightWriter:
                 if (correction := fitted.corrections.get(own)) is not None:
                     bias = correction if layer.bias is None else layer.bias.astype(FLOAT32) + correction
                     self._editor.set_constant([slot], bias.astype(layer.dtype), "corrected")
+
+    def _store(self, group: Sequence[WeightedNode], grid: Grid, rounded: Rounded) -> None:
+        # Under `session.x64quantprecision`, ONNX Runtime fails to load int8 codes that two nodes dequantize.
+        is_widened = grid.format.element == INT8 and bool(self._recipe.block_size)
+        unsigned = is_widened and len(group) > 1 and self._recipe.target_name is None
+        write_weight(self._editor, group, grid, rounded, unsigned)
 
     def _gptq(self, evidence: Sequence[Evidence], blocks: Sequence[range]) -> Gptq | None:
         """Layers that read one input, as those of queries, keys and values do, share its factorization."""

@@ -1,10 +1,11 @@
 """The DequantizeLinear nodes that stand for quantized weights."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from sonnx_q.formats.dtypes import E2M1, FLOAT32, Array
+from sonnx_q.formats.dtypes import E2M1, FLOAT32, UINT8, Array
 from sonnx_q.formats.linear import quantize
 from sonnx_q.formats.table import Encoded
 from sonnx_q.graph.nodes import constant_of
@@ -17,8 +18,13 @@ from sonnx_q.quantization.ptq.layouts import Layout
 from sonnx_q.quantization.ptq.rounding import Rounded
 
 
-def write_weight(editor: Editor, layers: Sequence[WeightedNode], grid: Grid, rounded: Rounded) -> None:
-    """Store one weight, and give each layer that shares it nodes of its own: runtimes fuse only those."""
+def write_weight(
+    editor: Editor, layers: Sequence[WeightedNode], grid: Grid, rounded: Rounded, unsigned: bool
+) -> None:
+    """Store one weight, and give each layer that shares it nodes of its own: runtimes fuse only those.
+
+    With `unsigned`, int8 codes are stored as uint8 around 128.
+    """
     name, layout, row = str(layers[0].root.name), layers[0].layout, grid.format
     if row.element == E2M1 and len(layout.shape) == 2 and layout.k_axis == 0:
         layout = Layout(layout.shape[::-1], 1, 0)  # FP4 kernels want a block's codes side by side
@@ -31,6 +37,9 @@ def write_weight(editor: Editor, layers: Sequence[WeightedNode], grid: Grid, rou
         block_size=grid.block_size,
         zero_point=np.zeros(layout.channels, row.element) if row.writes_zero_point else None,
     )
+    if unsigned:
+        zero_point = np.full(layout.channels, 128, UINT8)
+        encoded = replace(encoded, codes=encoded.codes.view(UINT8) ^ np.uint8(128), zero_point=zero_point)
     stored = StoredTensor(editor.shared_by([layer.node for layer in layers]), encoded, name)
     for layer in layers:
         g = editor.before(layer.node, name)

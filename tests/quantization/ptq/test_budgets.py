@@ -10,6 +10,7 @@ from onnx.helper import make_node
 
 import sonnx_q
 from tests.networks import distance, error_of, images, mlp, network, normal, resnet, tokens
+from tests.quantization.ptq.test_targets import optimizing_session
 from tests.support import run_onnxruntime
 from tests.tools_support import parsed
 
@@ -110,6 +111,9 @@ def test_max_size_takes_tables_and_spends_on_the_logits(feeds):
     small = sonnx_q.quantize(tied_decoder(), "int4", feeds, max_size=four + 256 * 64 // 2 + 1500)
     assert record(small)["other_formats"] == {"int8": ["x", "logits"]}
     assert [w.dims for w in small.graph.initializer].count([256, 64]) == 2  # the table, and `down`
+    (feed,) = ids(1, 1)
+    found = optimizing_session(small).run(None, feed)
+    assert distance(found[:1], run_onnxruntime(tied_decoder(), feed)[:1]) < 0.06
 
 
 def test_max_size_gives_8_bits_where_blocks_do_not_suit():
