@@ -1,6 +1,6 @@
 """Size and error of real models under each scheme and algorithm, as the table of docs/quantization.md.
 
-usage: python -m benchmarks.quality [MODEL [SCHEME[:ALGORITHM] ...]]
+usage: python -m benchmarks.quality [MODEL [SCHEME[:ALGORITHM] ...]] [--options JSON]
 
 Language models are calibrated on Python's reference manual and judged on the text of the Apache licence.
 Image models are calibrated on 16 crops of two photographs and judged on 16 others.
@@ -11,6 +11,7 @@ import json
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 
@@ -59,13 +60,13 @@ def divergence(expected: Array, found: Array) -> float:
     return float((np.exp(p) * (p - q)).sum(-1).mean())
 
 
-def print_rows(model: str, rows: list[str]) -> None:
+def print_rows(model: str, rows: list[str], options: dict[str, Any]) -> None:
     path, (seen, unseen) = workloads.path_of(f"{model}_fp32"), data_for(model)
     expected = first_outputs(path, unseen)
     for row in rows:
         scheme, _, algorithm = row.partition(":")
         start = time.process_time()
-        quantized = sonnx_q.quantize(path, scheme, seen, algorithm=algorithm or None)
+        quantized = sonnx_q.quantize(path, scheme, seen, algorithm=algorithm or None, **options)
         seconds, found = time.process_time() - start, first_outputs(quantized, unseen)
         if model == "smollm2":
             error = f"KL {divergence(expected, found):.3f}"
@@ -81,10 +82,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", nargs="?", choices=ROWS)
     parser.add_argument("rows", nargs="*", metavar="scheme[:algorithm]")
+    parser.add_argument("--options", type=json.loads, default={}, help="for `quantize`")
     arguments = parser.parse_args()
     print("| Model | Scheme | Algorithm | Size, MB | Error | CPU seconds |\n|---|---|---|--:|--:|--:|")
     for model in [arguments.model] if arguments.model else ROWS:
-        print_rows(model, arguments.rows or ROWS[model])
+        print_rows(model, arguments.rows or ROWS[model], arguments.options)
 
 
 if __name__ == "__main__":

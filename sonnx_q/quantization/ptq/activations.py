@@ -1,6 +1,6 @@
 """The Q/DQ pairs of activations."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,14 @@ from sonnx_q.quantization.ptq.layers import (
     WeightedNode,
 )
 from sonnx_q.quantization.ptq.notes import Notes
-from sonnx_q.quantization.ptq.placement import Pair, choose_pairs
+from sonnx_q.quantization.ptq.placement import Pair, choose_pairs, past_activation
 from sonnx_q.quantization.ptq.ranges import Coding, choose_parameters, statistic_for
 from sonnx_q.quantization.ptq.recipe import Recipe
 from sonnx_q.quantization.ptq.stages import measure_each
 from sonnx_q.quantization.ptq.statistics import Extremes, Histogram
 from sonnx_q.report.progress import Tracker
+
+_LEAST_SIGNAL_TO_NOISE = 1000  # 30 dB
 
 
 def _pairs(model: ir.Model, layers: Sequence[WeightedNode], recipe: Recipe) -> dict[Site, Pair]:
@@ -43,6 +45,28 @@ def ranges_needed(model: ir.Model, layers: Sequence[WeightedNode], recipe: Recip
     return [(site, statistic_for(recipe.ranges)) for site in sites]
 
 
+def _too_noisy(
+    layers: Sequence[WeightedNode],
+    pairs: Mapping[Site, Pair],
+    seen_at: Mapping[Site, Extremes | Histogram | None],
+) -> set[WeightedNode]:
+    """1-D convolutions whose integer result would only be widened again, and adds audible noise.
+
+    Sound is loud at times and quiet at others, and a range for the first drowns the second.
+    """
+    products, noisy = {layer.node for layer in layers}, set()
+    for layer in layers:
+        if layer.node.op_type != "Conv" or len(layer.layout.shape) != 3:
+            continue
+        result = Site(layer.graph, past_activation(layer.node.outputs[0]))
+        if result in pairs and products.isdisjoint(result.value.consumers()) and (seen := seen_at[result]):
+            noise = ((seen.high - seen.low) / 255) ** 2 / 12
+            is_the_sound = layer.layout.channels == 1
+            if is_the_sound or seen.power < _LEAST_SIGNAL_TO_NOISE * noise:
+                noisy.add(layer)
+    return noisy
+
+
 def quantize_activations(
     model: ir.Model,
     layers: Sequence[WeightedNode],
@@ -58,6 +82,9 @@ def quantize_activations(
         sites = [site for site, _ in needed]
         measured = measure_each(data, model, sites, statistic_for(recipe.ranges))
         seen_at = dict(zip(sites, tracker.track(measured, "ranges", len(sites)), strict=True))
+    if recipe.is_integer and (noisy := _too_noisy(layers, pairs, seen_at)):
+        layers = [layer for layer in layers if layer not in noisy]
+        pairs = _pairs(model, layers, recipe)
     editor, by_slot = Editor(model), {layer.input_slot: layer for layer in layers if not layer.is_table}
     scales: dict[ir.Node, Array] = {}
     for (graph, x), pair in pairs.items():

@@ -12,6 +12,7 @@ import numpy as np
 
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import is_float
+from sonnx_q.graph.files import writing
 
 Result = TypeVar("Result")
 _FEEDS_A_CHUNK = 8
@@ -51,7 +52,7 @@ class Calibration:
         return self._folder / f"{self._files.setdefault(key, len(self._files))}-{chunk}"
 
     def put(self, key: Hashable, chunk: int, values: list[Any]) -> None:
-        with self._path(key, chunk).open("wb") as file:
+        with writing(self._folder), self._path(key, chunk).open("wb") as file:
             pickle.dump(values, file, pickle.HIGHEST_PROTOCOL)
 
     def get(self, key: Hashable, chunk: int) -> list[Any]:

@@ -17,6 +17,7 @@ from sonnx_q.ops.traits import matrix_axes
 from sonnx_q.passes.constants import Constants
 from sonnx_q.quantization.ptq.layers import CONVOLUTIONS, WeightedNode, op_of
 from sonnx_q.quantization.ptq.layouts import Im2col, Layout
+from sonnx_q.quantization.ptq.notes import NO_WEIGHT
 
 _Views: TypeAlias = tuple[Layout, Im2col | None]
 
@@ -204,4 +205,6 @@ def _reason(node: ir.Node, slot: int, constants: Constants) -> str | None:
     is_narrow = any(x is not None and x.dtype is not None and x.dtype.bitwidth <= 8 for x in node.inputs[:2])
     if node.op_type in ("Shape", "Size") or (is_narrow and node.domain):
         return None
+    if _slots_of(node) or node.op_type in ("RotaryEmbedding", "GroupQueryAttention"):
+        return NO_WEIGHT
     return f"{node.op_type} {node.name!r} reads it, and is no product or lookup"

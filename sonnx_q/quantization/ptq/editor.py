@@ -5,6 +5,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -13,6 +14,7 @@ import onnx_ir as ir
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.graph.builder import Inserter
 from sonnx_q.graph.edit import Names, Slot, discard
+from sonnx_q.graph.files import writing
 from sonnx_q.graph.nodes import operands, tensor_of
 from sonnx_q.graph.weights import bytes_of, of_bytes
 
@@ -29,11 +31,12 @@ class _Spill:
         return file
 
     def add(self, array: Array) -> ir.TensorProtocol:
-        tensor, file = tensor_of(array), self._file
-        file.write(bytes(-file.tell() % mmap.ALLOCATIONGRANULARITY))
+        tensor = tensor_of(array)
         data = bytes_of(tensor) if tensor.dtype.bitwidth < 8 else np.ravel(array).view(np.uint8)
-        offset, length = file.tell(), file.write(data.data)
-        file.flush()
+        with writing(Path(tempfile.gettempdir())):
+            self._file.write(bytes(-self._file.tell() % mmap.ALLOCATIONGRANULARITY))
+            offset, length = self._file.tell(), self._file.write(data.data)
+            self._file.flush()
 
         def read() -> ir.TensorProtocol:
             pages = mmap.mmap(self._file.fileno(), length, access=mmap.ACCESS_READ, offset=offset)

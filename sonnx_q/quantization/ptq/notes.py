@@ -11,6 +11,7 @@ from sonnx_q.quantization.ptq.recipe import STEPS, Plan, Recipe
 
 EXCLUDED = "it is excluded"
 A_TABLE = "it is a table, and `embeddings` is off"
+NO_WEIGHT = "it is a bias, a state or a table of angles"
 
 _logger = logging.getLogger("sonnx_q.quantize")
 _MOST_NAMED = 12  # in a warning; the record has all
@@ -72,7 +73,8 @@ def warn_of(notes: Notes) -> None:
     for name, reason in notes.left_wide.items():
         by_reason.setdefault(reason, []).append(name)
     for reason, names in by_reason.items():
-        level = logging.INFO if reason in (EXCLUDED, A_TABLE) else logging.WARNING
+        is_expected = reason in (EXCLUDED, A_TABLE, NO_WEIGHT)
+        level = logging.INFO if is_expected else logging.WARNING
         _logger.log(level, "left wide, because %s: %s", reason, _listed(names))
     if notes.kept_wide:
         _logger.warning(

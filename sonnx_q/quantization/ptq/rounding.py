@@ -111,7 +111,7 @@ def _damping(diagonal: Array, count: float) -> Array:
     share = _LEAST_DAMPING + _DAMPING * diagonal.shape[1] / count
     # Each input is damped by its own energy, or a few huge ones would drown the others' correlations.
     typical = np.median(diagonal, 1, keepdims=True) + 1e-4 * diagonal.mean(1, keepdims=True)
-    return share * (diagonal + np.where(typical > 0, typical, 1)) / 2
+    return share * (diagonal + np.where(typical > 1e-30, typical, 1)) / 2
 
 
 def _ordered(hessian: Hessian, damping: Array, order: Array) -> Array:

@@ -22,15 +22,25 @@ class Extremes:
 
     low: float
     high: float
+    energy: float = 0
+    count: int = 0
 
     @classmethod
     def of(cls, tensors: Sequence[Array]) -> "Extremes":
-        return cls(
-            min(float(x.min(initial=0)) for x in tensors), max(float(x.max(initial=0)) for x in tensors)
-        )
+        def of_one(x: Array) -> Extremes:
+            x = x.astype(FLOAT32, copy=False).ravel("K")
+            return cls(float(x.min(initial=0)), float(x.max(initial=0)), float(np.vdot(x, x)), x.size)
+
+        return sum(map(of_one, tensors), cls(0, 0))
 
     def __add__(self, other: "Extremes") -> "Extremes":
-        return Extremes(min(self.low, other.low), max(self.high, other.high))
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        return Extremes(low, high, self.energy + other.energy, self.count + other.count)
+
+    @property
+    def power(self) -> float:
+        """The mean square."""
+        return self.energy / (self.count or 1)
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,11 @@ class Histogram:
 
     def __add__(self, other: "Histogram") -> "Histogram":
         return Histogram(self.counts + other.counts, min(self.low, other.low), max(self.high, other.high))
+
+    @property
+    def power(self) -> float:
+        values, counts = self.points()
+        return float(np.square(values, dtype=float) @ counts / (self.counts.sum() or 1))
 
     def points(self) -> tuple[Array, Array]:
         """The middles of the bins in use, rising, and their counts. Zeros are exact anyway, and left out."""

@@ -196,3 +196,15 @@ def test_the_largest_float16_stays_finite(scheme):
     x = np.clip(normal(1, 64, 32, scale=30000), -65504, 65504).astype(np.float16)
     (y,) = sonnx_q.prepare(sonnx_q.quantize(model, scheme, [{"x": x}], algorithm="rtn")).run({"x": x})
     assert distance([y], [x.astype(float) @ w.astype(float)]) < 0.06
+
+
+@pytest.mark.parametrize(("loudest", "in_float"), [(1, ["wave"]), (30, ["a", "wave"])])
+def test_sound_is_not_rounded_where_that_drowns_its_quiet_parts(loudest, in_float):
+    body = "a = Conv(x, w) s = Add(x, a) r = LeakyRelu(s) wave = Conv(r, v) y = Tanh(wave)"
+    stored = {"w": normal(0, 8, 8, 1, scale=0.1), "v": normal(1, 1, 8, 1, scale=0.01)}
+    model = parsed(f"g (float[1, 8, n] x) => (float[1, 1, n] y) {{ {body} }}", **stored)
+    x = normal(2, 1, 8, 4000)
+    x[..., :10] *= loudest
+    assert (
+        record(sonnx_q.quantize(model, "int8", [{"x": x}], target="onnxruntime"))["float_inputs"] == in_float
+    )
