@@ -10,6 +10,7 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 #include "platform/cores.hpp"
 #include "platform/float_mode.hpp"
@@ -23,6 +24,7 @@ constexpr std::chrono::microseconds kSpinTime{1000};
 constexpr int kSpinsBetweenChecks = 256;
 // A worker stops stealing after so many empty shares in a row, so a job's overhead is linear in its threads.
 constexpr int kEmptyShares = 2;
+constexpr int64_t kMostPrefetched = 512 << 10;  // it should stay in a second-level cache
 
 // One thread's tasks. It takes them from the front, and others steal from the back.
 class Share {
@@ -49,12 +51,35 @@ class Share {
   std::atomic<uint64_t> range_{0};  // the first unclaimed task, above the end
 };
 
+class Prefetcher {
+ public:
+  // For the same weights as before, it goes on where it stopped.
+  void aim(Extent weights, int thread, int threads) {
+    if (std::exchange(weights_, weights.data) == weights.data) return;
+    next_ = weights.bytes / threads * thread;
+    end_ = next_ + std::min(weights.bytes / threads, kMostPrefetched);
+  }
+
+  void run_until(const Share& share) {
+    for (; next_ < end_ && !share.has_tasks(std::memory_order_relaxed); next_ += 64) {
+      // As a number, since a stale hint may point anywhere.
+      const uintptr_t address = reinterpret_cast<uintptr_t>(weights_) + next_;
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+    }
+  }
+
+ private:
+  const char* weights_ = nullptr;
+  int64_t next_ = 0, end_ = 0;
+};
+
 // It lies on the caller's stack. A worker may touch it only between claiming a task and reporting it.
 struct alignas(128) Job {
   const void* task;
   ThreadPool::Call call;
   Worker* const* workers;  // threads 1 and up
   int threads;
+  Extent upcoming;
   std::atomic<int64_t> left;
   alignas(128) Share callers{};
 
@@ -81,11 +106,15 @@ class alignas(128) Worker {
 
   [[noreturn]] void serve() {
     const DefaultFloatMode mode;  // a new thread inherits its maker's
+    Prefetcher prefetcher;
     for (Placement placement;;) {
       await(placement);
       placement.leave(callers_core_.load(std::memory_order_relaxed));
       const int64_t done = share.drain(true, [this](int64_t i) { job_->call(job_->task, i, thread_); });
-      if (done > 0) job_->steal_and_report(thread_, done, kEmptyShares);
+      if (done == 0) continue;
+      prefetcher.aim(job_->upcoming, thread_, job_->threads);
+      job_->steal_and_report(thread_, done, kEmptyShares);
+      prefetcher.run_until(share);
     }
   }
 
@@ -192,7 +221,7 @@ bool ThreadPool::lease() {
 void ThreadPool::share(int64_t count, const void* task, Call call) {
   require(count <= INT32_MAX, "fewer tasks");
   const int threads = static_cast<int>(std::min(static_cast<int64_t>(leased_.size()) + 1, count));
-  Job job{task, call, leased_.data(), threads, {count}};
+  Job job{task, call, leased_.data(), threads, streamed_ ? streamed_->next() : Extent{}, {count}};
   job.callers.deal(0, count / threads);
   const int core = Placement::core();
   bool woke = false;

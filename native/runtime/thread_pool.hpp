@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "runtime/read_ahead.hpp"
+
 namespace sonnx {
 
 class Worker;
@@ -36,6 +38,12 @@ class ThreadPool {
     for (int64_t i = 0; i < count; ++i) task(i, 0);
   }
 
+  // For a step whose threads each read their share of its weights once. `weights` must outlive the call.
+  void streams(ReadAhead& weights) {
+    if (streamed_) streamed_->precedes(weights);
+    streamed_ = &weights;
+  }
+
   using Call = void (*)(const void*, int64_t, int);
 
  private:
@@ -45,6 +53,7 @@ class ThreadPool {
   int wanted_, cores_;
   Workers* workers_ = nullptr;  // null until there is work to share
   std::vector<Worker*> leased_;
+  ReadAhead* streamed_ = nullptr;
 };
 
 }  // namespace sonnx

@@ -22,8 +22,9 @@ Step linear(const Settings& settings) {
   const Gemm gemm(settings);
   const Weights& packed = gemm.weights();
   require(packed.groups == 1 && packed.segments == 1 && packed.kind != Weights::Kind::depthwise, "one matrix");
-  return [gemm, is_matrix = settings.integer("only_matrix") != 0, transposed = settings.integer("transpose_a") != 0](
-             Context& context, Values& v) {
+  const auto read_ahead = std::make_shared<ReadAhead>(Extent{packed.data, packed.panels * packed.panel_bytes});
+  return [gemm, read_ahead, is_matrix = settings.integer("only_matrix") != 0,
+          transposed = settings.integer("transpose_a") != 0](Context& context, Values& v) {
     const Weights& w = gemm.weights();
     require(is_matrix ? v[0].rank() == 2 : v[0].rank() > 0, "a matrix");
     const Tensor given = transposed ? v[0].permuted({1, 0}) : v[0];
@@ -33,6 +34,7 @@ Step linear(const Settings& settings) {
     const int leading = x.rank() - 1;
     Rows rows{x.data, x.type, x.shape.part(0, leading), x.strides.part(0, leading), {0}, 0};
     for (int64_t& stride : rows.strides) stride *= size_of(x.type);
+    if (rows.shape.product() <= kFewRows) context.pool.streams(*read_ahead);
     v.set(gemm(context, v, rows, rows.shape + Dims{w.columns}, Dims::counting(x.rank())));
   };
 }
