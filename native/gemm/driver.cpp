@@ -60,15 +60,18 @@ class GemmDriver {
     blocks = divide_up(row_count_, height);
     const int64_t slices = std::min(panel_count_, divide_up(std::min(worth, 16 * threads), blocks));
 
-    const int64_t acc_floats = height * context_.kernels.panel;
+    // With one chunk, the accumulators are one band's. On the stack, no other core has had them.
+    const bool is_one_band = chunks_.size() == 1 && w_.kind != Kind::blocks;
+    const int64_t acc_floats = is_one_band ? 0 : height * context_.kernels.panel;
     const Scratch scratch = context_.scratch(acc_floats + (dequantizes_ ? chunks_[0].words * w_.width : 0));
     context_.pool.run(blocks * slices, [&](int64_t task, int thread) {
       const int64_t slice = by_rows ? task % slices : task / blocks;
       RowBlock block;
       block.first = (by_rows ? task / slices : task % blocks) * height;
       block.count = static_cast<int>(std::min(height, row_count_ - block.first));
-      block.acc = scratch.of(thread);
-      block.dequantized = block.acc + acc_floats;
+      alignas(64) float band[(kBand + kBand / 4) * kWidestPanel];
+      block.acc = is_one_band ? band : scratch.of(thread);
+      block.dequantized = scratch.of(thread) + acc_floats;
       const int64_t begin = panel_count_ * slice / slices, end = panel_count_ * (slice + 1) / slices;
       for (int64_t panel = begin; panel < end; ++panel) {
         if (panel == begin || panel % w_.panels == 0) locate(block, panel / w_.panels);
@@ -93,7 +96,7 @@ class GemmDriver {
 
   int64_t words_in_a_chunk() const {
     const int64_t word_bytes = 4 * w_.width;
-    if (reads_blocks_ || w_.kind == Kind::depthwise) return k_words_;
+    if (reads_blocks_) return k_words_;
     if (dequantizes_) return std::max<int64_t>(kDequantizedBytes / word_bytes, w_.format.block);
     return divide_up(k_words_, divide_up(k_words_ * word_bytes, kChunkBytes));
   }
@@ -161,7 +164,6 @@ class GemmDriver {
     tile.prepared_stride = prepared_stride_;
     tile.format = &w_.format;
     tile.global_scales = w_.global_scales ? w_.global_scales + column : nullptr;
-    tile.first_channel = column;
     for (const Chunk& chunk : chunks_) {
       const bool is_last = &chunk == &chunks_.back();
       tile.segments = &segments_[chunk.first_segment];

@@ -23,10 +23,10 @@ void Rows::locate(int64_t first, int count, int64_t group, const char** starts) 
 Gemm::Gemm(const Settings& settings, std::shared_ptr<const Weights> weights, int64_t repeats)
     : weights_(std::move(weights)),
       epilogue_(weights_ ? make_epilogue(settings, *weights_, repeats) : make_integer_epilogue(settings)),
-      placement_(settings),
+      place_(settings),
       quantize_a_(settings.flag("quantize_a")) {
   if (weights_) check_weights(settings.context, *weights_, quantize_a_);
-  require((weights_ || !quantize_a_) && (repeats == 1 || !placement_.is_given()), "settings that go together");
+  require((weights_ || !quantize_a_) && (repeats == 1 || !place_.is_given()), "settings that go together");
 }
 
 Gemm Gemm::with(Weights weights) const {
@@ -81,7 +81,7 @@ Gemm::Output Gemm::output(Context& context, const Values& v, const Dims& shape, 
   require(v.has(kOperand) == reads(epilogue_, Source::operand) && v.has(kScale) == reads(epilogue_, Source::scale),
           "the inputs that the epilogue reads");
   const Type type = epilogue_.table ? epilogue_.table_type : epilogue_.output_type;
-  Output output{placement_.allocate(context, v, kNeighbour, type, shape, order), {}, shape[order[-1]]};
+  Output output{place_.allocate(context, v, kNeighbour, type, shape, order), {}, shape[order[-1]]};
   if (v.has(kOperand)) {
     const bool is_plain = epilogue_.operand_zero == 0 && epilogue_.operand_scale == 1;
     require(is_byte(v[kOperand].type) || (is_float(v[kOperand].type) && is_plain), "an operand of floats or bytes");
@@ -94,7 +94,7 @@ Gemm::Call Gemm::call(Context& context, const Values& v, const Output& output) c
   Call call{epilogue_, {}, {}};
   Epilogue& epilogue = call.epilogue;
   epilogue.output = output.y.data;
-  epilogue.stride = placement_.stride(output.columns);
+  epilogue.stride = place_.stride(output.columns);
   epilogue.operand = output.operand.data;
   epilogue.operand_type = output.operand.type;
   epilogue.operand_stride = output.columns;

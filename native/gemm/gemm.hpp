@@ -4,7 +4,7 @@
 
 #include "gemm/epilogue.hpp"
 #include "gemm/weights.hpp"
-#include "runtime/placement.hpp"
+#include "runtime/concat_place.hpp"
 
 namespace sonnx {
 
@@ -25,7 +25,7 @@ struct Rows {
 };
 
 // A step that holds one has the inputs below. Its settings are the packed "weights", "quantize_a", and those of the
-// epilogue and of `Placement`.
+// epilogue and of `ConcatPlace`.
 class Gemm {
  public:
   // All but x are optional. The scale and the int32 offset are one number, or one for each column.
@@ -64,7 +64,7 @@ class Gemm {
  private:
   std::shared_ptr<const Weights> weights_;
   Epilogue epilogue_;
-  Placement placement_;
+  ConcatPlace place_;
   bool quantize_a_;
 };
 

@@ -6,8 +6,6 @@
 namespace sonnx {
 namespace {
 
-constexpr int kWidest = 64;  // columns in a panel, on any target
-
 template <class Element> void gather(const char* from, int64_t stride, int64_t count, char* to) {
   const auto* source = reinterpret_cast<const Element*>(from);
   auto* target = reinterpret_cast<Element*>(to);
@@ -41,7 +39,7 @@ struct NibbleMatrix {
       return;
     }
     for (int64_t row = k; row < std::min(k + 8, k_size); ++row) {
-      uint8_t codes[kWidest];
+      uint8_t codes[kWidestPanel];
       read_row(row, first, count, codes);
       const auto shift = static_cast<int>(row % 4 * 8 + row % 8 / 4 * 4);
       for (int64_t c = 0; c < count; ++c) words[c] |= (codes[c] & 15U) << shift;
@@ -60,7 +58,7 @@ struct NibbleMatrix {
   // Into the low halves of `codes`.
   void read_row(int64_t k, int64_t first, int64_t count, uint8_t* codes) const {
     if (packed_axis == kAlongN) {
-      uint8_t pairs[kWidest / 2];
+      uint8_t pairs[kWidestPanel / 2];
       copy_row(bytes, k, first / 2, count / 2, reinterpret_cast<char*>(pairs));
       for (int64_t i = 0; i < count / 2; ++i) {
         codes[2 * i] = pairs[i];
@@ -148,7 +146,7 @@ void Weights::pack_blocks(const Settings& settings, const Tensor& given) {
   require(!format.codebook || (type == Type::u4 && !zeros.data), "a codebook for uint4 without zero points");
 
   width = context.kernels.gemv.nr;
-  require(width <= kWidest, "a narrower panel");
+  require(width <= kWidestPanel, "a narrower panel");
   panels = divide_up(columns, width);
   words = blocks * block;
   const int64_t scale_bytes = scales.data ? width * size_of(scales.type) : 0;
@@ -171,7 +169,7 @@ void Weights::pack_blocks(const Settings& settings, const Tensor& given) {
     const int64_t end = std::min((b + 1) * block, length), step = nibbles ? 8 : 1;
     for (int64_t k = b * block; k < end; k += step, to += step * row_bytes) {
       if (type == Type::i8) {
-        char codes[kWidest], *words_start = to - k % 4 * row_bytes;
+        char codes[kWidestPanel], *words_start = to - k % 4 * row_bytes;
         copy_row(given, k, first, count, codes);
         for (int64_t c = 0; c < count; ++c) words_start[4 * c + k % 4] = codes[c];
         continue;

@@ -5,6 +5,8 @@
 
 namespace sonnx {
 
+constexpr int kWidestPanel = 64;  // columns in a panel, on any target
+
 // Settings:
 //   weights            [groups, segments, length, columns]. A segment meets one `KSegment` of a row.
 //   kind               float32, int8, depthwise (float32 or int16, of length 1), winograd (float32, with a segment for

@@ -2,6 +2,7 @@
 // offsets from its corner, so the product reads them where they lie and no patch is ever copied.
 #include <numeric>
 
+#include "steps/depthwise.hpp"
 #include "steps/im2col.hpp"
 
 namespace sonnx {
@@ -19,10 +20,10 @@ struct Filters {
             "a convolution of floats or integers");
     require(weights.segments * joined == taps && weights.length % joined == 0, "weights of the window's size");
     require(joined == 1 || (weights.groups == 1 && window.dilations[-1] == 1), "taps that lie side by side");
-    const bool depthwise = weights.kind == Weights::Kind::depthwise;
-    channels = depthwise ? weights.columns : weights.groups * weights.length / joined;
-    products = depthwise ? taps : taps * weights.columns;
-    reads_past = depthwise || weights.length % weights.kr != 0;
+    channels = weights.kind == Weights::Kind::depthwise ? weights.columns : weights.groups * weights.length / joined;
+    require(weights.kind != Weights::Kind::depthwise || joined == 1, "a weight for each tap");
+    products = taps * weights.columns;
+    reads_past = weights.length % weights.kr != 0;
   }
 
   int64_t joined, channels;
@@ -30,30 +31,29 @@ struct Filters {
   bool reads_past;
 };
 
-// Slides a window over an `x` that has its channels last. `fit.before` may be negative, and `fit.after` is not read.
-// The window at position p, counted with the image's number, makes row `first + p . strides` of the output.
+// Slides a window over an `x` that has its channels last.
 class Correlation {
  public:
   Correlation(Context& context, const Gemm& gemm, const Epilogue& epilogue, const Window& window, const Tensor& x,
-              const Window::Fit& fit, int64_t first, const Dims& strides)
+              const Sweep& sweep)
       : context_(context),
         gemm_(gemm),
         epilogue_(epilogue),
         window_(window),
         filters_(gemm.weights(), window),
         x_(x),
-        fit_(fit),
-        first_(first),
-        strides_(strides) {
+        sweep_(sweep) {
     require(x.shape[-1] == filters_.channels, "as many channels as the weights have");
   }
 
   // The windows that need no padding read a large image where it lies. Only the strips around them are copied.
   void run() const {
-    Dims low = Dims::filled(window_.rank, 0), high = fit_.output, inner_low = low, inner_high = high, inner = high;
+    if (gemm_.weights().kind == Weights::Kind::depthwise)
+      return run_depthwise(context_, gemm_.weights(), epilogue_, window_, readable(context_, x_, true), sweep_);
+    Dims low = Dims::filled(window_.rank, 0), high = sweep_.output, inner_low = low, inner_high = high, inner = high;
     for (int i = 0; i < window_.rank; ++i) {
-      const int64_t stride = window_.strides[i], reach = x_.shape[i + 1] + fit_.before[i] - window_.extent(i);
-      inner_low[i] = std::min(divide_up(std::max<int64_t>(fit_.before[i], 0), stride), high[i]);
+      const int64_t stride = window_.strides[i], reach = x_.shape[i + 1] + sweep_.before[i] - window_.extent(i);
+      inner_low[i] = std::min(divide_up(std::max<int64_t>(sweep_.before[i], 0), stride), high[i]);
       inner_high[i] = std::clamp(reach < 0 ? 0 : reach / stride + 1, inner_low[i], high[i]);
       inner[i] = inner_high[i] - inner_low[i];
     }
@@ -78,24 +78,25 @@ class Correlation {
  private:
   // The windows from `low` up to `high`.
   void multiply(const Dims& low, const Dims& high) const {
-    Window::Fit box = fit_;
+    Window::Fit box{sweep_.output, sweep_.before, sweep_.before};
     Tensor read = x_;
-    int64_t first = first_;
+    int64_t first = sweep_.first;
     for (int i = 0; i < window_.rank; ++i) {
       if ((box.output[i] = high[i] - low[i]) == 0) return;
-      const int64_t size = x_.shape[i + 1], start = low[i] * window_.strides[i] - fit_.before[i];
+      const int64_t size = x_.shape[i + 1], start = low[i] * window_.strides[i] - sweep_.before[i];
       const int64_t span = (box.output[i] - 1) * window_.strides[i] + window_.extent(i);
       const int64_t from = std::clamp<int64_t>(start, 0, size),
                     count = std::clamp<int64_t>(start + span, 0, size) - from;
       read = read.sliced(i + 1, count ? from : 0, count);
       box.before[i] = count ? from - start : 0;
       box.after[i] = span - count - box.before[i];
-      first += low[i] * strides_[i + 1];
+      first += low[i] * sweep_.strides[i + 1];
     }
     const Tensor x = gemm_.for_kernel(context_, padded(context_, read, box, epilogue_.input_zero, filters_.reads_past));
     Rows rows = im2col(x, window_, box, filters_.joined, gemm_.weights().groups);
     rows.first_result = first;
-    if (!(strides_ == dense_strides(rows.shape, Dims::counting(rows.shape.size())))) rows.result_strides = strides_;
+    if (!(sweep_.strides == dense_strides(rows.shape, Dims::counting(rows.shape.size()))))
+      rows.result_strides = sweep_.strides;
     run_gemm(context_, gemm_.weights(), rows, false, epilogue_);
   }
 
@@ -105,9 +106,7 @@ class Correlation {
   const Window& window_;
   Filters filters_;
   const Tensor& x_;
-  const Window::Fit& fit_;
-  int64_t first_;
-  Dims strides_;
+  Sweep sweep_;
 };
 
 Dims pixel_strides(int64_t images, const Dims& output) {
@@ -121,7 +120,8 @@ Tensor convolved(Context& context, const Values& v, const Gemm& gemm, const Wind
   const Gemm::Output output =
       gemm.output(context, v, Dims{x.shape[0], gemm.weights().all_columns()} + fit.output, order);
   const Gemm::Call call = gemm.call(context, v, output);
-  const Correlation correlation(context, gemm, call.epilogue, window, x, fit, 0, pixel_strides(x.shape[0], fit.output));
+  const Correlation correlation(context, gemm, call.epilogue, window, x,
+                                {fit.output, fit.before, 0, pixel_strides(x.shape[0], fit.output)});
   if (output.y.count() > 0) correlation.run();
   return output.y;
 }
@@ -195,8 +195,7 @@ Step transposed_convolution(const Settings& settings) {
   return [=](Context& context, Values& v) {
     require(v[0].rank() == window.rank + 2 && v[0].count() > 0, "an input with the window's axes");
     const Dims order = window.channels_last();
-    const Tensor given = phases[0].gemm.as_a(context, v[0]).permuted(order);
-    const Tensor x = has_dense_lines(given) ? given : context.copied(given);
+    const Tensor x = readable(context, phases[0].gemm.as_a(context, v[0]).permuted(order), false);
     Dims sizes;
     for (int i = 0; i < window.rank; ++i) {
       sizes.push(times(x.shape[i + 1] - 1, window.strides[i]) + window.extent(i) + times(extra[i], 1) -
@@ -205,19 +204,17 @@ Step transposed_convolution(const Settings& settings) {
     }
     const Gemm::Output output = phases[0].gemm.output(context, v, Dims{x.shape[0], filters} + sizes, order);
     for (const Phase& phase : phases) {
-      Window::Fit fit{sizes, phase.window.before, sizes};
-      Dims strides = pixel_strides(x.shape[0], sizes);
-      int64_t first = 0;
+      Sweep sweep{sizes, phase.window.before, 0, pixel_strides(x.shape[0], sizes)};
       for (int i = 0; i < window.rank; ++i) {
-        fit.output[i] = divide_up(sizes[i] - phase.first[i], window.strides[i]);
-        first += phase.first[i] * strides[i + 1];
-        strides[i + 1] = times(strides[i + 1], window.strides[i]);
+        sweep.output[i] = divide_up(sizes[i] - phase.first[i], window.strides[i]);
+        sweep.first += phase.first[i] * sweep.strides[i + 1];
+        sweep.strides[i + 1] = times(sweep.strides[i + 1], window.strides[i]);
       }
       const int64_t last = phase.first[-1] + phase.gemm.weights().all_columns() / filters - 1;
-      require(divide_up(sizes[-1] - last, window.strides[-1]) == fit.output[-1], "joined phases of one length");
-      if (fit.output.product() == 0) continue;
+      require(divide_up(sizes[-1] - last, window.strides[-1]) == sweep.output[-1], "joined phases of one length");
+      if (sweep.output.product() == 0) continue;
       const Gemm::Call call = phase.gemm.call(context, v, output);
-      Correlation(context, phase.gemm, call.epilogue, phase.window, x, fit, first, strides).run();
+      Correlation(context, phase.gemm, call.epilogue, phase.window, x, sweep).run();
     }
     v.set(output.y);
   };

@@ -27,11 +27,14 @@ bool has_dense_lines(const Tensor& x) {
   return (x.shape[-1] == 1 || x.strides[-1] == 1) && (x.shape[-2] == 1 || x.strides[-2] == x.shape[-1]);
 }
 
+Tensor readable(Context& context, const Tensor& x, bool needs_slack) {
+  return has_dense_lines(x) && (!needs_slack || x.storage->own_bytes > 0) ? x : context.copied(x);
+}
+
 Tensor padded(Context& context, const Tensor& x, const Window::Fit& fit, int fill, bool needs_slack) {
   Dims shape = x.shape;
   for (int i = 0; i < fit.output.size(); ++i) shape[i + 1] += fit.before[i] + fit.after[i];
-  const bool is_readable = has_dense_lines(x) && (!needs_slack || x.storage->own_bytes > 0);
-  if (shape == x.shape) return is_readable ? x : context.copied(x);
+  if (shape == x.shape) return readable(context, x, needs_slack);
   Tensor y = context.allocate(x.type, shape);
   const int64_t size = size_of(x.type);
   const bool is_planar =

@@ -11,7 +11,8 @@ namespace sonnx {
 // Whether the pixels along the last spatial axis lie end to end.
 bool has_dense_lines(const Tensor& x);
 
-// The result has dense lines. With `needs_slack`, a vector may be read past its end.
+// The results have dense lines. With `needs_slack`, a vector may be read past their end.
+Tensor readable(Context& context, const Tensor& x, bool needs_slack);
 Tensor padded(Context& context, const Tensor& x, const Window::Fit& fit, int fill, bool needs_slack);
 
 // Of an `x` that is padded. A segment covers `joined` taps that lie side by side.

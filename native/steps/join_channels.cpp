@@ -1,5 +1,5 @@
-// A Concat of channels, some of whose parts were written in their place. See runtime/placement.hpp.
-#include "runtime/placement.hpp"
+// A Concat of channels, some of whose parts were written in their place. See runtime/concat_place.hpp.
+#include "runtime/concat_place.hpp"
 
 namespace sonnx {
 namespace {
@@ -16,7 +16,7 @@ Step join_channels(const Settings&) {
       require(others == shape, "inputs that differ only along the axis");
     }
     const Tensor* whole = nullptr;
-    for (int i = v.size() - 1; i >= 0 && !whole; --i) whole = Placement::whole_around(v[i], v[0].type, shape);
+    for (int i = v.size() - 1; i >= 0 && !whole; --i) whole = ConcatPlace::whole_around(v[i], v[0].type, shape);
     const Dims channels_last = Dims{0} + Dims::counting(shape.size()).part(2, shape.size()) + Dims{1};
     const Tensor y = whole ? *whole : context.allocate(v[0].type, shape, channels_last);
     for (int64_t i = 0, first = 0; i < v.size(); ++i) {

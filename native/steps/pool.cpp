@@ -1,5 +1,5 @@
 // Maximum and average pools, and the gradient of the first, channels last.
-#include "runtime/placement.hpp"
+#include "runtime/concat_place.hpp"
 #include "steps/quantization.hpp"
 #include "steps/window.hpp"
 
@@ -18,12 +18,12 @@ int64_t add_taps(const char** list, int64_t count, const Window& window, const W
 }
 
 // An average of bytes has the settings "input_scale" and "input_zero", and gives float32, or "output_type" by
-// "output_scale" and "output_zero". The second input is the neighbour of a `Placement`.
+// "output_scale" and "output_zero". The second input is the neighbour of a `ConcatPlace`.
 class Pool {
  public:
   explicit Pool(const Settings& settings)
       : window_(settings),
-        placement_(settings),
+        place_(settings),
         average_(settings.flag("average")),
         count_padding_(settings.flag("count_padding")),
         dequantizes_(settings.has("input_scale")),
@@ -43,8 +43,8 @@ class Pool {
     const Tensor x = context.dense(v[0].permuted(order));
     const int64_t channels = x.shape[-1], width = fit.output[-1], lines = fit.output.product() / width;
     const Type type = dequantizes_ ? output_type_ : x.type;
-    const Tensor y = placement_.allocate(context, v, 1, type, Dims{x.shape[0], channels} + fit.output, order);
-    const int64_t stride = placement_.stride(channels), room = window_.kernel.product() + 16;
+    const Tensor y = place_.allocate(context, v, 1, type, Dims{x.shape[0], channels} + fit.output, order);
+    const int64_t stride = place_.stride(channels), room = window_.kernel.product() + 16;
     const bool narrows = average_ && type != Type::f32;
     const Scratch scratch = context.scratch(narrows ? times(width, channels) : 0);
     std::vector<const char*> lists(2 * room * context.pool.size());
@@ -106,7 +106,7 @@ class Pool {
   }
 
   Window window_;
-  Placement placement_;
+  ConcatPlace place_;
   bool average_, count_padding_, dequantizes_;
   Quantization from_, to_;
   Type output_type_;

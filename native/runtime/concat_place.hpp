@@ -6,10 +6,10 @@
 
 namespace sonnx {
 
-class Placement {
+class ConcatPlace {
  public:
   // The setting "place" is the result's first channel among the Concat's, and the number of those.
-  explicit Placement(const Settings& settings) : place_(settings.integers("place")) {
+  explicit ConcatPlace(const Settings& settings) : place_(settings.integers("place")) {
     require(!is_given() || (place_.size() == 2 && place_[0] >= 0 && place_[1] > place_[0]), "a place among channels");
   }
 
