@@ -141,12 +141,13 @@ def run_with_changing_shapes():
         if run % 1000 == 999:
             sizes.append(resident_bytes())
     assert 0 < failures < 10_000
-    print(max(sizes) - sizes[0])
+    # A leak shows in every thousand runs. A fragmented heap grows by a megabyte, once.
+    print(int(np.median(np.diff(sizes))))
 
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's count of resident memory")
 def test_memory_is_flat_over_ten_thousand_runs_with_changing_shapes():
-    assert int(run_capped(run_with_changing_shapes)) < 1 << 20  # about 100 bytes a run
+    assert int(run_capped(run_with_changing_shapes)) < 100 * 1000  # 100 bytes a run
 
 
 X, BYTES, SCALE = normal(0, 2, 4, 3), np.ones((2, 4, 3), np.int8), np.float32(0.5)
