@@ -149,7 +149,7 @@ def main() -> None:
     parser.add_argument("--contexts", default="128,2048")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     if args.what == "speed":
         speed([int(context) for context in args.contexts.split(",")], args.threads, args.rounds)
     else:
