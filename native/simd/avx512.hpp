@@ -45,8 +45,9 @@ SONNX_INLINE uint32_t sign_mask(I32 v) { return _mm512_movepi32_mask(as<__m512i>
 SONNX_INLINE F32 load_short(const void* from, int bytes) {
   return as<F32>(_mm512_maskz_loadu_epi8(_bzhi_u64(~0ULL, bytes), from));
 }
+// `from` is a whole vector, which then need not leave its register.
 SONNX_INLINE void copy_short(void* to, const void* from, int bytes) {
-  _mm512_mask_storeu_epi8(to, _bzhi_u64(~0ULL, bytes), as<__m512i>(load_short(from, bytes)));
+  _mm512_mask_storeu_epi8(to, _bzhi_u64(~0ULL, bytes), load<__m512i>(from));
 }
 
 #ifdef __AVX512VNNI__

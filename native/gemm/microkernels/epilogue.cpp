@@ -58,8 +58,8 @@ template <int Vectors> class RowCursor {
     unroll<kVectors>(SONNX_EACH(v) { whole[v] = row[v % Vectors]; });
     if (Vectors == kVectors && columns_ == kPanel) return store_codes(output_, whole, zero, flip);
     store_codes(&codes, whole, zero, flip);
-    lanes(Vectors - 1) == kLanes ? copy_short(output_, &codes, Vectors * kLanes)
-                                 : copy_short(output_, &codes, columns_);
+    if (lanes(Vectors - 1) < kLanes) return copy_short(output_, &codes, columns_);
+    std::memcpy(output_, &codes, size_t{Vectors} * kLanes);
   }
 
  private:
