@@ -82,7 +82,8 @@ class Correlation {
     Tensor read = x_;
     int64_t first = sweep_.first;
     for (int i = 0; i < window_.rank; ++i) {
-      if ((box.output[i] = high[i] - low[i]) == 0) return;
+      box.output[i] = high[i] - low[i];
+      if (box.output[i] == 0) return;
       const int64_t size = x_.shape[i + 1], start = low[i] * window_.strides[i] - sweep_.before[i];
       const int64_t span = (box.output[i] - 1) * window_.strides[i] + window_.extent(i);
       const int64_t from = std::clamp<int64_t>(start, 0, size),
