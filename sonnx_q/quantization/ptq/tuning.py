@@ -32,9 +32,9 @@ from sonnx_q.report.progress import Tracker
 
 _logger = logging.getLogger("sonnx_q.quantize")
 
-_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 2, 48, 512
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 2, 128, 512
 _CHECKS, _MOST_FEEDS_HELD = 4, 8
-_RATE = 0.004  # the length of a step, as a share of the relative error of rounding
+_RATE = 0.004  # the length of the first steps, as a share of the relative error of rounding
 _WARM_UP = 8  # steps
 _READERS_OF_VECTORS = (
     "Add",
@@ -179,6 +179,7 @@ def _train(student: _Student, data: Calibration, tracker: Tracker) -> dict[ir.Va
         _logger.debug("step %d: held-out loss %.4g, from %.4g", part[-1] + 1, found, first)
         if found < least:
             least, kept, best = found, means, {x: student.constant(x).data for x in student.parameters}
+            rate *= 2
         else:
             last, rate = kept, rate / 4
         _exchanged(parameters, last)
