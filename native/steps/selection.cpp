@@ -24,7 +24,7 @@ template <class Body> void with_comparable(Context& context, const Tensor& x, co
 // Whether x takes over from the best so far. For ArgMin too, NaN beats every number.
 template <bool Largest, class T> bool beats(T x, T best) {
   const bool better = Largest ? x > best : x < best;
-  if constexpr (std::is_floating_point_v<T>) return better | (std::isnan(x) & !std::isnan(best));
+  if constexpr (std::is_floating_point_v<T>) return better | (std::isnan(x) > std::isnan(best));
   return better;
 }
 
