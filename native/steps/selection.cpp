@@ -128,8 +128,9 @@ template <bool Largest, class T> void select_best(const T* row, int64_t width, i
 Step top_k(const Settings& settings) {
   return [given = settings.integer("axis", -1), largest = settings.flag("largest")](Context& context, Values& v) {
     require(v[1].count() == 1, "one k");
+    const int axis = v[0].axis(given);
     Dims swap = Dims::counting(v[0].rank());
-    std::swap(swap[v[0].axis(given)], swap[-1]);
+    std::swap(swap[axis], swap[-1]);
     with_comparable(context, v[0].permuted(swap), [&](const Tensor& x, auto element) {
       using T = decltype(element);
       const int64_t width = x.shape[-1], k = v[1].integer(0);
