@@ -200,8 +200,9 @@ def peak_growth():
     caches = program.run([*(KvCache(engine, new[:, :, :0], 2) for _ in names), new, go])
     before = peak_bytes()
     grown = program.run([*caches, new[:, :, :1], go])
+    after = peak_bytes()  # the comparisons take memory too, which ASan does not hand out again
     assert all(np.array_equal(cache.view()[:, :, :1024], new) for cache in (*caches, *grown))
-    return (peak_bytes() - before) / (len(names) * new.nbytes)
+    return (after - before) / (len(names) * new.nbytes)
 
 
 def peak_bytes():
