@@ -214,7 +214,11 @@ template <Codes Kind, int BlockK, int Rows> __attribute__((noinline)) void gemv(
   const int64_t stride = tile.prepared_stride, parts = BlockK == kShortestBlock ? 1 : format.block / BlockK;
   const char *a = tile.prepared + first * stride, *weights = tile.weights;
   float* acc = static_cast<float*>(tile.acc) + first * kPanel;
+  const int64_t panel_bytes = block_count(tile) * format.block_bytes;
   for (int64_t left = block_count(tile); left > 0; --left, weights += format.block_bytes) {
+    // A second pass finds its weights in the cache, and leaves the memory free to bring the next panel.
+    for (int64_t at = 0; Rows > 1 && first > 0 && at < format.block_bytes; at += 64)
+      __builtin_prefetch(weights + panel_bytes + at, 0, 2);
     const Block block(format, tile.global_scales, weights);
     for (int64_t part = 0; part < parts; ++part, a += kHeadBytes + BlockK)
       add_block<Rows, BlockK, kLargest<Kind>>(a, stride, BlockBytes<Kind, BlockK>(block, part), block.scale, acc);
