@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -185,20 +185,24 @@ def _with_run_time_weights(node: ir.Node, x: ir.Value, w: ir.Value, zero_point: 
     return call
 
 
+def _integer_operands(node: ir.Node) -> Sequence[Any]:
+    """In the order of a QLinear operator: x, its scale and zero point, the same of w, and the bias."""
+    if node.op_type in QLINEAR_GEMMS:
+        *factors, _, _, bias = operands(node, 9)
+        return [*factors, bias]
+    x, w, x_zero, w_zero, bias = operands(node, 5)
+    return [x, None, x_zero, w, None, w_zero, bias]
+
+
 def _run_time_integer_gemm(analysis: Analysis, node: ir.Node) -> GemmCall | None:
     """A QLinear operator whose scales are not single constants has been rewritten."""
-    if qlinear := node.op_type in QLINEAR_GEMMS:
-        x, x_scale, x_zero, w, w_scale, w_zero, _, _, bias = operands(node, 9)
-    else:
-        x, w, x_zero, w_zero, bias = operands(node, 5)
-    if not {dtype_of(x), dtype_of(w)} <= BYTES or (w_zero is not None and rank_of(w_zero) not in (0, 1)):
+    x, x_scale, x_zero, w, w_scale, w_zero, bias = _integer_operands(node)
+    if w_zero is not None and rank_of(w_zero) not in (0, 1):
         return None
-    if (x_zero is not None and fixed_shape(x_zero) not in ((), (1,))) or not (
-        call := _with_run_time_weights(node, x, w, w_zero)
-    ):
+    if (call := _with_run_time_weights(node, x, w, w_zero)) is None:
         return None
     call.zero_point = x_zero
-    if qlinear:
+    if node.op_type in QLINEAR_GEMMS:
         left, right = params_of(analysis, x, x_scale, None), params_of(analysis, w, w_scale, None)
         if left is None or right is None or (bias is not None and sizes_of(bias) != (sizes_of(w) or ())[:1]):
             return None
@@ -218,20 +222,21 @@ def _of_two_activations(analysis: Analysis, node: ir.Node) -> GemmCall | None:
 
 
 def _integer_gemm(analysis: Analysis, node: ir.Node) -> GemmCall | None:
-    if qlinear := node.op_type in QLINEAR_GEMMS:
-        x, x_scale, x_zero, w, w_scale, w_zero, _, _, offset = operands(node, 9)
-    else:
-        x, w, x_zero, w_zero, offset = operands(node, 5)
+    x, x_scale, x_zero, w, w_scale, w_zero, offset = _integer_operands(node)
+    if not {dtype_of(x), dtype_of(w)} <= BYTES:
+        return None
+    if x_zero is not None and fixed_shape(x_zero) not in ((), (1,)):
+        return None
     if not analysis.is_constant(w) or ((rank_of(w) or 0) > 2 and "Conv" not in node.op_type):
         return _run_time_integer_gemm(analysis, node)
-    call = _geometry(node, x, w)
-    if call is None or not {dtype_of(x), dtype_of(w)} <= BYTES:
+    if (call := _geometry(node, x, w)) is None:
         return None
+    qlinear = node.op_type in QLINEAR_GEMMS
     by_filter = (w_zero, w_scale) if qlinear else (w_zero,)
     if call.kind == "convolution" and any(len(fixed_shape(p) or ()) > 1 for p in by_filter):
         return None
     zeros = np.zeros(call.columns, np.int8) if w_zero is None else by_column(analysis, w_zero, call.columns)
-    if zeros is None or (x_zero is not None and fixed_shape(x_zero) not in ((), (1,))):
+    if zeros is None:
         return None
     call.zero_point, offsets = x_zero, by_column(analysis, offset, call.columns)
     if qlinear:
