@@ -49,20 +49,6 @@ def native_bfloat16(weights: Weights) -> Weights:
     return Weights(given | {"native_bfloat16": True})
 
 
-class WinogradTile(NamedTuple):
-    """So many outputs along an axis come from so many products."""
-
-    points: int
-    outputs: int
-    is_square: bool = False
-
-
-def winograd_weights(w: Array, tile: WinogradTile) -> Weights:
-    """Of filters [filter, channel, *kernel]."""
-    by_tap = w.reshape(*w.shape[:2], -1).transpose(2, 1, 0)[None]
-    return Weights({"kind": "winograd", "weights": by_tap, "tile": tuple(map(int, tile))})
-
-
 def depthwise_weights(w: Array) -> Weights:
     """float32, or int16 for activations of bytes."""
     return Weights({"kind": "depthwise", "weights": w})
@@ -193,7 +179,8 @@ class Epilogue:
         }
 
 
-def _settings(weights: AnyWeights, epilogue: Epilogue | None) -> dict[str, Any]:
+def with_weights(weights: AnyWeights, epilogue: Epilogue | None) -> dict[str, Any]:
+    """The settings that all steps with weights have."""
     return {"weights": weights} | ({} if epilogue is None else epilogue.settings())
 
 
@@ -210,7 +197,7 @@ def linear(
     `quantize_a` rounds x to int8, for blocks of 4-bit or int8 weights.
     """
     options = {"only_matrix": only_matrix, "transpose_a": transpose_a, "quantize_a": quantize_a}
-    return Kernel("linear", _settings(weights, epilogue) | options)
+    return Kernel("linear", with_weights(weights, epilogue) | options)
 
 
 def transposed_linear(weights: AnyWeights) -> Kernel:
@@ -227,12 +214,7 @@ def gather_columns(weights: AnyWeights, dtype: DType, or_zeros: bool) -> Kernel:
 
 
 def convolution(weights: AnyWeights, window: Window, epilogue: Epilogue | None = None) -> Kernel:
-    return Kernel("convolution", _settings(weights, epilogue) | window._asdict())
-
-
-def winograd(weights: AnyWeights, window: Window, epilogue: Epilogue | None = None) -> Kernel:
-    """A convolution with `winograd_weights`. It takes only finite values."""
-    return Kernel("winograd", _settings(weights, epilogue) | window._asdict())
+    return Kernel("convolution", with_weights(weights, epilogue) | window._asdict())
 
 
 def integer_matmul(epilogue: Epilogue) -> Kernel:

@@ -28,6 +28,11 @@ class _Along(NamedTuple):
     taps: list[list[int]]
 
 
+def _as_slice(taps: list[int]) -> slice:
+    """They descend evenly."""
+    return slice(taps[0], taps[-1] - 1 if taps[-1] else None, taps[1] - taps[0] if taps[1:] else -1)
+
+
 class Phase(NamedTuple):
     """One ordinary convolution. Where it makes several phases of the last axis, each has its own columns."""
 
@@ -40,9 +45,9 @@ class Phase(NamedTuple):
         if w.dtype.kind != "i" and not np.isfinite(w).all():
             raise Unsupported("expected finite weights, since they meet padding")
         by_group = w.reshape(self.groups, -1, *w.shape[1:]).swapaxes(1, 2)
-        for i, axis in enumerate(self.axes[:-1]):
-            by_group = by_group.take(axis.taps[0], 3 + i)
-        parts = np.stack([by_group.take(taps, -1) for taps in self.axes[-1].taps])
+        outer = [_as_slice(axis.taps[0]) for axis in self.axes[:-1]]
+        views = [by_group[..., *outer, _as_slice(taps)] for taps in self.axes[-1].taps]
+        parts = np.stack(views) if len(views) > 1 else views[0][None]
         return parts.reshape(-1, *parts.shape[3:])
 
     def segments(self, w: Array) -> Array:

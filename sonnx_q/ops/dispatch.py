@@ -1,11 +1,12 @@
 """The kernels that definitions dispatch to, each with the signature of its NumPy function."""
 
 import math
+from contextlib import suppress
 
 import numpy as np
 
 from sonnx_q.formats.dtypes import Array
-from sonnx_q.kernels import gemm, transposed
+from sonnx_q.kernels import gemm, transposed, winograd
 from sonnx_q.kernels.machine import Unsupported
 from sonnx_q.kernels.windows import Window, pool
 from sonnx_q.kernels.windows import max_pool_gradient as pool_gradient
@@ -13,6 +14,7 @@ from sonnx_q.ops.windows import Windows
 
 _MANY_ROWS = 96  # from here on, it pays to pack all of the right operand first
 _FEW_CHANNELS = 32  # fewer make too short a segment, and are worth the copy that joins taps
+_MANY_PIXELS = 256  # in all images: from here on, it pays to transform the filters for one call
 
 
 def product(a: Array, b: Array) -> Array:
@@ -46,13 +48,20 @@ def _covered(x: Array, windows: Windows) -> Array:
 
 
 def correlate(x: Array, w: Array, windows: Windows, group: int, bias: Array | None = None) -> Array:
-    window = _window(windows)
+    window, pixels, x = _window(windows), math.prod(windows.counts), _covered(x, windows)
+    epilogue = None if bias is None else gemm.Epilogue([gemm.Operation("add", bias)])
+    if (
+        group == 1
+        and len(x) * pixels >= _MANY_PIXELS
+        and (tile := winograd.tile_for(w.shape, window, pixels))
+    ):
+        with suppress(Unsupported):  # a value that is not finite
+            return winograd.convolution(winograd.weights(w, tile), window, epilogue)(x)
     if gemm.is_depthwise(w.shape, group):
         weights = gemm.depthwise_weights(gemm.depthwise_segments(w))
     else:
         weights = gemm.float_weights(gemm.segments(w, group, window, join_taps=w.shape[1] < _FEW_CHANNELS))
-    epilogue = None if bias is None else gemm.Epilogue([gemm.Operation("add", bias)])
-    return gemm.convolution(weights, window, epilogue)(_covered(x, windows))
+    return gemm.convolution(weights, window, epilogue)(x)
 
 
 def filter_gradient(x: Array, dy: Array, windows: Windows, group: int) -> Array:

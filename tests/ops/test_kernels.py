@@ -85,10 +85,20 @@ def test_convolutions_of_any_geometry(data):
         ((3, 5, 40, 31), (7, 5, 3, 3), 1),
         ((1, 150, 19, 17), (200, 75, 3, 3), 2),
         ((3, 35, 40, 31), (35, 1, 3, 3), 35),
+        ((3, 17, 11, 10), (70, 17, 3, 3), 1),
+        ((2, 33, 20, 9), (34, 33, 5, 1), 1),
     ],
 )
 def test_convolutions_of_several_parts_blocks_and_chunks(x_shape, w_shape, group):
     check_convolution(normal(*x_shape), normal(*w_shape), group, pads=(1, 1, 1, 1))
+
+
+def test_a_nan_reaches_only_the_windows_that_hold_it():
+    x, w = normal(1, 16, 24, 24), normal(16, 16, 3, 3)
+    x[0, 3, 9, 9] = np.nan
+    y = dispatch.correlate(x, w, windows_over((24, 24), (3, 3)), 1)
+    assert np.isnan(y[..., 7:10, 7:10]).all()
+    assert np.isnan(y).sum() == 16 * 9
 
 
 def test_the_number_of_threads_changes_no_bit(monkeypatch, threads_asked):

@@ -15,14 +15,9 @@ import onnx_ir as ir
 from sonnx_q.compiler.registry import Lowering, Order, lowering
 from sonnx_q.compiler.rules.activations import Activation, activation_of
 from sonnx_q.compiler.rules.elementwise import ELEMENTWISE
-from sonnx_q.compiler.rules.gemm import (
-    FLOAT_GEMMS,
-    INTEGER_GEMMS,
-    QLINEAR_GEMMS,
-    GemmCall,
-    by_column,
-    gemm_of,
-)
+from sonnx_q.compiler.rules.gemm import FLOAT_GEMMS, gemm_of
+from sonnx_q.compiler.rules.gemm_call import GemmCall, by_column
+from sonnx_q.compiler.rules.integer_gemm import INTEGER_GEMMS, QLINEAR_GEMMS
 from sonnx_q.compiler.rules.quantized import QuantParams, dequantized, params_of, quantized
 from sonnx_q.compiler.rules.types import INT32
 from sonnx_q.compiler.rules.unary import Unary, as_operations, entries_of_table, formulas, tables
