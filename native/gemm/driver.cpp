@@ -45,14 +45,54 @@ class GemmDriver {
   void run() {
     cut_chunks();
     if (kernel_.prepare_a) prepare_rows();
+    const int64_t threads = context_.pool.size();
+    const int64_t worth = std::max<int64_t>(1, row_count_ * k_words_ / kSmallestTask * panel_count_);
+    const bool has_few_panels = panel_count_ % threads != 0 && panel_count_ < 8 * threads;
+    if (row_count_ == 1 && w_.width == kHalvedPanel && w_.groups == 1 && has_few_panels && worth > 1)
+      return share_out_halves();
+    share_out_panels(worth);
+  }
 
+ private:
+  struct Chunk {
+    int first_segment, segment_count;
+    int64_t first_word, words;
+  };
+
+  struct RowBlock {
+    int64_t first;
+    int count;
+    float *acc, *dequantized;
+    const char* rows[kMostRows];
+    int32_t sums[kMostRows];  // of each row less its zero point, for weights that have zero points
+  };
+
+  // One row. A thread's columns may start or end in the middle of a panel.
+  void share_out_halves() {
+    constexpr int64_t kHalf = kHalvedPanel / 2;
+    const int64_t halves = divide_up(w_.columns, kHalf), slices = std::min<int64_t>(halves, context_.pool.size());
+    context_.pool.run(slices, [&](int64_t slice, int) {
+      alignas(64) float acc[kHalvedPanel];
+      RowBlock block;
+      block.first = 0;
+      block.count = 1;
+      block.acc = acc;
+      locate(block, 0);
+      for (int64_t half = halves * slice / slices, end = halves * (slice + 1) / slices; half < end;) {
+        const int64_t count = half % 2 == 0 && half + 1 < end ? 2 : 1;
+        multiply(block, half / 2, half % 2 * kHalf, count * kHalf);
+        half += count;
+      }
+    });
+  }
+
+  void share_out_panels(int64_t worth) {
     // A thread keeps to its own rows if they are the larger operand, or if the weights are small: then it also made
     // those rows, and need not fetch them from another core. Otherwise it keeps to its own panels.
     const int64_t threads = context_.pool.size();
     const bool has_small_weights = w_.kind != Kind::blocks && panel_count_ * w_.panel_bytes <= kSmallWeightBytes;
     const bool by_rows = row_count_ >= w_.all_columns() || panel_count_ < threads ||
                          (has_small_weights && row_count_ >= kBand * threads);
-    const int64_t worth = std::max<int64_t>(1, row_count_ * k_words_ / kSmallestTask * panel_count_);
     int64_t blocks = divide_up(row_count_, by_rows ? kUsualRows : kMostRows);
     if (by_rows && worth > 1) blocks = round_up(blocks, threads);
     const int64_t multiple = blocks > 8 * threads ? kBand : by_rows && has_small_weights ? 1 : kernel_.mr;
@@ -75,24 +115,10 @@ class GemmDriver {
       const int64_t begin = panel_count_ * slice / slices, end = panel_count_ * (slice + 1) / slices;
       for (int64_t panel = begin; panel < end; ++panel) {
         if (panel == begin || panel % w_.panels == 0) locate(block, panel / w_.panels);
-        multiply(block, panel);
+        multiply(block, panel, 0, w_.width);
       }
     });
   }
-
- private:
-  struct Chunk {
-    int first_segment, segment_count;
-    int64_t first_word, words;
-  };
-
-  struct RowBlock {
-    int64_t first;
-    int count;
-    float *acc, *dequantized;
-    const char* rows[kMostRows];
-    int32_t sums[kMostRows];  // of each row less its zero point, for weights that have zero points
-  };
 
   int64_t words_in_a_chunk() const {
     const int64_t word_bytes = 4 * w_.width;
@@ -155,11 +181,12 @@ class GemmDriver {
     return w_.panel(panel) + word / w_.format.block * w_.format.block_bytes;
   }
 
-  void multiply(const RowBlock& block, int64_t panel) const {
-    const int64_t group = panel / w_.panels, column = panel % w_.panels * w_.width;
+  void multiply(const RowBlock& block, int64_t panel, int64_t first_column, int64_t width) const {
+    const int64_t group = panel / w_.panels, column = panel % w_.panels * w_.width + first_column;
     Tile tile{};
     tile.weight_stride = 4 * w_.width;
-    tile.columns = static_cast<int>(std::min(w_.width, w_.columns - column));
+    tile.columns = static_cast<int>(std::min(width, w_.columns - column));
+    tile.first_column = first_column;
     tile.acc_stride = context_.kernels.panel;
     tile.prepared_stride = prepared_stride_;
     tile.format = &w_.format;
@@ -168,7 +195,7 @@ class GemmDriver {
       const bool is_last = &chunk == &chunks_.back();
       tile.segments = &segments_[chunk.first_segment];
       tile.segment_count = chunk.segment_count;
-      tile.weights = weights_at(panel, chunk.first_word);
+      tile.weights = weights_at(panel, chunk.first_word) + (reads_blocks_ ? 0 : 4 * first_column);
       tile.accumulate = chunk.first_word > 0;
       if (dequantizes_) {
         context_.kernels.dequantize_panel(tile, block.dequantized);

@@ -9,6 +9,8 @@ namespace sonnx {
 
 // Up to this many rows of a GEMM, or queries of a head, each gets the bits that it would get alone.
 constexpr int kFewRows = 8;
+// Panels this wide are too few to share out evenly, so a tile of one row may be either half of one.
+constexpr int kHalvedPanel = 64;
 
 // A contiguous part of a row of A. K is counted in words of `GemmKernel::kr` elements.
 struct KSegment {
@@ -51,6 +53,7 @@ struct Tile {
   // For weights in blocks. The one segment covers whole blocks, and `acc_stride` is `nr`.
   const BlockFormat* format = nullptr;
   const float* global_scales = nullptr;
+  int64_t first_column = 0;  // in the panel
   // For a depthwise convolution: column c reads only element `first_channel + c` of each segment. Whole vectors are
   // read, and `acc_stride` is `nr`.
   int64_t first_channel = 0;

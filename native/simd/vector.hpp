@@ -57,8 +57,10 @@ template <int Most, class Body> SONNX_INLINE void with_constant(int n, Body&& bo
 }
 
 // Hardware prefetch alone leaves a single stream well short of the memory's bandwidth.
+constexpr int kFetchDistance = 4096;
 template <int Bytes> SONNX_INLINE void fetch_ahead(const void* at) {
-  unroll<(Bytes + 63) / 64>(SONNX_EACH(line) { __builtin_prefetch(static_cast<const char*>(at) + 4096 + 64 * line); });
+  unroll<(Bytes + 63) / 64>(
+      SONNX_EACH(line) { __builtin_prefetch(static_cast<const char*>(at) + kFetchDistance + 64 * line); });
 }
 
 template <class T> SONNX_INLINE T least(T a, T b) { return a < b ? a : b; }

@@ -124,6 +124,27 @@ def test_the_backward_product_of_integers_on_any_number_of_threads(block, dtype,
     np.testing.assert_array_equal(alone.run(feed)[0], rep.run(feed)[0])
 
 
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+@pytest.mark.parametrize("columns", [160, 200])
+@pytest.mark.parametrize("kind", ["int4", "int8", "rounded", "e4m3", "nvfp4", "float16", "float32", "bytes"])
+def test_threads_that_cut_a_single_row_inside_its_panels_change_no_bit(kind, columns, precision):
+    depth, wide = 2304, np.float16 if "16" in kind or kind == "rounded" else np.float32
+    dtype = {"int8": np.int8, "bytes": np.int8, "e4m3": E4M3}.get(kind, ml_dtypes.int4)
+    feed, blocks = {"x": normal(1, depth, dtype=wide)}, (depth // 32, columns)
+    weights = {"c": narrow(dtype, depth, columns), "s": normal(*blocks, dtype=wide)}
+    weights["z"] = np.zeros(blocks, dtype) if kind == "e4m3" else narrow(dtype, *blocks, seed=1)
+    text = "w = DequantizeLinear <axis = 0, block_size = 32> (c, s, z) \n y = MatMul(x, w)"
+    if kind == "nvfp4":
+        text, weights = TWO_DQ + "y = Gemm <transB = 1> (x, d)", nvfp4(columns, depth)
+    elif kind == "bytes":
+        text, feed = "y = MatMulInteger(x, c)", {"x": narrow(np.uint8, 1, depth)}
+    elif kind.startswith("float"):
+        text, weights = "y = MatMul(x, w)", {"w": normal(depth, columns, dtype=wide)}
+    model = graph(text, feed, weights)
+    alone, *shared = (sonnx_q.prepare(model, threads=n, precision=precision).run(feed)[0] for n in (1, 5, 16))
+    np.testing.assert_array_equal(shared, [alone, alone])
+
+
 def test_blocks_of_fewer_than_eight_are_decoded_in_each_run():
     text = "w = DequantizeLinear <block_size = 4> (c, s) \n y = MatMul(x, w)"
     weights = {"c": narrow(ml_dtypes.int4, 20, 32), "s": normal(20, 8)}

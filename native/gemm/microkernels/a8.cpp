@@ -106,18 +106,18 @@ void prepare_a(const Tile& tile, char* to) {
 
 // The weights that meet one block of activations. `bytes(word, v)` is rows 4 * word to 4 * word + 3 of vector v, and
 // a second plane follows the first.
-template <Codes Kind, int BlockK> class BlockBytes {
+template <Codes Kind, int BlockK, int Vectors = kVectors> class BlockBytes {
  public:
-  SONNX_INLINE BlockBytes(const Block& block, int64_t part)
-      : codes_(block.codes + part * BlockK * kPanel / kCodesInAByte) {
+  SONNX_INLINE BlockBytes(const Block<Vectors>& block, int64_t part)
+      : block_(block), codes_(block.codes + part * BlockK * kPanel / kCodesInAByte) {
     if constexpr (Kind == Codes::zero_points)
-      unroll<kVectors>(SONNX_EACH(v) { lift_[v] = as<U32>(16 - block.zero_point(v)) * 0x01010101U; });
+      unroll<Vectors>(SONNX_EACH(v) { lift_[v] = as<U32>(16 - block.zero_point(v)) * 0x01010101U; });
   }
 
   SONNX_INLINE I32 operator()(int word, int v) const {
     const char* at = codes_ + (word % (BlockK / 4) / kCodesInAByte * kVectors + v) * sizeof(U32);
     const int half = Kind == Codes::int8 ? word / (BlockK / 4) : word % 2;
-    if (half == 0 && v * sizeof(U32) % 64 == 0) fetch_ahead<64>(at);
+    if (half == 0 && v * sizeof(U32) % 64 == 0) block_.template prefetch<64>(at);
     const U32 stored = load<U32>(at) ^ (Kind == Codes::int8 ? 0x80808080U : 0);
     if constexpr (Kind == Codes::int8 && kBytePlanes == 1) return as<I32>(stored);
     const U32 nibbles = stored >> (half * 4) & 0x0F0F0F0FU;
@@ -129,20 +129,21 @@ template <Codes Kind, int BlockK> class BlockBytes {
 #define SONNX_E2M1_BYTES 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
   static constexpr uint8_t kTable[64] = {SONNX_E2M1_BYTES, SONNX_E2M1_BYTES, SONNX_E2M1_BYTES, SONNX_E2M1_BYTES};
   static constexpr int kCodesInAByte = Kind == Codes::int8 ? 1 : 2;
+  const Block<Vectors>& block_;
   const char* codes_;
-  U32 lift_[kVectors] = {};
+  U32 lift_[Vectors] = {};
 };
 
 // dots[r][v] = start + dot(a, b) over one block. `a` points at its head in the first row.
-template <int Rows, int BlockK, int Largest, class Bytes>
-SONNX_INLINE void block_dots(const char* a, int64_t stride, const Bytes& bytes, I32 (&dots)[Rows * kVectors]) {
+template <int Rows, int Vectors, int BlockK, int Largest, class Bytes>
+SONNX_INLINE void block_dots(const char* a, int64_t stride, const Bytes& bytes, I32 (&dots)[Rows * Vectors]) {
   constexpr int kWords = BlockK / 4;
   const auto each_product = [&](int word, auto take) __attribute__((always_inline)) {
-    I32 b[kVectors];
-    unroll<kVectors>(SONNX_EACH(v) { b[v] = bytes(word, v); });
+    I32 b[Vectors];
+    unroll<Vectors>(SONNX_EACH(v) { b[v] = bytes(word, v); });
     unroll<Rows>(SONNX_EACH(r) {
       const I32 entries = splat(load<int32_t>(a + r * stride + kHeadBytes + word % kWords * 4));
-      unroll<kVectors>(SONNX_EACH(v) { take(r * kVectors + v, b[v], entries); });
+      unroll<Vectors>(SONNX_EACH(v) { take(r * Vectors + v, b[v], entries); });
     });
   };
 #define SONNX_PRODUCT(i, b, a) [&](int i, I32 b, I32 a) __attribute__((always_inline))
@@ -151,19 +152,19 @@ SONNX_INLINE void block_dots(const char* a, int64_t stride, const Bytes& bytes, 
   constexpr int kTop = Largest == 255 ? 15 : Largest, kRun = kWords * 2 * kTop * 127 <= INT16_MAX ? kWords : 4;
   static_assert(kRun * 2 * kTop * 127 <= INT16_MAX);
   unroll<kPlanes<Largest> * kWords / kRun>(SONNX_EACH(run) {
-    I32 pairs[Rows * kVectors];
+    I32 pairs[Rows * Vectors];
     each_product(run * kRun, SONNX_PRODUCT(i, b, x) { pairs[i] = dot2_bytes(b, x); });
     unroll<kRun - 1>(SONNX_EACH(word) {
       each_product(run * kRun + word + 1, SONNX_PRODUCT(i, b, x) { pairs[i] = dot2_bytes(pairs[i], b, x); });
     });
     const I32 worth = splat(run * kRun < kWords ? 0x00010001 : 0x00100010);
-    unroll<Rows * kVectors>(
+    unroll<Rows * Vectors>(
         SONNX_EACH(i) { dots[i] = run == 0 ? dot2(pairs[i], worth) : dot2(dots[i], pairs[i], worth); });
     if constexpr (Largest == 255) asm("" ::: "memory");  // or the first plane's loads are kept, on the stack
   });
 #else
-  unroll<Rows * kVectors>(
-      SONNX_EACH(i) { dots[i] = splat(load<int32_t>(a + i / kVectors * stride + offsetof(BlockHead, start))); });
+  unroll<Rows * Vectors>(
+      SONNX_EACH(i) { dots[i] = splat(load<int32_t>(a + i / Vectors * stride + offsetof(BlockHead, start))); });
   unroll<kWords>(SONNX_EACH(word) {
     each_product(
         word, SONNX_PRODUCT(i, b, x) { dots[i] = Largest == 255 ? dot4(dots[i], b, x) : dot4_small(dots[i], b, x); });
@@ -172,44 +173,46 @@ SONNX_INLINE void block_dots(const char* a, int64_t stride, const Bytes& bytes, 
 }
 
 // Adds one block to the accumulators, which are rows of a panel. `a` points at its head in the first row.
-template <int Rows, int BlockK, int Largest, class Bytes>
+template <int Rows, int Vectors, int BlockK, int Largest, class Bytes>
 SONNX_INLINE void add_block(const char* a, int64_t stride, const Bytes& bytes, const F32* b_scales, float* acc) {
-  I32 dots[Rows * kVectors];
-  block_dots<Rows, BlockK, Largest>(a, stride, bytes, dots);
-  F32 b_scale[kVectors];
-  unroll<kVectors>(SONNX_EACH(v) { b_scale[v] = b_scales[v]; });
+  I32 dots[Rows * Vectors];
+  block_dots<Rows, Vectors, BlockK, Largest>(a, stride, bytes, dots);
+  F32 b_scale[Vectors];
+  unroll<Vectors>(SONNX_EACH(v) { b_scale[v] = b_scales[v]; });
   unroll<Rows>(SONNX_EACH(r) {
     const F32 a_scale = splat(load<float>(a + r * stride)), a_term = splat(load<float>(a + r * stride + 4));
-    unroll<kVectors>(SONNX_EACH(v) {
-      const int i = r * kVectors + v;
+    unroll<Vectors>(SONNX_EACH(v) {
+      const int i = r * Vectors + v;
       const F32 sum = kSumsAreFloats ? as<F32>(dots[i]) : to_float(dots[i]);
-      store(acc + i * kLanes, fma(fma(sum, a_scale, a_term), b_scale[v], load(acc + i * kLanes)));
+      float* at = acc + r * kPanel + v * kLanes;
+      store(at, fma(fma(sum, a_scale, a_term), b_scale[v], load(at)));
     });
   });
 }
 
 // Accumulators start from 0, less what the zero points of int8 weights add over all of K.
-void start_accumulators(const Tile& tile) {
+template <int Vectors> void start_accumulators(const Tile& tile) {
   const BlockFormat format = *tile.format;
   auto* acc = static_cast<float*>(tile.acc);
   for (int i = 0; i < tile.row_count * kVectors; ++i) store(acc + i * kLanes, F32{});
   if (format.codes != Type::i8 || !format.zero_points) return;
   const int64_t parts = format.block / a_block_of(tile), step = kHeadBytes + a_block_of(tile);
   for (int64_t b = 0, count = block_count(tile); b < count; ++b) {
-    const Block block(format, tile.global_scales, tile.weights + b * format.block_bytes);
-    F32 term[kVectors];
-    unroll<kVectors>(SONNX_EACH(v) { term[v] = to_float(-block.zero_point(v)) * block.scale[v]; });
+    const Block<Vectors> block(format, tile, tile.weights + b * format.block_bytes);
+    F32 term[Vectors];
+    unroll<Vectors>(SONNX_EACH(v) { term[v] = to_float(-block.zero_point(v)) * block.scale[v]; });
     for (int r = 0; r < tile.row_count; ++r) {
       const char* heads = tile.prepared + r * tile.prepared_stride + b * parts * step;
       float sum = 0, *row = acc + r * kPanel;
       for (int64_t part = 0; part < parts; ++part) sum += load<BlockHead>(heads + part * step).a_sum;
-      unroll<kVectors>(SONNX_EACH(v) { store(row + v * kLanes, fma(splat(sum), term[v], load(row + v * kLanes))); });
+      unroll<Vectors>(SONNX_EACH(v) { store(row + v * kLanes, fma(splat(sum), term[v], load(row + v * kLanes))); });
     }
   }
 }
 
 // A few rows read the weights once or twice, so their bytes never leave the registers.
-template <Codes Kind, int BlockK, int Rows> __attribute__((noinline)) void gemv(const Tile& tile, int first) {
+template <Codes Kind, int BlockK, int Rows, int Vectors = kVectors> __attribute__((noinline)) void gemv(
+    const Tile& tile, int first) {
   const BlockFormat format = *tile.format;
   const int64_t stride = tile.prepared_stride, parts = BlockK == kShortestBlock ? 1 : format.block / BlockK;
   const char *a = tile.prepared + first * stride, *weights = tile.weights;
@@ -219,9 +222,11 @@ template <Codes Kind, int BlockK, int Rows> __attribute__((noinline)) void gemv(
     // A second pass finds its weights in the cache, and leaves the memory free to bring the next panel.
     for (int64_t at = 0; Rows > 1 && first > 0 && at < format.block_bytes; at += 64)
       __builtin_prefetch(weights + panel_bytes + at, 0, 2);
-    const Block block(format, tile.global_scales, weights);
-    for (int64_t part = 0; part < parts; ++part, a += kHeadBytes + BlockK)
-      add_block<Rows, BlockK, kLargest<Kind>>(a, stride, BlockBytes<Kind, BlockK>(block, part), block.scale, acc);
+    const Block<Vectors> block(format, tile, weights);
+    for (int64_t part = 0; part < parts; ++part, a += kHeadBytes + BlockK) {
+      const BlockBytes<Kind, BlockK, Vectors> bytes(block, part);
+      add_block<Rows, Vectors, BlockK, kLargest<Kind>>(a, stride, bytes, block.scale, acc);
+    }
   }
 }
 
@@ -240,7 +245,7 @@ __attribute__((noinline)) void microkernel(const Chunk& chunk, const char* a, in
     unroll<2>(SONNX_EACH(line) { __builtin_prefetch(upcoming + 128 * b + 64 * line, 0, 2); });
     const auto* words = chunk.bytes + b * (kPlanes<Largest> * BlockK / 4);
     const auto bytes = [words](int word, int v) __attribute__((always_inline)) { return words[word][v]; };
-    add_block<Rows, BlockK, Largest>(a, stride, bytes, chunk.scales[b], acc);
+    add_block<Rows, kVectors, BlockK, Largest>(a, stride, bytes, chunk.scales[b], acc);
     asm("" ::: "memory");  // or the compiler moves the accumulators to the stack, and back
   }
 }
@@ -259,7 +264,7 @@ template <Codes Kind, int BlockK> void gemm(const Tile& tile) {
   for (int64_t first = 0, left = (blocks + kMostBlocks - 1) / kMostBlocks; left > 0; --left, first += chunk.blocks) {
     chunk.blocks = (blocks - first + left - 1) / left;
     for (int64_t b = 0; b < chunk.blocks; ++b) {
-      const Block block(format, tile.global_scales, weights);
+      const Block<> block(format, tile, weights);
       const BlockBytes<Kind, BlockK> bytes(block, part);
       unroll<kVectors>(SONNX_EACH(v) { chunk.scales[b][v] = block.scale[v]; });
       unroll<kWords * kVectors>(
@@ -279,6 +284,13 @@ template <Codes Kind, int BlockK> void gemm(const Tile& tile) {
 }
 
 template <Codes Kind, int BlockK> void run_in_blocks(const Tile& tile) {
+  if (tile.row_count == 1) {
+    return with_row_width(tile, [&](auto vectors) {
+      start_accumulators<decltype(vectors)::value>(tile);
+      gemv<Kind, BlockK, 1, decltype(vectors)::value>(tile, 0);
+    });
+  }
+  start_accumulators<kVectors>(tile);
   if (tile.row_count > kFewRows) return gemm<Kind, BlockK>(tile);
   in_row_tiles<kGemvRows>(tile.row_count,
                           [&](auto height, int first) { gemv<Kind, BlockK, decltype(height)::value>(tile, first); });
@@ -290,7 +302,6 @@ template <Codes Kind> void run_as(const Tile& tile) {
 }
 
 void run(const Tile& tile) {
-  start_accumulators(tile);
   switch (codes_of(*tile.format)) {
     case Codes::plain: return run_as<Codes::plain>(tile);
     case Codes::zero_points: return run_as<Codes::zero_points>(tile);

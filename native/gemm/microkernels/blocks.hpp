@@ -8,15 +8,20 @@ namespace sonnx::SONNX_TARGET {
 
 constexpr float kE2m1[16] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
 
-// One block of a panel, with its scales in registers.
-struct Block {
-  F32 scale[kVectors];
+// One block of a panel, or of the half of it that starts at `first_column`, with its scales in registers.
+template <int Vectors = kVectors> struct Block {
+  F32 scale[Vectors];
   const char *zero_points, *codes;
 
-  SONNX_INLINE Block(const BlockFormat& format, const float* global_scales, const char* at) {
+  SONNX_INLINE Block(const BlockFormat& format, const Tile& tile, const char* at)
+      : column_(Vectors == kVectors ? 0 : tile.first_column),
+        // A half must be whole blocks ahead, or it would fetch the other half.
+        further_(Vectors == kVectors ? 0 : 6 * format.block_bytes - kFetchDistance) {
     if (format.scales == Type::e4m3) {
-      fetch_ahead<kPanel>(at);
-      unroll<kVectors>(SONNX_EACH(v) { scale[v] = load_e4m3(at + v * kLanes) * load(global_scales + v * kLanes); });
+      const char* own = at + column_;
+      prefetch<kLanes * Vectors>(own);
+      unroll<Vectors>(
+          SONNX_EACH(v) { scale[v] = load_e4m3(own + v * kLanes) * load(tile.global_scales + v * kLanes); });
       at += kPanel;
     } else if (format.scales == Type::f32) {
       at = read_scales<Type::f32>(at);
@@ -25,21 +30,34 @@ struct Block {
     } else if (format.scales == Type::f16) {
       at = read_scales<Type::f16>(at);
     } else {
-      unroll<kVectors>(SONNX_EACH(v) { scale[v] = splat(1.0F); });
+      unroll<Vectors>(SONNX_EACH(v) { scale[v] = splat(1.0F); });
     }
-    zero_points = at;
-    codes = at + (format.zero_points ? kPanel : 0);
+    zero_points = at + column_;
+    const bool are_words = format.codes == Type::u4 || format.codes == Type::e2m1 || format.codes == Type::i8;
+    codes = at + (format.zero_points ? kPanel : 0) + column_ * (are_words ? 4 : size_of(format.codes));
   }
 
   SONNX_INLINE I32 zero_point(int v) const { return load_i8(zero_points + v * kLanes); }
+  template <int Bytes> SONNX_INLINE void prefetch(const char* at) const { fetch_ahead<Bytes>(at + further_); }
 
  private:
   template <Type T> SONNX_INLINE const char* read_scales(const char* at) {
-    fetch_ahead<kPanel * size_of(T)>(at);
-    unroll<kVectors>(SONNX_EACH(v) { scale[v] = load_as<T>(at + v * kLanes * size_of(T)); });
+    const char* own = at + column_ * size_of(T);
+    prefetch<kLanes * Vectors * size_of(T)>(own);
+    unroll<Vectors>(SONNX_EACH(v) { scale[v] = load_as<T>(own + v * kLanes * size_of(T)); });
     return at + kPanel * size_of(T);
   }
+
+  int64_t column_, further_;
 };
+
+// Calls `body(vectors)` with the width that a single row takes.
+template <class Body> SONNX_INLINE void with_row_width(const Tile& tile, Body body) {
+  if constexpr (kPanel == kHalvedPanel) {
+    if (tile.columns <= kPanel / 2) return body(std::integral_constant<int, kVectors / 2>{});
+  }
+  body(std::integral_constant<int, kVectors>{});
+}
 
 SONNX_INLINE int64_t block_count(const Tile& tile) { return tile.segments[0].words / tile.format->block; }
 
