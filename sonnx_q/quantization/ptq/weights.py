@@ -161,10 +161,12 @@ class WeightWriter:
                     self._editor.set_constant([slot], bias.astype(layer.dtype), "corrected")
 
     def _store(self, group: Sequence[WeightedNode], grid: Grid, rounded: Rounded) -> None:
-        # Under `session.x64quantprecision`, ONNX Runtime fails to load int8 codes that two nodes dequantize.
-        is_widened = grid.format.element == INT8 and bool(self._recipe.block_size)
-        unsigned = is_widened and len(group) > 1 and self._recipe.target_name is None
-        write_weight(self._editor, group, grid, rounded, unsigned)
+        # A file for no target should still load in ONNX Runtime. That refuses to fuse a weight into a float
+        # product from an outer graph's codes, and under `session.x64quantprecision`, int8 codes that two
+        # nodes dequantize.
+        is_generic, recipe = self._recipe.target_name is None, self._recipe
+        unsigned = is_generic and grid.format.element == INT8 and bool(recipe.block_size) and len(group) > 1
+        write_weight(self._editor, group, grid, rounded, unsigned, is_generic and not recipe.activations)
 
     def _gptq(self, evidence: Sequence[Evidence], blocks: Sequence[range]) -> Gptq | None:
         """Layers that read one input, as those of queries, keys and values do, share its factorization."""

@@ -19,11 +19,12 @@ from sonnx_q.quantization.ptq.rounding import Rounded
 
 
 def write_weight(
-    editor: Editor, layers: Sequence[WeightedNode], grid: Grid, rounded: Rounded, unsigned: bool
+    editor: Editor, layers: Sequence[WeightedNode], grid: Grid, rounded: Rounded, unsigned: bool, hoists: bool
 ) -> None:
     """Store one weight, and give each layer that shares it nodes of its own: runtimes fuse only those.
 
-    With `unsigned`, int8 codes are stored as uint8 around 128.
+    With `unsigned`, int8 codes are stored as uint8 around 128. With `hoists`, layers in different graphs
+    share one DequantizeLinear in the main graph.
     """
     name, layout, row = str(layers[0].root.name), layers[0].layout, grid.format
     if row.element == E2M1 and len(layout.shape) == 2 and layout.k_axis == 0:
@@ -41,9 +42,12 @@ def write_weight(
         zero_point = np.full(layout.channels, 128, UINT8)
         encoded = replace(encoded, codes=encoded.codes.view(UINT8) ^ np.uint8(128), zero_point=zero_point)
     stored = StoredTensor(editor.shared_by([layer.node for layer in layers]), encoded, name)
+    hoisted = None
+    if hoists and len({layer.node.graph for layer in layers}) > 1:
+        hoisted = stored.to_graph(editor.before(editor.graph[0], name), grid.dtype, grid.halves_scales)
     for layer in layers:
         g = editor.before(layer.node, name)
-        weight = stored.to_graph(g, grid.dtype, grid.halves_scales)
+        weight = hoisted or stored.to_graph(g, grid.dtype, grid.halves_scales)
         if layer.layout.k_axis != layout.k_axis:
             weight = g("Transpose", weight, name=f"{name}_transposed", perm=(1, 0))
         editor.connect([(layer.node, layer.slot)], weight)

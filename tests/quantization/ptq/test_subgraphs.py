@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import sonnx_q
@@ -94,6 +95,16 @@ def test_both_branches_of_a_merged_model_calibrate_its_one_copy_of_the_weights()
     plain = distance(outputs(sonnx_q.quantize(flat(), "int4"), feeds(1)), outputs(flat(), feeds(1)))
     found = distance(outputs(small, feeds(1, both)), outputs(flat(), feeds(1)))
     assert found < 1.2 * as_flat < 0.6 * plain
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int8"])
+def test_a_merged_model_for_no_target_loads_in_onnx_runtime_and_stays_packed_here(scheme):
+    small = sonnx_q.quantize(merged(), scheme, activations=False)
+    rep = sonnx_q.prepare(small)
+    for feed in feeds(1, (YES, NO)):
+        fused = onnxruntime.InferenceSession(small.SerializeToString())
+        np.testing.assert_allclose(fused.run(None, feed)[0], rep.run(feed)[0], atol=1e-4)
+        assert [step.kernel for step in rep.profile(feed)] == ["if", *2 * [f"linear {scheme}"]]
 
 
 def test_layers_that_no_feed_reaches_are_named_and_their_inputs_stay_float(caplog):
