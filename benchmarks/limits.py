@@ -66,14 +66,14 @@ def _best_rate(work: Callable[[int], int], threads: int) -> float:
 
 
 def bytes_per_second(threads: int) -> float:
-    """Reading 1 GB, which no cache holds, in the number of streams that suits the CPU best."""
+    """Reading 1 GB, which no cache holds, in the way that suits the CPU best."""
     parts, read = np.ones((threads, 2**30 // threads), np.uint8), _peaks().memory
 
-    def rate(streams: int) -> float:
-        sizes = ctypes.c_int64(parts.shape[1]), ctypes.c_int64(streams)
+    def rate(streams: int, distance: int) -> float:
+        sizes = [ctypes.c_int64(n) for n in (parts.shape[1], streams, distance)]
         return _best_rate(lambda thread: read(parts[thread].ctypes, *sizes), threads)
 
-    return max(map(rate, (1, 2, 4)))
+    return max(rate(streams, distance) for streams in (1, 2, 4) for distance in (0, 4096 // streams))
 
 
 def products_per_second(threads: int, integers: bool) -> float:

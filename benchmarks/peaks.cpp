@@ -49,12 +49,12 @@ template <bool Integers> int64_t multiply(int64_t rounds) {
 extern "C" int64_t float32(int64_t rounds) { return multiply<false>(rounds); }
 extern "C" int64_t int8(int64_t rounds) { return multiply<true>(rounds); }
 
-// One word of each cache line, in so many streams at once.
-extern "C" int64_t memory(const volatile char* data, int64_t bytes, int64_t streams) {
+// One word of each cache line, in so many streams at once, with prefetches so far ahead or with none.
+extern "C" int64_t memory(const volatile char* data, int64_t bytes, int64_t streams, int64_t distance) {
   const int64_t length = bytes / streams;
   for (int64_t at = 0; at < length; at += 64) {
     for (int64_t s = 0; s < streams; ++s) {
-      __builtin_prefetch(const_cast<const char*>(data) + s * length + at + 4096 / streams);
+      if (distance) __builtin_prefetch(const_cast<const char*>(data) + s * length + at + distance);
       static_cast<void>(data[s * length + at] + 0);
     }
   }

@@ -8,6 +8,8 @@
 #include <cstring>
 #include <utility>
 
+#include "platform/prefetch.hpp"
+
 #define SONNX_INLINE inline __attribute__((always_inline))
 
 namespace sonnx::SONNX_TARGET {
@@ -56,11 +58,8 @@ template <int Most, class Body> SONNX_INLINE void with_constant(int n, Body&& bo
   body(std::integral_constant<int, Most>{});
 }
 
-// Hardware prefetch alone leaves a single stream well short of the memory's bandwidth.
-constexpr int kFetchDistance = 4096;
-template <int Bytes> SONNX_INLINE void fetch_ahead(const void* at) {
-  unroll<(Bytes + 63) / 64>(
-      SONNX_EACH(line) { __builtin_prefetch(static_cast<const char*>(at) + kFetchDistance + 64 * line); });
+template <int Bytes> SONNX_INLINE void fetch_ahead(const void* at, int64_t distance = fetch_distance) {
+  unroll<(Bytes + 63) / 64>(SONNX_EACH(i) { __builtin_prefetch(static_cast<const char*>(at) + distance + 64 * i); });
 }
 
 template <class T> SONNX_INLINE T least(T a, T b) { return a < b ? a : b; }

@@ -109,16 +109,19 @@ void prepare_a(const Tile& tile, char* to) {
 template <Codes Kind, int BlockK, int Vectors = kVectors> class BlockBytes {
  public:
   SONNX_INLINE BlockBytes(const Block<Vectors>& block, int64_t part)
-      : block_(block), codes_(block.codes + part * BlockK * kPanel / kCodesInAByte) {
+      : codes_(block.codes + part * BlockK * kPanel / kCodesInAByte), ahead_(block.ahead_of(codes_)) {
     if constexpr (Kind == Codes::zero_points)
       unroll<Vectors>(SONNX_EACH(v) { lift_[v] = as<U32>(16 - block.zero_point(v)) * 0x01010101U; });
   }
 
   SONNX_INLINE I32 operator()(int word, int v) const {
-    const char* at = codes_ + (word % (BlockK / 4) / kCodesInAByte * kVectors + v) * sizeof(U32);
+    const size_t at = (word % (BlockK / 4) / kCodesInAByte * kVectors + v) * sizeof(U32);
     const int half = Kind == Codes::int8 ? word / (BlockK / 4) : word % 2;
-    if (half == 0 && v * sizeof(U32) % 64 == 0) block_.template prefetch<64>(at);
-    const U32 stored = load<U32>(at) ^ (Kind == Codes::int8 ? 0x80808080U : 0);
+    if (half == 0 && v * sizeof(U32) % 64 == 0) __builtin_prefetch(ahead_ + at);
+    U32 stored = load<U32>(codes_ + at) ^ (Kind == Codes::int8 ? 0x80808080U : 0);
+#ifdef __AVX512F__
+    asm("" : "+v"(stored));  // or GCC loads it once for each half
+#endif
     if constexpr (Kind == Codes::int8 && kBytePlanes == 1) return as<I32>(stored);
     const U32 nibbles = stored >> (half * 4) & 0x0F0F0F0FU;
     if constexpr (Kind == Codes::e2m1) return lookup(load<I32>(kTable), nibbles);
@@ -129,8 +132,7 @@ template <Codes Kind, int BlockK, int Vectors = kVectors> class BlockBytes {
 #define SONNX_E2M1_BYTES 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
   static constexpr uint8_t kTable[64] = {SONNX_E2M1_BYTES, SONNX_E2M1_BYTES, SONNX_E2M1_BYTES, SONNX_E2M1_BYTES};
   static constexpr int kCodesInAByte = Kind == Codes::int8 ? 1 : 2;
-  const Block<Vectors>& block_;
-  const char* codes_;
+  const char *codes_, *ahead_;
   U32 lift_[Vectors] = {};
 };
 

@@ -16,7 +16,7 @@ template <int Vectors = kVectors> struct Block {
   SONNX_INLINE Block(const BlockFormat& format, const Tile& tile, const char* at)
       : column_(Vectors == kVectors ? 0 : tile.first_column),
         // A half must be whole blocks ahead, or it would fetch the other half.
-        further_(Vectors == kVectors ? 0 : 6 * format.block_bytes - kFetchDistance) {
+        distance_(Vectors == kVectors ? fetch_distance : 6 * format.block_bytes) {
     if (format.scales == Type::e4m3) {
       const char* own = at + column_;
       prefetch<kLanes * Vectors>(own);
@@ -38,7 +38,13 @@ template <int Vectors = kVectors> struct Block {
   }
 
   SONNX_INLINE I32 zero_point(int v) const { return load_i8(zero_points + v * kLanes); }
-  template <int Bytes> SONNX_INLINE void prefetch(const char* at) const { fetch_ahead<Bytes>(at + further_); }
+  // What to prefetch while `at` is read. Were the sum visible, GCC would keep each line's offset in a register.
+  SONNX_INLINE const char* ahead_of(const char* at) const {
+    const char* ahead = at + distance_;
+    asm("" : "+r"(ahead));
+    return ahead;
+  }
+  template <int Bytes> SONNX_INLINE void prefetch(const char* at) const { fetch_ahead<Bytes>(ahead_of(at), 0); }
 
  private:
   template <Type T> SONNX_INLINE const char* read_scales(const char* at) {
@@ -48,7 +54,7 @@ template <int Vectors = kVectors> struct Block {
     return at + kPanel * size_of(T);
   }
 
-  int64_t column_, further_;
+  int64_t column_, distance_;
 };
 
 // Calls `body(vectors)` with the width that a single row takes.

@@ -25,7 +25,7 @@ SONNX_INLINE void eight_rows(const Nibbles& nibbles, Block<Vectors>& block, Use 
   const char* codes = block.codes;
   block.codes += kBytes;
   if constexpr (Vectors == kVectors) {
-    fetch_ahead<kBytes>(codes);
+    block.template prefetch<kBytes>(codes);
   } else {
     unroll<kBytes / kLine>(SONNX_EACH(i) { block.template prefetch<kLine / 2>(codes + i * kLine); });
   }
