@@ -19,6 +19,7 @@ constexpr int64_t kSmallWeightBytes = 5 << 19;
 constexpr int kRoundingGemvRows = 2;
 // In words times rows times panels, below which a task is not worth sending to another core.
 constexpr int64_t kSmallestTask = 512;
+constexpr int64_t kMostPreparedAgain = 4 << 10;  // bytes
 
 const GemmKernel& choose_kernel(const Kernels& kernels, const Weights& weights, const Rows& rows, bool quantize_a) {
   if (weights.kind != Kind::blocks) return *weights.kernel;
@@ -44,12 +45,11 @@ class GemmDriver {
 
   void run() {
     cut_chunks();
-    if (kernel_.prepare_a) prepare_rows();
-    const int64_t threads = context_.pool.size();
+    if (kernel_.prepare_a) prepared_stride_ = kernel_.prepared_bytes(all_of_k());
     const int64_t worth = std::max<int64_t>(1, row_count_ * k_words_ / kSmallestTask * panel_count_);
-    const bool has_few_panels = panel_count_ % threads != 0 && panel_count_ < 8 * threads;
-    if (row_count_ == 1 && w_.width == kHalvedPanel && w_.groups == 1 && has_few_panels && worth > 1)
-      return share_out_halves();
+    const bool is_brief = row_count_ == 1 && w_.groups == 1 && panel_count_ < 16 * context_.pool.size();
+    if (is_brief && worth > 1 && prepared_stride_ <= kMostPreparedAgain) return share_out_one_row();
+    if (kernel_.prepare_a) prepare_rows();
     share_out_panels(worth);
   }
 
@@ -63,25 +63,30 @@ class GemmDriver {
     int64_t first;
     int count;
     float *acc, *dequantized;
+    const char* prepared;
     const char* rows[kMostRows];
     int32_t sums[kMostRows];  // of each row less its zero point, for weights that have zero points
   };
 
-  // One row. A thread's columns may start or end in the middle of a panel.
-  void share_out_halves() {
-    constexpr int64_t kHalf = kHalvedPanel / 2;
-    const int64_t halves = divide_up(w_.columns, kHalf), slices = std::min<int64_t>(halves, context_.pool.size());
+  // It takes microseconds, so each thread has one task, which may start or end in the middle of a panel. It prepares
+  // the row for itself: that is quicker than waiting for another core to do it.
+  void share_out_one_row() {
+    const int64_t parts = w_.width == kHalvedPanel ? 2 : 1, width = w_.width / parts;
+    const int64_t count = divide_up(w_.columns, width), slices = std::min<int64_t>(count, context_.pool.size());
     context_.pool.run(slices, [&](int64_t slice, int) {
-      alignas(64) float acc[kHalvedPanel];
+      alignas(64) float acc[kWidestPanel];
+      alignas(64) char prepared[kMostPreparedAgain];
       RowBlock block;
       block.first = 0;
       block.count = 1;
       block.acc = acc;
       locate(block, 0);
-      for (int64_t half = halves * slice / slices, end = halves * (slice + 1) / slices; half < end;) {
-        const int64_t count = half % 2 == 0 && half + 1 < end ? 2 : 1;
-        multiply(block, half / 2, half % 2 * kHalf, count * kHalf);
-        half += count;
+      block.prepared = prepared;
+      if (kernel_.prepare_a) prepare(block.rows, 1, prepared);
+      for (int64_t part = count * slice / slices, end = count * (slice + 1) / slices; part < end;) {
+        const int64_t taken = std::min(parts - part % parts, end - part);
+        multiply(block, part / parts, part % parts * width, taken * width);
+        part += taken;
       }
     });
   }
@@ -143,23 +148,32 @@ class GemmDriver {
     }
   }
 
+  Tile all_of_k() const {
+    Tile tile{};
+    tile.segments = segments_.data();
+    tile.segment_count = static_cast<int>(segments_.size());
+    tile.format = &w_.format;
+    tile.prepared_stride = prepared_stride_;
+    return tile;
+  }
+
+  void prepare(const char* const* rows, int count, char* to) const {
+    Tile tile = all_of_k();
+    tile.rows = rows;
+    tile.row_count = count;
+    kernel_.prepare_a(tile, to);
+  }
+
   void prepare_rows() {
     constexpr int kRows = 8;
-    Tile whole{};
-    whole.segments = segments_.data();
-    whole.segment_count = static_cast<int>(segments_.size());
-    whole.format = &w_.format;
-    prepared_stride_ = whole.prepared_stride = kernel_.prepared_bytes(whole);
     prepared_ = context_.allocate(Type::u8, {w_.groups, row_count_, prepared_stride_});
     const int64_t bands = divide_up(row_count_, kRows);
     context_.each(w_.groups * bands, kRows * (k_words_ + 2 * prepared_stride_), [&](int64_t task, int) {
       const int64_t group = task / bands, first = task % bands * kRows;
+      const int count = static_cast<int>(std::min<int64_t>(kRows, row_count_ - first));
       const char* rows[kRows];
-      Tile tile = whole;
-      tile.rows = rows;
-      tile.row_count = static_cast<int>(std::min<int64_t>(kRows, row_count_ - first));
-      rows_.locate(first, tile.row_count, group, rows);
-      kernel_.prepare_a(tile, prepared_row(group, first));
+      rows_.locate(first, count, group, rows);
+      prepare(rows, count, prepared_row(group, first));
     });
   }
 
@@ -169,6 +183,7 @@ class GemmDriver {
 
   void locate(RowBlock& block, int64_t group) const {
     rows_.locate(block.first, block.count, group, block.rows);
+    block.prepared = prepared_.data ? prepared_row(group, block.first) : nullptr;
     for (int r = 0; r < block.count && w_.weight_zero; ++r) {
       auto sum = static_cast<uint32_t>(-zero_ * w_.segments * w_.length);
       for (const int64_t offset : rows_.segments) sum += kernel_.sum_a(block.rows[r] + offset, w_.length);
@@ -210,7 +225,7 @@ class GemmDriver {
         const int left = block.count - first;
         tile.row_count = reads_blocks_ || left < kBand + kBand / 4 ? left : kBand;
         tile.rows = block.rows + first;
-        tile.prepared = prepared_row(group, block.first + first);
+        tile.prepared = block.prepared + first * prepared_stride_;
         tile.acc = block.acc + (chunks_.size() > 1 ? first * tile.acc_stride : 0);
         tile.upcoming = first == 0 ? following : nullptr;
         kernel_(tile);
