@@ -5,6 +5,8 @@
 #include <array>
 #include <vector>
 
+#include "bindings/gil.hpp"
+
 namespace py = pybind11;
 
 namespace sonnx {
@@ -14,9 +16,8 @@ namespace {
 struct Borrowed final : Storage {
   explicit Borrowed(py::object held) : object(held.release()) {}
   ~Borrowed() override {
-    const PyGILState_STATE state = PyGILState_Ensure();
+    const WithGil gil;
     object.dec_ref();
-    PyGILState_Release(state);
   }
   py::handle object;
 };

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/arrays.hpp"
+#include "bindings/gil.hpp"
 #include "gemm/weights.hpp"
 #include "platform/targets.hpp"
 #include "runtime/kv_cache.hpp"
@@ -63,23 +64,30 @@ std::shared_ptr<WeightsHandle> pack_weights(const std::shared_ptr<Engine>& engin
   return handle;
 }
 
+// Python code hands the GIL to other threads now and then.
+py::object called(const py::function& function, const py::tuple& arguments) {
+  PyObject* result = unless_finalized([&] { return PyObject_CallObject(function.ptr(), arguments.ptr()); });
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 Step python_step(const py::function& function) {
   return [function](Context& context, Values& v) {
     context.pool.release();  // the function may run a plan of its own
-    const py::gil_scoped_acquire gil;
+    const WithGil gil;
     py::list inputs;
     for (int i = 0; i < v.size(); ++i) {
       require(!v.has(i) || v.any(i).storage, "inputs that the step has not released");
       inputs.append(v.has(i) ? object_from(v.any(i)) : py::none());
     }
-    const std::vector<Tensor> results = tensors_from(function(inputs));
+    const std::vector<Tensor> results = tensors_from(called(function, py::make_tuple(inputs)));
     require(static_cast<int>(results.size()) == v.output_count(), "a result for each output");
     for (int i = 0; i < v.output_count(); ++i) v.set(results[i], i);
   };
 }
 
 void raise_if_interrupted() {
-  const py::gil_scoped_acquire gil;
+  const WithGil gil;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
@@ -90,7 +98,7 @@ std::vector<Tensor> run_unlocked(const Plan& plan, const py::sequence& given,
   std::vector<std::shared_ptr<Storage>> borrowed;  // kept here, so that they are dropped with the GIL
   borrowed.reserve(inputs.size());
   for (const Tensor& input : inputs) borrowed.push_back(KvCache::holding(input) ? nullptr : input.storage);
-  const py::gil_scoped_release released;
+  const WithoutGil released;
   return plan.run(std::move(inputs), {raise_if_interrupted, profile}, wanted);
 }
 
@@ -165,7 +173,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("step_kinds", sonnx::step_kinds);
   module.def("call_in_default_float_mode", [](const py::function& function) {
     const sonnx::DefaultFloatMode mode;
-    return function();
+    return sonnx::called(function, py::tuple());
   });
 
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")

@@ -2,6 +2,8 @@
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #elif defined(__x86_64__)
 #include <cpuid.h>
 #endif
@@ -22,6 +24,12 @@ namespace {
 
 #if defined(__aarch64__) && defined(__linux__)
 bool has_dotprod() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+#elif defined(__aarch64__) && defined(__APPLE__)
+bool has_dotprod() {
+  int has = 0;
+  size_t size = sizeof has;
+  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &has, &size, nullptr, 0) == 0 && has != 0;
+}
 #elif defined(__aarch64__)
 bool has_dotprod() { return false; }
 #elif defined(__x86_64__)
@@ -44,7 +52,7 @@ std::vector<Kernels> detect() {
 }  // namespace
 
 const std::vector<Kernels>& available_targets() {
-  static const std::vector<Kernels> targets = detect();
+  static const auto& targets = *new std::vector<Kernels>(detect());  // a thread may run on while the process exits
   return targets;
 }
 
