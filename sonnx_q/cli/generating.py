@@ -12,6 +12,7 @@ from sonnx_q.generation import Generation, LanguageModel
 from sonnx_q.generation.model import Prompt
 from sonnx_q.generation.options import Options
 from sonnx_q.report.text import printable
+from sonnx_q.runtime.data_formats import read_npy
 
 _INTERRUPTED = 128 + signal.SIGINT
 
@@ -36,10 +37,7 @@ def prompt_of(text: str | None, as_chat: bool, system: str | None, features: Pat
         return [*_opening(system), {"role": "user", "content": text}] if as_chat or system else text
     if text is not None or as_chat or system:
         raise InputError("--features takes the place of a prompt; --prefix gives the decoder its first text")
-    try:
-        return np.lib.format.open_memmap(features, "r").copy()
-    except (ValueError, EOFError) as error:
-        raise InputError(f"cannot read {features} as an .npy file: {error}") from error
+    return np.asarray(read_npy(features))
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:

@@ -1,14 +1,17 @@
-"""Write a file whole or not at all."""
+"""Write a file whole or not at all, and read a part of one."""
 
+import errno
 import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from sonnx_q.errors import InputError
+
+_MOST_BYTES_A_CALL = 1 << 30  # macOS refuses 2 GB
 
 
 def check_destination(path: Path, suffix: str, inputs: Iterable[Path]) -> None:
@@ -23,6 +26,14 @@ def check_destination(path: Path, suffix: str, inputs: Iterable[Path]) -> None:
         raise InputError(f"cannot write {path}: it is not a file")
     if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
         raise InputError(f"cannot write {path}: it is one of the inputs")
+
+
+def read_into(buffer: memoryview, file: IO[bytes], offset: int) -> None:
+    """It leaves the file's position alone, so threads and forked processes may share the file."""
+    while buffer.nbytes:
+        if not (count := os.preadv(file.fileno(), [buffer[:_MOST_BYTES_A_CALL]], offset)):
+            raise OSError(errno.EIO, "it ends too soon")
+        buffer, offset = buffer[count:], offset + count
 
 
 def draft_beside(path: Path) -> Path:

@@ -96,7 +96,7 @@ def type_initializers(graph: ir.Graph) -> None:
 
 
 def constant_of(value: ir.Value | None) -> Array | None:
-    """The array behind a value that is known before the run. It may be a view of a file."""
+    """The array behind a value that is known before the run."""
     return None if value is None or value.const_value is None else array_of(value.const_value)
 
 

@@ -86,10 +86,15 @@ def readable(model: onnx.ModelProto) -> onnx.ModelProto:
     return copy
 
 
+def declared_type(value: onnx.ValueInfoProto) -> onnx.TypeProto:
+    hidden = (entry.value for entry in value.metadata_props if entry.key == _HIDDEN_TYPE)
+    return next((onnx.TypeProto.FromString(bytes.fromhex(text)) for text in hidden), value.type)
+
+
 def restore_map_types(model: onnx.ModelProto) -> None:
     for value in _declarations(_parts(model)[0]):
         for entry in [entry for entry in value.metadata_props if entry.key == _HIDDEN_TYPE]:
-            value.type.ParseFromString(bytes.fromhex(entry.value))
+            value.type.CopyFrom(declared_type(value))
             value.metadata_props.remove(entry)
 
 

@@ -1,25 +1,38 @@
-"""Where a model comes from: a file or a caller's proto."""
+"""Where a model comes from: a file, its bytes, or a caller's proto."""
 
-import mmap
+import codecs
+import copy
 import os
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import onnx
 import onnx_ir as ir
+from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from sonnx_q.errors import InputError, InvalidModelError, SonnxError
-from sonnx_q.graph.nodes import describe
+from sonnx_q.formats.dtypes import Array
+from sonnx_q.graph.edit import graphs_of
+from sonnx_q.graph.nodes import describe, tensor_of
 from sonnx_q.graph.protos import DENOTATIONS, readable, stored_tensors
 from sonnx_q.graph.repair import repair
 from sonnx_q.graph.weights import WeightFile, byte_count, detached
 from sonnx_q.graph.wire import split_weights
 
-ModelOrPath: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
+ModelOrPath: TypeAlias = onnx.ModelProto | bytes | str | os.PathLike[str]
 
 _MOST_HELD_OPEN = 64  # some models have a file for each tensor, and a process has few descriptors
 _LFS_POINTER = b"version https://git-lfs"
+_TEXT_ERRORS = (
+    ValueError,
+    RuntimeError,
+    onnx.parser.ParseError,
+    json_format.ParseError,
+    text_format.ParseError,
+)
 
 
 class _Except:
@@ -38,38 +51,59 @@ class Source:
     Nothing that is done to a copy changes the caller's proto.
     """
 
-    def __init__(self, model: ModelOrPath) -> None:
+    _replaced: Mapping[str, Array] = {}
+
+    def __init__(self, model: ModelOrPath, folder: Path | None = None) -> None:
+        """`folder` holds the external data of a model that is not given by its path."""
         self._file: WeightFile | None = None
-        self._folder: Path | None = None
+        self._folder = folder and folder.resolve()
         self._spans: dict[int, tuple[int, int]] = {}
         self._external: dict[str, WeightFile] = {}
-        if isinstance(model, onnx.ModelProto):
-            self.label, proto = "the model", model
-        elif isinstance(model, str | os.PathLike):
-            self.label = os.fspath(model)
-            proto = self._read(Path(model))
-        else:
-            raise InputError(f"expected an onnx.ModelProto or a path, not {type(model).__name__}")
+        self.label = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
+        try:
+            if isinstance(model, onnx.ModelProto):
+                proto = model
+            elif isinstance(model, bytes | bytearray | memoryview):
+                proto = onnx.ModelProto.FromString(bytes(model))
+            elif isinstance(model, str | os.PathLike):
+                proto = self._read(Path(model))
+            else:
+                raise InputError(
+                    f"expected an onnx.ModelProto, its bytes or a path, not {type(model).__name__}"
+                )
+        except SonnxError:
+            raise
+        except OSError as error:
+            raise InvalidModelError(f"cannot read {self.label}: {error.strerror}") from error
+        except (ValueError, DecodeError) as error:
+            raise InvalidModelError(f"{self.label} is truncated, or is not an ONNX model: {error}") from error
         if not proto.HasField("graph"):
             raise InvalidModelError(f"{self.label} holds no graph")
         self._proto = readable(proto)
 
     def _read(self, path: Path) -> onnx.ModelProto:
-        try:
-            self._file, self._folder = WeightFile(path, hold_open=True), path.parent.resolve()
-            if not path.is_file() or not path.stat().st_size:
-                raise InvalidModelError(f"{path} is {'empty' if path.is_file() else 'not a file'}")
-            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                if data[: len(_LFS_POINTER)] == _LFS_POINTER:
-                    raise InvalidModelError(f"{path} is a Git LFS pointer, not a model; run `git lfs pull`")
-                structure, self._spans = split_weights(data)
-            return onnx.ModelProto.FromString(structure)
-        except SonnxError:
-            raise
-        except OSError as error:
-            raise InvalidModelError(f"cannot read {path}: {error.strerror}") from error
-        except (ValueError, DecodeError) as error:
-            raise InvalidModelError(f"{path} is truncated, or is not an ONNX model: {error}") from error
+        self._file, self._folder = WeightFile(path, hold_open=True), path.parent.resolve()
+        if not path.is_file() or not (size := self._file.signature[0]):
+            raise InvalidModelError(f"{path} is {'empty' if path.is_file() else 'not a file'}")
+        form = onnx.serialization.registry.get_format_from_file_extension(path.suffix)
+        with self._file.opened() as file:
+            if (start := file.read(len(_LFS_POINTER))) == _LFS_POINTER:
+                raise InvalidModelError(f"{path} is a Git LFS pointer, not a model; run `git lfs pull`")
+            if form not in (None, "protobuf"):
+                return _from_text(start + file.read(), str(form), path)
+            structure, self._spans = split_weights(file, size)
+        return onnx.ModelProto.FromString(structure)
+
+    def replacing(self, arrays: Mapping[str, Array]) -> "Source":
+        """The same model with these values in its initializers of these names, types and shapes."""
+        changed = copy.copy(self)
+        changed._replaced = {**self._replaced, **arrays}
+        return changed
+
+    @property
+    def outline(self) -> onnx.ModelProto:
+        """For what the model declares. It may lack its weights, and must not be changed."""
+        return self._proto
 
     def model(self, inner_types: bool = True) -> ir.Model:
         """Reading the declared types of inner values is slow, and `normalize` needs none of them."""
@@ -77,6 +111,7 @@ class Source:
         try:
             model = ir.serde.deserialize_model(self._proto if inner_types else bare)
             self._keep_input_types(model.graph)
+            self._replace_weights(model.graph)
             self._attach_weights(model)
         except SonnxError:
             raise
@@ -103,12 +138,24 @@ class Source:
             if value.is_graph_output():
                 ir.serde.deserialize_value_info_proto(declared, value)
 
+    def _replace_weights(self, graph: ir.Graph) -> None:
+        for name, array in self._replaced.items():
+            if not (values := [x.initializers[name] for x in graphs_of(graph) if name in x.initializers]):
+                raise InputError(f"{self.label} has no initializer {name!r}")
+            for value in values:
+                old, value.const_value = value.const_value, (new := tensor_of(array, name))
+                if old is not None and (old.dtype, old.shape) != (new.dtype, new.shape):
+                    was, given = (f"{x.dtype.name} {x.shape}" for x in (old, new))
+                    raise InputError(f"initializer {name!r} is {was}, not {given}")
+
     def _attach_weights(self, model: ir.Model) -> None:
         stored = self._proto.graph.initializer
         last = {tensor.name: position for position, tensor in enumerate(stored)}
         for position, span in self._spans.items():
             value = model.graph.initializers.get(stored[position].name)
-            if self._file and value and value.const_value is not None and last[value.name] == position:
+            if not value or value.name in self._replaced or last[value.name] != position:
+                continue
+            if self._file and value.const_value is not None:
                 value.const_value = self._file.tensor(value.const_value, *span)
         graphs = [model.graph, *(function.graph for function in model.functions.values())]
         for graph in graphs:
@@ -141,10 +188,11 @@ class Source:
 
     def _external_file(self, location: str, name: str | None) -> WeightFile:
         what = f"tensor {name!r} has its external data in {location!r}"
-        if self._file is None or self._folder is None:
-            raise InvalidModelError(f"{what}, but a ModelProto has no folder; give the model's path instead")
+        if self._folder is None:
+            raise InvalidModelError(f"{what}, but this model has no folder; give the model's path instead")
+        home = self._file.path.parent if self._file else self._folder
         path = Path(os.path.normpath(self._folder / location))
-        if not path.is_relative_to(self._folder) or not _stays_with(path, self._folder, self._file.path):
+        if not path.is_relative_to(self._folder) or not _stays_with(path, self._folder, home):
             raise InvalidModelError(f"{what}, which is outside the model's folder")
         try:
             if not path.is_file():
@@ -157,13 +205,24 @@ class Source:
             raise InvalidModelError(f"{what}, which cannot be read: {error.strerror}") from error
 
 
-def _stays_with(data: Path, folder: Path, real_model: Path) -> bool:
+def _from_text(data: bytes, form: str, path: Path) -> onnx.ModelProto:
+    """The suffix names the form, as for `onnx.save`."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # ONNX calls its own syntax experimental
+            return onnx.load_model_from_string(data.removeprefix(codecs.BOM_UTF8), form)
+    except _TEXT_ERRORS as error:
+        cause = " ".join(str(error).split())[:300]
+        raise InvalidModelError(f"{path} is not a model in ONNX's {form} format: {cause}") from error
+
+
+def _stays_with(data: Path, folder: Path, home: Path) -> bool:
     """Whether the links of a path in `folder` lead no further than a store of files such as a hub's cache:
 
     REPOSITORY/snapshots/REVISION/NAME -> REPOSITORY/blobs/ETAG, which may lead on to blobs/XX/HASH.
+    `home` holds the model's real file.
     """
     real = Path(os.path.realpath(data))
-    if real.is_relative_to(folder) or real.is_relative_to(real_model.parent):
+    if real.is_relative_to(folder) or real.is_relative_to(home):
         return True
     repository = next((each.parent for each in folder.parents if each.name == "snapshots"), None)
     if repository is None or not repository.name.startswith("models--"):

@@ -1,12 +1,13 @@
 """Weights that stay in their file until someone asks for them."""
 
 import math
-import mmap
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
@@ -14,6 +15,7 @@ import onnx_ir as ir
 
 from sonnx_q.errors import InvalidModelError
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.graph.files import read_into
 
 VIEW_OF = "view_of"
 """The key in a constant's `meta` for the value whose bytes it reads as another type."""
@@ -28,7 +30,10 @@ def _signature(status: os.stat_result) -> tuple[int, int]:
 
 
 class WeightFile:
-    """A file as it was when the model was loaded. While it is held open, another may take its name."""
+    """A file as it was when the model was loaded. While it is held open, another may take its name.
+
+    It is read and never mapped: a mapping shows later changes, and ends the process if the file is cut short.
+    """
 
     _descriptor: int | None = None
 
@@ -44,20 +49,33 @@ class WeightFile:
     def __deepcopy__(self, memo: dict[int, Any]) -> "WeightFile":
         return self
 
-    def map(self, offset: int, length: int) -> Array:
-        """A read-only view. Copy what you keep: reading it after the file is cut short ends the process."""
+    @contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        """If the block ends without an error, all that it read was of the file as it was loaded."""
         held = self._descriptor
         try:
-            with open(self.path if held is None else held, "rb", buffering=0, closefd=held is None) as file:
-                if _signature(os.fstat(file.fileno())) != self.signature:
-                    raise InvalidModelError(f"{self.path} has changed since it was loaded; load it again")
-                if not length:
-                    return np.empty(0, np.uint8)
-                skip = offset % mmap.ALLOCATIONGRANULARITY
-                pages = mmap.mmap(file.fileno(), skip + length, access=mmap.ACCESS_READ, offset=offset - skip)
+            with open(self.path if held is None else held, "rb", closefd=held is None) as file:
+                try:
+                    yield file
+                finally:
+                    if _signature(os.fstat(file.fileno())) != self.signature:
+                        raise InvalidModelError(f"{self.path} has changed since it was loaded; load it again")
         except OSError as error:
-            raise InvalidModelError(f"cannot read weights from {self.path}: {error.strerror}") from error
-        return np.frombuffer(pages, np.uint8, length, skip)
+            raise InvalidModelError(f"cannot read {self.path}: {error.strerror}") from error
+
+    @cached_property
+    def _in_use(self) -> weakref.WeakValueDictionary[tuple[int, int], Array]:
+        return weakref.WeakValueDictionary()
+
+    def read(self, offset: int, length: int) -> Array:
+        """Read-only bytes. All who hold them at one time share them."""
+        if (data := self._in_use.get((offset, length))) is None:
+            data = np.empty(length, np.uint8)
+            with self.opened() as file:
+                read_into(data.data, file, offset)
+            data.flags.writeable = False
+            self._in_use[offset, length] = data
+        return data
 
     def tensor(self, like: ir.TensorProtocol, offset: int, length: int) -> ir.TensorProtocol:
         """The tensor with the name, type and shape of `like` whose bytes lie at `offset`."""
@@ -69,7 +87,7 @@ class WeightFile:
                 f"tensor {name!r} of shape {shape} needs {needed} bytes, but {self.path} holds {held} for it"
             )
         return ir.LazyTensor(
-            lambda: _of_bytes(self.map(offset, length), name, dtype, sizes), dtype, shape, name=name
+            lambda: _of_bytes(self.read(offset, length), name, dtype, sizes), dtype, shape, name=name
         )
 
 
@@ -128,7 +146,7 @@ def detached(tensor: ir.serde.TensorProtoTensor) -> ir.TensorProtocol:
 
 
 def bytes_of(tensor: ir.TensorProtocol) -> Array:
-    """As a file has them, with narrow codes packed. They may be a view of the file."""
+    """As a file has them, with narrow codes packed."""
     tensor = tensor.raw() if isinstance(tensor, ir.LazyTensor) else tensor
     data = tensor.numpy_packed() if isinstance(tensor, ir.PackedTensor) else tensor.tobytes()
     return np.frombuffer(data, np.uint8)
@@ -140,7 +158,7 @@ def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
 
 def array_of(tensor: ir.TensorProtocol) -> Array:
-    """A tensor's values, one element per entry. They may be a view of a file: copy what you keep."""
+    """A tensor's values, one element per entry. A large one is read anew, unless it is in use."""
     try:
         if tensor.dtype != ir.DataType.STRING:
             return tensor.numpy()

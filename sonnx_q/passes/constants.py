@@ -72,6 +72,8 @@ class Constants(Interpreter):
         if self._opsets is not None:
             known = [None if x is None else constant_value(x, f"input {i}") for i, x in enumerate(inputs)]
             graph = decomposed(node, known, self._opsets.get(node.domain))
+            for x in filter(None, known):  # a graph has cycles, so it would keep them until a collection
+                x.const_value = None
         elif op.expands:
             if "decomposed" not in node.meta:
                 typed = [
@@ -86,7 +88,7 @@ class Constants(Interpreter):
         return [next(results) if y.name else None for y in node.outputs]
 
     def array(self, value: ir.Value) -> Array:
-        """A constant's value. It may be a view of a file."""
+        """A constant's value. It must not be changed."""
         if value in self._cache:
             return self._cache[value]
         stored = value.producer() is None and value.const_value is not None

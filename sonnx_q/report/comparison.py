@@ -13,11 +13,12 @@ from sonnx_q.formats.dtypes import Array, is_float, is_float_tensor
 from sonnx_q.generation.feeds import decoder_file, with_text_as_feeds
 from sonnx_q.graph.nodes import constant_of, describe, dtype_of, subgraphs_of
 from sonnx_q.graph.source import ModelOrPath, Source
+from sonnx_q.graph.spool import Spool
 from sonnx_q.ops.interpreter import Scope
 from sonnx_q.passes.seeds import Seeds
 from sonnx_q.report.clipping import ClipCounter
 from sonnx_q.report.distance import Distance
-from sonnx_q.report.effects import Effects, Spool
+from sonnx_q.report.effects import Effects
 from sonnx_q.report.findings import Comparison, LayerFinding, NonFinite, RangeFinding
 from sonnx_q.report.matching import (
     EQUALIZED,

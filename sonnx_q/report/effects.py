@@ -6,12 +6,9 @@ KL divergence. Where e is noise, sum(g^2 e^2) has the same mean and far less var
 """
 
 import math
-import pickle
-import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -19,8 +16,8 @@ import onnx_ir as ir
 from sonnx_q.eager.record import tuple_length
 from sonnx_q.errors import SonnxError
 from sonnx_q.formats.dtypes import FLOAT32, Array, is_float_tensor
-from sonnx_q.graph.files import writing
 from sonnx_q.graph.nodes import subgraphs_of
+from sonnx_q.graph.spool import Spool
 from sonnx_q.ops.registry import attributes, find
 from sonnx_q.report.outputs import are_logits, log_softmax
 from sonnx_q.report.progress import Tracker
@@ -29,32 +26,6 @@ from sonnx_q.runtime.observe import Observer
 _PASSES = 4
 _BEYOND_CHANCE = 4  # noise takes the mean of four (g'e)^2 to 4 times its expectation once in 300
 _SMALLEST_MASK = 1e30
-
-
-class Spool:
-    """Values that wait in a temporary file."""
-
-    def __enter__(self) -> Self:
-        self._places: dict[object, int] = {}
-        with writing(Path(tempfile.gettempdir())):
-            self._file = tempfile.TemporaryFile(buffering=0)
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._file.close()
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._places
-
-    def __setitem__(self, key: object, value: Any) -> None:
-        self._places[key] = self._file.seek(0, 2)
-        with writing(Path(tempfile.gettempdir())), open(self._file.fileno(), "ab", closefd=False) as file:
-            pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
-
-    def __getitem__(self, key: object) -> Any:
-        self._file.seek(self._places[key])
-        with open(self._file.fileno(), "rb", closefd=False) as file:
-            return pickle.load(file)
 
 
 class Effects:

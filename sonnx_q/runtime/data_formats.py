@@ -1,7 +1,10 @@
 """Read one data file. Nothing is ever unpickled."""
 
 import json
+import lzma
+import math
 import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,9 +19,11 @@ from onnx import numpy_helper
 
 from sonnx_q.errors import InputError, SonnxError
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.graph.weights import WeightFile
 from sonnx_q.runtime.feeds import Port
 
 _MOST_AXES = 64  # NumPy's
+_DAMAGED_ARCHIVE = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
 @contextmanager
@@ -44,14 +49,34 @@ def read_npz(path: Path) -> dict[str, Array]:
             return dict(np.load(file))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, zipfile.BadZipFile) as error:
+    except _DAMAGED_ARCHIVE as error:
         raise InputError(f"{path} is not an .npz file of arrays: {error}") from error
 
 
-def read_npy(path: Path) -> Array:
-    """Mapped, since a stack of samples may not fit in memory."""
+class Samples:
+    """The array of an .npy file, read a range of its first axis at a time: it may not fit in memory."""
+
+    def __init__(self, file: WeightFile, layout: np.memmap[Any, Any]) -> None:
+        self._file, self._offset, self._dtype, self._shape = file, layout.offset, layout.dtype, layout.shape
+
+    def __len__(self) -> int:
+        return int(self._shape[0])
+
+    def __getitem__(self, part: slice) -> Array:
+        start, stop, _ = part.indices(len(self))
+        each = math.prod(self._shape[1:]) * self._dtype.itemsize
+        data = self._file.read(self._offset + start * each, (stop - start) * each)
+        return np.ndarray((stop - start, *self._shape[1:]), self._dtype, data)
+
+
+def read_npy(path: Path, in_parts: bool = False) -> Array | Samples:
     with _reading(path, "an .npy file of numbers or text"):
-        return np.asarray(np.lib.format.open_memmap(path, "r"))
+        file = WeightFile(path, hold_open=False)
+        layout = np.lib.format.open_memmap(path, "r")  # for its header alone
+        if in_parts and layout.ndim and layout.flags.c_contiguous:
+            return Samples(file, layout)
+        data = file.read(layout.offset, layout.nbytes)
+        return np.ndarray(layout.shape, layout.dtype, data, strides=layout.strides)
 
 
 def read_json(path: Path) -> Any:

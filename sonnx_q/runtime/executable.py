@@ -4,13 +4,17 @@ import gc
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from sonnx_q.compiler.pipeline import optimized
 from sonnx_q.compiler.registry import Lowering
 from sonnx_q.errors import InputError
+from sonnx_q.graph.shapes import sizes_of
+from sonnx_q.graph.signature import ValueInfo, value_info
 from sonnx_q.graph.source import Source
 from sonnx_q.kernels.machine import in_default_float_mode
 from sonnx_q.runtime.feeds import Port
@@ -55,8 +59,26 @@ class Executable:
         self.output_names = tuple(str(value.name) for value in model.graph.outputs)
         self._positions = {name: position for position, name in enumerate(self.output_names)}
         self.weights = SharedWeights(threads)
-        self._main = Program(Lowering(optimized(model), self._fast), self.weights)
+        self._graph = optimized(model)
+        self._main = Program(Lowering(self._graph, self._fast), self.weights)
         self._others: dict[tuple[tuple[str, ...], tuple[str, ...]], Program] = {}
+
+    @cached_property
+    def inputs(self) -> tuple[ValueInfo, ...]:
+        return tuple(value_info(x) for x in self._source.outline.graph.input if x.name in self.input_names)
+
+    @cached_property
+    def inputs_with_defaults(self) -> tuple[ValueInfo, ...]:
+        return tuple(
+            value_info(x) for x in self._source.outline.graph.input if x.name not in self.input_names
+        )
+
+    @cached_property
+    def outputs(self) -> tuple[ValueInfo, ...]:
+        return tuple(
+            value_info(declared, y.type and ir.serde.serialize_type(y.type), sizes_of(y))
+            for declared, y in zip(self._source.outline.graph.output, self._graph.outputs, strict=True)
+        )
 
     def run(self, feed: Mapping[str, Any], wanted: tuple[str, ...]) -> list[Any]:
         """`feed` has every required input, and no unknown one."""

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import is_float, is_float_tensor
-from sonnx_q.runtime.data_formats import numbers_in, read_json, read_npy, read_npz, read_pb
+from sonnx_q.runtime.data_formats import Samples, numbers_in, read_json, read_npy, read_npz, read_pb
 from sonnx_q.runtime.feeds import Port, by_name
 
 _SUFFIXES = (".npz", ".npy", ".pb", ".json")
@@ -127,7 +127,7 @@ class FeedFiles:
         """Whole feeds, or the name and value of one input."""
         match file.suffix.lower():
             case ".npy":
-                return self._input_for(file), read_npy(file)
+                return self._input_for(file), read_npy(file, in_parts=self._batch_size is not None)
             case ".pb":
                 return read_pb(file, lambda stored: self._ports[self._input_for(file, stored)])
             case ".json":
@@ -158,7 +158,7 @@ class FeedFiles:
         if self._batch_size is None:
             yield feed
             return
-        cut = {n: x for n, x in feed.inputs.items() if isinstance(x, list) or np.ndim(x)}
+        cut = {n: x for n, x in feed.inputs.items() if isinstance(x, list | Samples) or np.ndim(x)}
         counts = {name: len(x) for name, x in cut.items()}
         if len({*counts.values()}) != 1 or not (count := max(counts.values())):
             raise InputError(f"{feed.source}: --batch-size needs inputs with equally many samples: {counts}")

@@ -103,7 +103,7 @@ class Program:
         except MemoryError as error:
             raise InputError(f"{self._names(step)[-1]}: its weights are too large to allocate") from error
         self._numbers.update({value: first + i for i, value in enumerate(step.outputs)})
-        step.kernel = None  # it may hold views of the file
+        step.kernel = None  # it may hold the unpacked weights
 
     def _nodes(self, step: Step) -> Sequence[ir.Node]:
         given = {x for x in step.inputs if isinstance(x, ir.Value)}

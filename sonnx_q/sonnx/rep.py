@@ -8,6 +8,7 @@ import onnx.backend.base
 
 from sonnx_q.eager.tensor import Tensor, constant
 from sonnx_q.finetune.imported import ImportedGraph
+from sonnx_q.graph.signature import Metadata, ValueInfo, metadata_of
 from sonnx_q.graph.source import ModelOrPath, Source
 from sonnx_q.runtime.executable import Executable
 from sonnx_q.runtime.feeds import by_name
@@ -43,6 +44,21 @@ class Rep(onnx.backend.base.BackendRep):
         self._ports = self._executable.ports
         self.input_names, self.output_names = self._executable.input_names, self._executable.output_names
         self._on_tape: ImportedGraph | None = None
+
+    @property
+    def inputs(self) -> tuple[ValueInfo, ...]:
+        """The name, type and shape of each input that a run needs."""
+        return self._executable.inputs
+
+    @property
+    def outputs(self) -> tuple[ValueInfo, ...]:
+        """The same of each output, with the sizes that follow from the graph filled in."""
+        return self._executable.outputs
+
+    @property
+    def metadata(self) -> Metadata:
+        """What the file says of the model."""
+        return metadata_of(self._source.outline)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Rep, (self._source, self._threads, self._precision)

@@ -31,7 +31,7 @@ def test_generate_from_features(shell, tmp_path):
     np.save("sound.npy", sound := np.random.default_rng(0).normal(size=(3, decoders.WIDTH)))
     facts = shell.json("generate lm --features sound.npy --prefix <s> --max-tokens 3")
     assert facts["tokens"] == decoders.greedy([BEGIN], 3, source=sound)
-    assert "as an .npy file" in shell.error("generate lm --features feed.npz")
+    assert "is not an .npy file" in shell.error("generate lm --features feed.npz")
 
 
 def test_chat_remembers_until_it_is_cleared(shell, tmp_path, monkeypatch):

@@ -205,3 +205,21 @@ def test_sparse_initializers_and_constants(indices):
     model.graph.sparse_initializer.append(sparse)
     assert sonnx_q.run_model(model, [])["y"].tolist() == [[0, 6, 0], [0, 0, 8]]
     assert model.graph.sparse_initializer
+
+
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+@pytest.mark.parametrize("suffix", ["json", "textproto", "onnxtxt", "prototxt"])
+def test_the_text_formats_of_onnx_save(tmp_path, suffix):
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 21]> g (float[2] x) => (float[2] y) <float[2] w = {1, 2}> '
+        "{ y = Add(x, w) }"
+    )
+    onnx.save(model, path := tmp_path / f"m.{suffix}")
+    text = path.read_bytes()
+    for form in text, b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"):
+        path.write_bytes(form)
+        assert sonnx_q.prepare(path).run([[10, 20]])[0].tolist() == [11, 22]
+    for form in text[: len(text) // 2], b"\xff" + text, model.SerializeToString():
+        path.write_bytes(form)
+        with pytest.raises(sonnx_q.InvalidModelError, match=rf"m\.{suffix} is not a model in ONNX's"):
+            sonnx_q.prepare(path)

@@ -1,7 +1,6 @@
 """`quantize`: check the request, choose the layers, and run the pipeline."""
 
 import os
-import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from sonnx_q.graph.files import check_destination
 from sonnx_q.graph.model_files import save_model
 from sonnx_q.graph.save import to_proto
 from sonnx_q.graph.source import ModelOrPath, Source
+from sonnx_q.graph.spool import Spool
 from sonnx_q.passes.annotate import annotate
 from sonnx_q.passes.inline import inline_functions
 from sonnx_q.passes.raise_opset import raise_opset
@@ -160,5 +160,5 @@ def _spooled(model: ir.Model, feeds: Any, executor: Executor | None) -> Iterator
     if feeds is None:
         yield None
         return
-    with tempfile.TemporaryDirectory(prefix="sonnx_q-") as folder:
-        yield Calibration(read_feeds(feeds, model, "calibration"), Path(folder), executor)
+    with Spool() as spool:
+        yield Calibration(read_feeds(feeds, model, "calibration"), spool, executor)

@@ -1,18 +1,16 @@
 """Calibration data on disk, and the work on it spread over an executor."""
 
 import itertools
-import pickle
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import is_float
-from sonnx_q.graph.files import writing
+from sonnx_q.graph.spool import Spool
 
 Result = TypeVar("Result")
 _FEEDS_A_CHUNK = 8
@@ -26,9 +24,8 @@ class Calibration:
     The caller's iterable is read once, so it may be a generator.
     """
 
-    def __init__(self, feeds: Iterable[Mapping[str, Any]], folder: Path, executor: Executor | None) -> None:
-        self._folder, self._executor = folder, executor
-        self._files: dict[Hashable, int] = {}
+    def __init__(self, feeds: Iterable[Mapping[str, Any]], spool: Spool, executor: Executor | None) -> None:
+        self._spool, self._executor = spool, executor
         self.sizes: list[int] = []
         """How many feeds each chunk has."""
         self.measured: dict[Hashable, Any] = {}
@@ -48,20 +45,15 @@ class Calibration:
     def __len__(self) -> int:
         return sum(self.sizes)
 
-    def _path(self, key: Hashable, chunk: int) -> Path:
-        return self._folder / f"{self._files.setdefault(key, len(self._files))}-{chunk}"
-
     def put(self, key: Hashable, chunk: int, values: list[Any]) -> None:
-        with writing(self._folder), self._path(key, chunk).open("wb") as file:
-            pickle.dump(values, file, pickle.HIGHEST_PROTOCOL)
+        self._spool[key, chunk] = values
 
     def get(self, key: Hashable, chunk: int) -> list[Any]:
-        with self._path(key, chunk).open("rb") as file:
-            return pickle.load(file)
+        return self._spool[key, chunk]
 
     def drop(self, key: Hashable) -> None:
         for chunk in range(self.chunks):
-            self._path(key, chunk).unlink()
+            del self._spool[key, chunk]
 
     def feed(self, number: int) -> dict[str, Any]:
         chunk, place = [(chunk, i) for chunk, size in enumerate(self.sizes) for i in range(size)][number]

@@ -1,11 +1,10 @@
 """Add named nodes and constants to a model that will be written out again."""
 
 import mmap
-import tempfile
+import os
 import weakref
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -14,8 +13,8 @@ import onnx_ir as ir
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.graph.builder import Inserter
 from sonnx_q.graph.edit import Names, Slot, discard
-from sonnx_q.graph.files import writing
 from sonnx_q.graph.nodes import operands, tensor_of
+from sonnx_q.graph.spool import temporary_file, write_all
 from sonnx_q.graph.weights import bytes_of, of_bytes
 
 _SMALLEST_SPILLED = 1 << 16  # bytes
@@ -26,17 +25,16 @@ class _Spill:
 
     @cached_property
     def _file(self) -> IO[bytes]:
-        file = tempfile.TemporaryFile(prefix="sonnx_q-")  # noqa: SIM115
+        file = temporary_file()
         weakref.finalize(self, file.close)
         return file
 
     def add(self, array: Array) -> ir.TensorProtocol:
         tensor = tensor_of(array)
         data = bytes_of(tensor) if tensor.dtype.bitwidth < 8 else np.ravel(array).view(np.uint8)
-        with writing(Path(tempfile.gettempdir())):
-            self._file.write(bytes(-self._file.tell() % mmap.ALLOCATIONGRANULARITY))
-            offset, length = self._file.tell(), self._file.write(data.data)
-            self._file.flush()
+        end = self._file.seek(0, os.SEEK_END)
+        offset, length = end + -end % mmap.ALLOCATIONGRANULARITY, data.nbytes
+        write_all(self._file, data.data, offset)
 
         def read() -> ir.TensorProtocol:
             pages = mmap.mmap(self._file.fileno(), length, access=mmap.ACCESS_READ, offset=offset)
