@@ -269,6 +269,7 @@ def compare(
     epilog=_examples(
         "bench model.onnx feed.npz --threads 4",
         "bench model.onnx --size batch=8 --size sequence=128",
+        "bench model.onnx feed.npz --against onnxruntime,openvino",
         "bench folder/ --context 2048 --precision fast",
     )
 )
@@ -290,6 +291,10 @@ def bench(
     batch_size: BatchSize = None,
     threads: Threads = None,
     precision: Precision = "exact",
+    against: Annotated[
+        str | None,
+        Option(metavar="NAMES", help="Also time it in these, and compare results: onnxruntime,openvino."),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Time a model, and show where the time goes.
@@ -299,7 +304,32 @@ def bench(
     """
     from sonnx_q.cli.timing import bench_any
 
-    show(bench_any(model, data or [], batch_size, size or [], context, file, runs, threads, precision), json)
+    result = bench_any(
+        model, data or [], batch_size, size or [], context, file, runs, threads, precision, against
+    )
+    show(result, json)
+
+
+@app.command(
+    "exec",
+    context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True},
+    epilog=_examples(
+        "exec script.py --its-flag", "exec -m package.tool page.png", "exec rapidocr -img page.png"
+    ),
+)
+def execute(
+    command: Annotated[
+        list[str],
+        Argument(metavar="SCRIPT ...", help="A Python file, -m MODULE or a command, and its arguments."),
+    ],
+    precision: Annotated[
+        Literal["exact", "fast"] | None, Option(help="Of its sessions. By default, exact.")
+    ] = None,
+) -> None:
+    """Run a Python program that imports onnxruntime, with sonnx_q in its place."""
+    from sonnx_q.cli import executing
+
+    executing.execute(command, precision)
 
 
 @app.command(

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from rich.filesize import decimal
 
-from sonnx_q.cli.checking import Feed, check_in_target
+from sonnx_q.cli.checking import check_in_target
 from sonnx_q.cli.inspection import weight_bytes
+from sonnx_q.cli.peers import Feed
 from sonnx_q.cli.terminal import Result, with_flags
 from sonnx_q.errors import InputError
 from sonnx_q.generation.documents import texts_in

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from sonnx_q.cli.clock import time_calls
+from sonnx_q.cli.racing import peers_named, race
 from sonnx_q.cli.terminal import Result
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.generation import LanguageModel
@@ -22,27 +24,12 @@ from sonnx_q.runtime.random_feeds import random_feeds
 from sonnx_q.sonnx.rep import Rep
 
 _OPEN_SIZE, _PROMPT = 16, 128
-_SECONDS, _FEWEST_RUNS, _WARM_UPS = 1.0, 5, 2
 _ROWS_SHOWN = 8
 _RANDOM = "random inputs (give data or --size to change them)"
 
 
 def time_runs(rep: Rep, inputs: Mapping[str, Any], runs: int | None = None) -> list[float]:
     return time_calls(lambda: rep.run(inputs), runs)
-
-
-def time_calls(
-    call: Callable[[], object], runs: int | None, warm_ups: int = _WARM_UPS, fewest: int = _FEWEST_RUNS
-) -> list[float]:
-    """Seconds for each. There is no progress bar, since drawing it would disturb them."""
-    for _ in range(warm_ups):
-        call()
-    seconds: list[float] = []
-    deadline = time.perf_counter() + (0 if runs else _SECONDS)
-    while (start := time.perf_counter()) < deadline or len(seconds) < (runs or fewest):
-        call()
-        seconds.append(time.perf_counter() - start)
-    return seconds
 
 
 def conditions(threads: int | None = None) -> str:
@@ -60,19 +47,25 @@ def bench_any(
     runs: int | None,
     threads: int | None,
     precision: str,
+    against: str | None,
 ) -> Result:
+    peers = [] if against is None else peers_named(against)
     if paths and sizes:
         raise InputError("--size shapes random inputs, so it cannot be used with data")
     is_file = Path(model).is_file() or model.endswith(".onnx")
-    if paths or sizes:
+    if peers and not is_file:
+        raise InputError(f"--against times one run of an .onnx file, which {model} is not")
+    if paths or sizes or peers:
         if context or file:
-            raise InputError("--context and --file are for language models, which take no data or --size")
+            raise InputError(
+                "--context and --file are for language models, with no data, --size or --against"
+            )
     elif context or file or not is_file:
         return _bench_language_model(model, file, context, runs, threads, precision)
     elif any("past" in str(x.name) for x in Source(model).model(inner_types=False).graph.inputs):
         with suppress(UnsupportedError):
             return _bench_language_model(model, file, context, runs, threads, precision)
-    return _bench_model(Path(model), paths, batch_size, sizes, runs, threads, precision)
+    return _bench_model(Path(model), paths, batch_size, sizes, runs, threads, precision, peers)
 
 
 def _bench_model(
@@ -83,6 +76,7 @@ def _bench_model(
     runs: int | None,
     threads: int | None,
     precision: str,
+    peers: Sequence[str],
 ) -> Result:
     start = time.perf_counter()
     rep = Rep(source := Source(path), threads, precision)
@@ -93,7 +87,11 @@ def _bench_model(
     with error_context(feed.source):
         seconds, profile = time_runs(rep, feed.inputs, runs), rep.profile(feed.inputs)
     shapes = {name: list(x.shape) for name, x in feed.inputs.items() if isinstance(x, np.ndarray)}
-    return _result(feed.source, shapes, preparing, seconds, profile, threads, precision)
+    own = _result(feed.source, shapes, preparing, seconds, profile, threads, precision)
+    if not peers:
+        return own
+    raced = race(rep, path, feed.inputs, peers, runs, threads or default_threads())
+    return Result(own.facts | {"against": raced.facts}, f"{own.text}\n\n{raced.text}")
 
 
 def _bench_language_model(

@@ -8,6 +8,7 @@ from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32, Array
 from sonnx_q.graph.builder import Builder, Value
 from sonnx_q.ops.arguments import single
+from sonnx_q.ops.random import unseeded_generator
 from sonnx_q.ops.registry import Gradients, operator
 
 
@@ -33,7 +34,7 @@ def dropout(
     if not (rate := _rate(ratio, training_mode)):
         return x, np.ones(x.shape, bool)
     # NumPy keeps the stream of RandomState frozen, so a seed gives one mask for good.
-    source = np.random.default_rng() if seed is None else np.random.RandomState(seed % 2**32)
+    source = unseeded_generator() if seed is None else np.random.RandomState(seed % 2**32)
     mask = np.asarray(source.random(x.shape) >= rate)
     return _masked(x, mask, rate), mask
 

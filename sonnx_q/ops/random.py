@@ -8,9 +8,26 @@ from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array, DType, numpy_type
 from sonnx_q.ops.registry import operator
 
+_process_seeds: list[np.random.SeedSequence] = []
+
+
+def seed_process(seed: int) -> None:
+    """From now on, nodes without a seed draw new numbers in each run, but the same in each process."""
+    _process_seeds[:] = [np.random.SeedSequence(seed % 2**64)]
+
+
+def is_process_seeded() -> bool:
+    return bool(_process_seeds)
+
+
+def unseeded_generator() -> np.random.Generator:
+    return np.random.default_rng(_process_seeds[0].spawn(1)[0] if _process_seeds else None)
+
 
 def _generator(seed: float | None) -> np.random.Generator:
-    return np.random.default_rng(None if seed is None else int(np.float32(seed).view(np.uint32)))
+    if seed is None:
+        return unseeded_generator()
+    return np.random.default_rng(int(np.float32(seed).view(np.uint32)))
 
 
 def _type_like(x: Array, dtype: int | None) -> DType:

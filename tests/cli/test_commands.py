@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from sonnx_q.cli import inspection
+from sonnx_q.cli import inspection, peers
 from tests.support import run_onnxruntime
 from tests.tools_support import normal, parsed, types, weights
 
@@ -122,6 +122,22 @@ def test_bench(shell):
     assert (facts["inputs"], facts["runs"], facts["threads"]) == ({"x": [5, 64]}, 3, 1)
     assert "'first'" in facts["profile"][0]["nodes"][0]
     assert "[32, 64]" in shell.text("bench model.onnx feed.npz --runs 1")
+
+
+def test_bench_against_other_runtimes(shell, monkeypatch):
+    command = "bench model.onnx feed.npz --runs 2 --against onnxruntime,openvino"
+    ours, *theirs = shell.json(command)["against"].values()
+    assert [(x["runtime"].split()[0], x["verdict"]) for x in theirs] == [
+        ("onnxruntime", "agrees"),
+        ("openvino", "agrees"),
+    ]
+    assert theirs[0]["over_sonnx_q"] == theirs[0]["seconds"] / ours["seconds"]
+    monkeypatch.setitem(peers.LOADERS, "onnxruntime", lambda *_: lambda feed: [feed["x"][:, :8]])
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    text = shell.text(command)
+    assert "differs" in text
+    assert "Not timed in openvino: it is not installed" in text
+    assert "'tvm'" in shell.error("bench model.onnx --against tvm")
 
 
 @pytest.mark.parametrize(

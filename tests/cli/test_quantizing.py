@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from sonnx_q.cli import checking
+from sonnx_q.cli import peers
 from sonnx_q.cli.quantizing import bytes_in
 from tests.generation import decoders
 
@@ -32,7 +32,7 @@ def test_the_result_is_tried_in_its_target(shell, target):
 
 def test_a_target_that_is_absent_or_fails(shell, monkeypatch):
     command = "quantize model.onnx --scheme int8 --dynamic --target onnxruntime -o q.onnx"
-    monkeypatch.setitem(checking._LOADERS, "onnxruntime", lambda runtime, path: {}["no kernel"])
+    monkeypatch.setitem(peers.LOADERS, "onnxruntime", lambda runtime, path, threads: {}["no kernel"])
     assert "q.onnx was written, but fails in onnxruntime; so does the original" in shell.error(command)
     assert "check" not in shell.json(f"{command} --no-check")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
-from sonnx_q.cli import timing
+from sonnx_q.cli import clock
 from tests.tools_support import parsed
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -36,7 +36,7 @@ document.body.textContent = JSON.stringify(seen);
 @pytest.fixture
 def pair(shell, monkeypatch):
     """The changed model can hold -5 to 122.5, and meets -20 to 50."""
-    monkeypatch.setattr(timing, "_SECONDS", 0)
+    monkeypatch.setattr(clock, "_SECONDS", 0)
     original = parsed("g (float[4] x) => (float[4] y) { y = Neg(x) }")
     original.graph.node[0].name = UNRULY
     onnx.save(original, "old.onnx")

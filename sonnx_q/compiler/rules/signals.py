@@ -10,6 +10,7 @@ from sonnx_q.compiler.step import Step
 from sonnx_q.formats.dtypes import FLOAT32, FLOATS
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.kernels import signals
+from sonnx_q.ops.random import is_process_seeded
 from sonnx_q.ops.registry import attributes
 
 
@@ -83,7 +84,7 @@ def _roi_align(analysis: Lowering, node: ir.Node) -> Step | None:
 @lowering("RandomNormalLike", "RandomUniformLike")
 def _noise(analysis: Lowering, node: ir.Node) -> Step | None:
     attrs = attributes(node)
-    if attrs["seed"] is not None:
+    if attrs["seed"] is not None or is_process_seeded():
         raise NoKernel("a seed names the numbers of NumPy's generator")
     if dtype_of(node.outputs[0]) != FLOAT32:
         return None
