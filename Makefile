@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find native -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test lint test-arm test-cuda test-packaging sanitize benchmark clean
+.PHONY: build demo test lint docs test-arm test-cuda test-packaging sanitize benchmark clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -36,6 +36,9 @@ lint: .venv/with-test .venv/with-lint
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/python -m tools.native tidy
+
+docs: build .venv/with-docs
+	$(BIN)/python -m mkdocs build --strict
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: .venv/with-build

@@ -1,4 +1,8 @@
-"""A two-way bridge between a SINGA-style training framework and ONNX, made for quantized models."""
+"""A two-way bridge between a SINGA-style training framework and ONNX, made for quantized models.
+
+A model is given as a path or as an `onnx.ModelProto`, which is left unchanged. One that cannot be read raises
+`InvalidModelError`, and one that needs what sonnx_q lacks `UnsupportedError`.
+"""
 
 import importlib
 import sys

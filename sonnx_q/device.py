@@ -18,6 +18,12 @@ __all__ = [
 
 
 def get_default_device() -> Device:
+    """The CPU.
+
+    Example:
+        >>> device.get_default_device()
+        CPU
+    """
     return CPU
 
 
@@ -25,10 +31,23 @@ create_cpu_device = get_default_device
 
 
 def get_num_gpus() -> int:
+    """Always 0.
+
+    Example:
+        >>> device.get_num_gpus()
+        0
+    """
     return 0
 
 
 def create_cuda_gpu(*arguments: Any, **options: Any) -> NoReturn:
+    """Always raises `UnsupportedError`, whatever the `arguments` and `options`.
+
+    Example:
+        >>> device.create_cuda_gpu()
+        Traceback (most recent call last):
+        sonnx_q.errors.UnsupportedError: sonnx_q has no CUDA device; ...
+    """
     raise UnsupportedError("sonnx_q has no CUDA device; call device.get_default_device() instead")
 
 

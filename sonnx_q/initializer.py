@@ -1,4 +1,8 @@
-"""SINGA's `initializer` module. Each function fills a Tensor in place, from the device's random numbers."""
+"""SINGA's `initializer` module. Each function fills a Tensor in place, from the device's random numbers.
+
+The fans are the sizes of an (in, out) matrix. Those of (out, in, *kernel) filters count each tap, and for any
+other shape both are the square root of the size.
+"""
 
 import math
 
@@ -51,26 +55,56 @@ def _sides(t: Tensor) -> tuple[int, int]:
 
 
 def lecun_normal(t: Tensor) -> None:
+    """Fill `t` from a normal distribution of variance 1 / fan in.
+
+    Example:
+        >>> initializer.lecun_normal(m)
+    """
     _normal(t, 1 / _fans(t)[0])
 
 
 def lecun_uniform(t: Tensor) -> None:
+    """Fill `t` uniformly within ±sqrt(3 / fan in).
+
+    Example:
+        >>> initializer.lecun_uniform(m)
+    """
     _uniform(t, 1 / _fans(t)[0])
 
 
 def he_normal(t: Tensor) -> None:
+    """Fill `t` from a normal distribution of variance 2 / fan in, which suits a ReLU.
+
+    Example:
+        >>> initializer.he_normal(m)
+    """
     _normal(t, 2 / _fans(t)[0])
 
 
 def he_uniform(t: Tensor) -> None:
+    """Fill `t` uniformly within ±sqrt(6 / fan in), which suits a ReLU.
+
+    Example:
+        >>> initializer.he_uniform(m)
+    """
     _uniform(t, 2 / _fans(t)[0])
 
 
 def glorot_normal(t: Tensor) -> None:
+    """Fill `t` from a normal distribution of variance 2 / (fan in + fan out).
+
+    Example:
+        >>> initializer.glorot_normal(m)
+    """
     _normal(t, 2 / sum(_fans(t)))
 
 
 def glorot_uniform(t: Tensor) -> None:
+    """Fill `t` uniformly within ±sqrt(6 / (fan in + fan out)).
+
+    Example:
+        >>> initializer.glorot_uniform(m)
+    """
     _uniform(t, 2 / sum(_fans(t)))
 
 
@@ -78,17 +112,39 @@ glorot, xavier, msra = glorot_normal, glorot_uniform, he_normal
 
 
 def gaussian(t: Tensor, fan_in: int = 0, fan_out: int = 0) -> None:
-    """With a variance of 2 over the mean of the fans that are given."""
+    """Fill `t` from a normal distribution of variance 2 over `fan_in`, `fan_out`, or the mean of both.
+
+    Raises:
+        InputError: If neither is positive.
+
+    Example:
+        >>> initializer.gaussian(m, fan_in=2)
+    """
     if not (fans := [fan for fan in (fan_in, fan_out) if fan > 0]):
         raise InputError("fan_in or fan_out must be positive")
     _normal(t, 2 * len(fans) / sum(fans))
 
 
 def eye(t: Tensor) -> None:
+    """Fill the matrix `t` with ones on its diagonal, and zeros elsewhere.
+
+    Example:
+        >>> initializer.eye(m)
+        >>> m
+        [[1. 0. 0.]
+         [0. 1. 0.]]
+    """
     t.copy_from(np.eye(*_sides(t)))
 
 
 def orthogonal(t: Tensor, gain: float = 1.0) -> None:
-    """Rows or columns, whichever are fewer, at right angles and of length `gain`."""
+    """Fill the matrix `t` with rows or columns, whichever are fewer, at right angles and of length `gain`.
+
+    Example:
+        >>> initializer.orthogonal(m, gain=2)
+        >>> abs(m @ m.T())
+        [[4. 0.]
+         [0. 4.]]
+    """
     left, _, right = np.linalg.svd(CPU.random.standard_normal(_sides(t)), full_matrices=False)
     t.copy_from(gain * left @ right)

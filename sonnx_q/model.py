@@ -21,7 +21,29 @@ __all__ = ["Model"]
 
 
 class Model(Layer):
-    """Write `forward` and `train_one_batch`. A call runs the second while `training`, else the first."""
+    """Write `forward` and `train_one_batch`. A call runs the second while `training`, else the first.
+
+    Example:
+        >>> class Line(model.Model):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.dense = layer.Linear(1)
+        ...     def forward(self, x):
+        ...         return self.dense(x)
+        ...     def train_one_batch(self, x, target):
+        ...         loss = autograd.mse_loss(self.forward(x), target)
+        ...         self.optimizer(loss)
+        ...         return loss
+        >>> net = Line()
+        >>> net.set_optimizer(opt.SGD(0.01))
+        >>> net.compile([m])
+        >>> losses = [float(net(m, w)) for step in range(10)]
+        >>> losses[-1] < losses[0]
+        True
+        >>> net.save_states("line.zip", {"epoch": 1})
+        >>> int(net.load_states("line.zip")["epoch"])
+        1
+    """
 
     training = _is_model = True
     graph_mode = sequential = False
@@ -34,7 +56,10 @@ class Model(Layer):
         use_graph: bool = False,
         sequential: bool = False,
     ) -> None:
-        """Create the parameters, by a pass over placeholders. Operators always run at once, graph or not."""
+        """Create the parameters, by a pass over the placeholders `inputs`, and call `train(is_train)`.
+
+        `use_graph` and `sequential` have no effect: operators always run at once.
+        """
         if not isinstance(inputs, list | tuple) or not inputs or not isinstance(inputs[0], Tensor):
             raise InputError("compile expects a list of Tensors")
         with tracing():
@@ -50,24 +75,29 @@ class Model(Layer):
             value._share(self)
 
     def set_optimizer(self, optimizer: Any) -> None:
+        """Keep `optimizer` under that name, for `train_one_batch` and for checkpoints."""
         self.optimizer = optimizer
 
     def train_one_batch(self, *inputs: Any, **options: Any) -> Any:
+        """Write this to take one step on the `inputs` and `options` of a call."""
         raise UnsupportedError(
             f"{type(self).__name__} is in training mode but has no train_one_batch; call eval() or forward()"
         )
 
     def train(self, mode: bool = True) -> None:
-        """Sets `autograd.training` too."""
+        """Turn training on, or off if `mode` is false. It sets `autograd.training` too."""
         self.training = Mode.training = bool(mode)
 
     def eval(self) -> None:
+        """`train(False)`."""
         self.train(False)
 
     def graph(self, mode: bool = True, sequential: bool = False) -> None:
+        """Only keeps `mode` and `sequential`, as `graph_mode` and `sequential`."""
         self.graph_mode, self.sequential = mode, sequential
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
+        """`train_one_batch` while training, else `forward`, with `inputs` and `options`."""
         return (self.train_one_batch if self.training else self.forward)(*inputs, **options)
 
     def _optimizers(self) -> dict[str, Any]:
@@ -87,10 +117,15 @@ class Model(Layer):
         *,
         frozen: bool = True,
     ) -> None:
-        """Write the states, and any other Tensors or numbers, to a file that does not exist yet.
+        """Write a checkpoint of the states, with the optimizer's state and the device's random state.
 
-        The optimizer's state and the device's random state go with them. With `frozen=False`, frozen weights
-        are left out, and the model that loads the file must have them already.
+        Args:
+            fpath: A file that does not exist yet.
+            aux_states: Other Tensors or numbers to keep, by name.
+            frozen: If false, frozen weights are left out, and the model that loads the file must have them.
+
+        Raises:
+            InputError: If the file exists, or cannot be written.
         """
         states = self.get_states()
         fixed = set() if frozen else {name for layer in self._descendants() for name in layer._frozen()}
@@ -115,9 +150,18 @@ class Model(Layer):
         write(Path(fpath), checkpoint.Checkpoint(kept, aux_states or {}, training))
 
     def load_states(self, fpath: str | os.PathLike[str], *, resume: bool = True) -> dict[str, Tensor]:
-        """Read states into a compiled model, and return the aux states.
+        """Read a checkpoint into a compiled model. States that only one of them has are named in a warning.
 
-        With `resume`, the optimizer that the model has by now and the random numbers go on where they were.
+        Args:
+            fpath: What `save_states` wrote, here or in SINGA.
+            resume: Let the optimizer that the model has by now, and the random numbers, go on where they
+                were.
+
+        Returns:
+            The `aux_states`.
+
+        Raises:
+            InputError: If the file is no checkpoint, or its states do not fit.
         """
         saved = checkpoint.read_as_rank(self._ranks().rank, Path(fpath))
         left_out = saved.training.get("left_out", {})

@@ -2,6 +2,7 @@
 
 Each function takes NumPy arrays or Tensors, and gives back the same kind. With the CUDA build it also takes
 any array on a CUDA device that has `__dlpack__`, and gives back a `CudaArray`.
+An array of another type, or with an axis that does not divide into whole bytes, raises `InputError`.
 """
 
 import math
@@ -88,22 +89,41 @@ def _matrices(x: Any) -> Any:
 
 
 def fp32toint4(input: Data) -> Data:
-    """Sixteen levels from the least to the greatest value, rounded down; sixteen codes to an int64.
+    """The float32 `input` in sixteen levels from its least to its greatest value, rounded down.
 
-    The result is flat. The first code is in the top four bits, and the last word is padded with zeros.
+    Returns:
+        A flat int64 array with sixteen codes in each word, the first in the top four bits. The last word is
+        padded with zeros.
+
+    Example:
+        >>> [word] = pack.fp32toint4(np.arange(16, dtype=np.float32))
+        >>> f"{word:016x}"
+        '0123456789abcdef'
     """
     return _like(input, bits.PACK_RANGE.run(_array("input", input, [FLOAT32]).reshape(-1)))
 
 
 def tensor_to_packed_uint8(input: Data) -> Data:
-    """One bit for each element of the last axis, the first in the lowest bit: 1 where it is at least 0."""
+    """A bit for each element on the last axis of `input`, the first lowest: 1 where it is at least 0.
+
+    `input` is int8, float32, float16 or bfloat16.
+
+    Example:
+        >>> pack.tensor_to_packed_uint8(np.int8([1, -1, 0, -1, -1, -1, -1, -1]))
+        array([5], dtype=uint8)
+    """
     x = _array("input", input, [np.int8, *_FLOATS], 1)
     shape = _divided(x.shape, 8)
     return _like(input, bits.PACK_SIGNS.run(x.reshape(-1)).reshape(shape))
 
 
 def unpack_uint8_tensor(input: Data, scale: Array | Tensor | OnDevice) -> Data:
-    """float32 `scale` for each 1 bit and `-scale` for each 0. `scale` has an entry for each row."""
+    """`scale` for each 1 bit of `input` and `-scale` for each 0. `scale` is float32, with one entry a row.
+
+    Example:
+        >>> pack.unpack_uint8_tensor(np.uint8([[5]]), np.float32([[2]]))
+        array([[ 2., -2.,  2., -2., -2., -2., -2., -2.]], dtype=float32)
+    """
     if (here := _place("input", input)) != (there := _place("scale", scale)):
         raise InputError(f"input is on {here} and scale on {there}; expected both on one device")
     x: Any = _array("input", input, [np.uint8], 1)
@@ -115,9 +135,13 @@ def unpack_uint8_tensor(input: Data, scale: Array | Tensor | OnDevice) -> Data:
 
 
 def q4_pack_tensor(input: Data, is_transpose: bool = False) -> Data:
-    """The low four bits of int32 values, two to an int8 along the last axis, the first in the high half.
+    """The low four bits of the int32 `input`, two to an int8 on the last axis, the first in the high half.
 
     `is_transpose` swaps the last two axes first.
+
+    Example:
+        >>> pack.q4_pack_tensor(np.int32([1, -1]))  # 0x1F
+        array([31], dtype=int8)
     """
     x = _array("input", input, [np.int32], 2 if is_transpose else 1)
     shape = _divided(_turned(x.shape, is_transpose), 2)
@@ -131,21 +155,37 @@ def _unpack_pairs(input: Any, is_transpose: bool, signed: bool, scale: float | N
 
 
 def q4_unpack_tensor(input: Data, is_transpose: bool = False, *, signed: bool = False) -> Data:
-    """Undo `q4_pack_tensor`, to int32 from 0 to 15, or from -8 to 7 if `signed`."""
+    """Undo `q4_pack_tensor` on `input`, to int32 from 0 to 15, or from -8 to 7 if `signed`.
+
+    `is_transpose` swaps the last two axes of the result.
+
+    Example:
+        >>> pack.q4_unpack_tensor(np.int8([0x1F]))
+        array([ 1, 15], dtype=int32)
+    """
     return _unpack_pairs(input, is_transpose, signed=bool(signed))
 
 
 def q4_unpack_and_scaling_tensor(input: Data, scale: float, is_transpose: bool = False) -> Data:
-    """Undo `q4_pack_tensor`, to float32: values from -8 to 7, times `scale`."""
+    """`q4_unpack_tensor(input, is_transpose, signed=True)` times the number `scale`, as float32.
+
+    Example:
+        >>> pack.q4_unpack_and_scaling_tensor(np.int8([0x1F]), 0.5)
+        array([ 0.5, -0.5], dtype=float32)
+    """
     if not isinstance(scale, numbers.Real):
         raise InputError(f"scale is a {type(scale).__name__}; expected a number")
     return _unpack_pairs(input, is_transpose, signed=True, scale=float(scale))
 
 
 def pack_onnx(codes: Data, *, dtype: DTypeLike | None = None) -> Data:
-    """int4, uint4, float4_e2m1fn, int2 or uint2 as the flat uint8 of a TensorProto's `raw_data`.
+    """`codes` of int4, uint4, float4_e2m1fn, int2 or uint2 as the flat uint8 of a TensorProto's `raw_data`.
 
     For libraries without these types, `dtype` names the one whose codes are the low bits of uint8 or int8.
+
+    Example:
+        >>> pack.pack_onnx(np.array([1, 2, 3], ml_dtypes.int4))  # 0x21, 0x03
+        array([33,  3], dtype=uint8)
     """
     if dtype is None:
         return _like(codes, packing.pack_codes(_array("codes", codes)))
@@ -160,7 +200,12 @@ def pack_onnx(codes: Data, *, dtype: DTypeLike | None = None) -> Data:
 
 
 def unpack_onnx(packed: Data, dtype: DTypeLike, shape: Sequence[int]) -> Data:
-    """Undo `pack_onnx`."""
+    """Undo `pack_onnx`: the bytes `packed` as codes of that `dtype` and `shape`.
+
+    Example:
+        >>> pack.unpack_onnx(np.uint8([0x21, 0x03]), ml_dtypes.int4, [3]).tolist()
+        [1, 2, 3]
+    """
     try:
         element, sizes = np.dtype(dtype), tuple(map(operator.index, shape))
     except TypeError as error:
@@ -174,12 +219,24 @@ def _encoded(values: Any, dtype: DTypeLike) -> Any:
 
 
 def encode_fp4(values: Data) -> Data:
-    """The nearest float4_e2m1fn, with ties to even and saturating at 6. It has no NaN, which becomes 0."""
+    """`values` as the nearest float4_e2m1fn, with ties to even and saturating at 6. NaN becomes 0.
+
+    Example:
+        >>> pack.encode_fp4(np.float32([0.3, 2.5, 100])).tolist()
+        [0.5, 2.0, 6.0]
+    """
     return _encoded(values, E2M1)
 
 
 def encode_fp8(values: Data, dtype: DTypeLike = E4M3) -> Data:
-    """The nearest float8_e4m3fn or float8_e5m2, with ties to even and saturating. NaN stays NaN."""
+    """`values` as the nearest `dtype`, float8_e4m3fn or float8_e5m2, with ties to even and saturating.
+
+    NaN stays NaN.
+
+    Example:
+        >>> pack.encode_fp8(np.float32([17, 1000])).tolist()
+        [16.0, 448.0]
+    """
     if dtype not in (E4M3, E5M2):
         raise InputError(f"dtype is {dtype!r}; expected float8_e4m3fn or float8_e5m2")
     return _encoded(values, dtype)

@@ -46,8 +46,36 @@ def convert_to_mixed_precision(
 ) -> onnx.ModelProto:
     """A copy of a model in which each node that no rule excludes is float16 or bfloat16.
 
-    Ranges are measured on `calibration_data`, or else on random inputs. A dict given as `reasons` receives
-    the name of each node that stays in float32, and why. See docs/autocast.md for the rules.
+    docs/autocast.md has the rules.
+
+    Args:
+        model_or_path: A float32 model.
+        low_precision_type: "fp16" or "bf16".
+        keep_io_types: Keep the inputs and outputs float32.
+        calibration_data: Feeds to measure ranges on, as for `quantize`. By default random ones.
+        data_max: A node whose inputs or outputs pass this magnitude stays float32. None skips the run.
+        init_max: The same for its constants.
+        nodes_to_exclude: Regular expressions, matched at the start of a name, for nodes that stay float32.
+        op_types_to_exclude: Operator types that do.
+        nodes_to_include: Regular expressions for nodes to convert in spite of exclusions and limits.
+        op_types_to_include: Operator types to convert in spite of them.
+        max_depth_of_reduction: A node with more terms in one sum stays float32.
+        custom_rule: A function of a NodeProto, or an object with one as `check`. True excludes the node.
+        init_conversion_max_bytes: A larger constant stays float32, and is cast at run time.
+        custom_ops: Operator types to convert as custom ones: all their float32 inputs and outputs.
+        opset: The lowest of the result. By default 13, or 22 for "bf16".
+        reasons: Receives the name of each node that stays float32, and why.
+        onnx_path: ModelOpt's name for `model_or_path`.
+        providers: Not used: sonnx_q measures the ranges.
+        trt_plugins: With any, unknown operators count as TensorRT's plugins. Nothing is loaded.
+
+    Example:
+        >>> reasons = {}
+        >>> half = autocast.convert_to_mixed_precision(
+        ...     "model.onnx", calibration_data=feeds, op_types_to_exclude=["Relu"], reasons=reasons
+        ... )
+        >>> sonnx_q.prepare(half).outputs[0].type, len(reasons)
+        ('tensor(float16)', 1)
     """
     source = onnx_path if model_or_path is None else model_or_path
     if source is None or (onnx_path is not None and model_or_path is not None):

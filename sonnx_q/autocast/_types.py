@@ -20,7 +20,11 @@ LARGEST_FLOAT16, SMALLEST_FLOAT16 = 65504.0, 2.0**-24
 
 
 class PrecisionTypes(NamedTuple):
-    """One float type under each of its names."""
+    """One float type under each of its names: `onnx_type`, `numpy_type`, `str_short` and `str_full`.
+
+    Example:
+        >>> half = precisionconverter.PrecisionTypes(onnx.TensorProto.FLOAT16, np.float16, "fp16", "float16")
+    """
 
     onnx_type: int
     numpy_type: Any
@@ -37,7 +41,11 @@ PRECISION_MAP = {
 
 @dataclass
 class InputIndexTracker:
-    """One input of a node. `node_index` is its position among the node's inputs."""
+    """One input of a `node`. `node_index` is its position among the node's inputs.
+
+    Example:
+        >>> weight = precisionconverter.InputIndexTracker(onnx.load("model.onnx").graph.node[0], 1)
+    """
 
     node: onnx.NodeProto | ir.Node
     node_index: int
@@ -45,7 +53,12 @@ class InputIndexTracker:
 
 @dataclass
 class InitializerConsumerTracker:
-    """The inputs that read one tensor, by the precision that they need it in."""
+    """The inputs that read one tensor, as `low_precision_nodes` and `high_precision_nodes`.
+
+    Example:
+        >>> weight = precisionconverter.InputIndexTracker(onnx.load("model.onnx").graph.node[0], 1)
+        >>> readers = precisionconverter.InitializerConsumerTracker(low_precision_nodes=[weight])
+    """
 
     low_precision_nodes: list[InputIndexTracker] = field(default_factory=list)
     high_precision_nodes: list[InputIndexTracker] = field(default_factory=list)

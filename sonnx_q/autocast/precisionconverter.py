@@ -24,7 +24,26 @@ __all__ = ["InitializerConsumerTracker", "InputIndexTracker", "PrecisionConverte
 
 
 class PrecisionConverter:
-    """Makes mixed-precision copies of one model. See docs/autocast.md for the parameters."""
+    """Makes mixed-precision copies of one model, in which the caller chooses the nodes.
+
+    `keep_io_types`, `low_precision_type`, `init_conversion_max_bytes`, `custom_ops` and `trt_plugins` are as
+    for `convert_to_mixed_precision`.
+
+    Args:
+        model: A float32 model, which is left unchanged.
+        value_info_map: Types of values that it does not declare, such as a custom operator's outputs.
+        initializer_map: Not used: the model is read directly.
+        node_to_init_map: Not used.
+        min_opset: The model is converted to this opset if its own is lower.
+        max_ir_version: Caps the IR version.
+
+    Example:
+        >>> original = onnx.load("model.onnx")
+        >>> converter = precisionconverter.PrecisionConverter(original, {}, {}, {}, keep_io_types=True)
+        >>> mixed = converter.convert([], [original.graph.node[0].name])
+        >>> [node.op_type for node in mixed.graph.node][:3]
+        ['Cast', 'MatMul', 'Cast']
+    """
 
     def __init__(
         self,
@@ -57,7 +76,11 @@ class PrecisionConverter:
     ) -> onnx.ModelProto:
         """A copy of the model in which the nodes of `low_precision_nodes` have the low type, if they can.
 
-        A node in neither list follows the If, Loop, Scan or function call around it, or else stays float32.
+        Those of `high_precision_nodes` stay float32. A node in neither list follows the If, Loop, Scan or
+        function call around it, or else stays float32.
+
+        Raises:
+            InputError: If a name is in both lists or is no node's, or `max_ir_version` is too low.
         """
         high = set(names_in(high_precision_nodes, "high_precision_nodes"))
         low = set(names_in(low_precision_nodes, "low_precision_nodes"))

@@ -1,4 +1,15 @@
-"""SINGA's `autograd` module: recorded functions, their class forms, and gradients."""
+"""SINGA's `autograd` module: recorded functions, their class forms, and gradients.
+
+Elementwise functions broadcast as NumPy's do, and take numbers, lists and arrays too. Sizes and positions may
+be Tensors, so that an export computes them. Operands that do not fit each other raise `InputError`.
+
+A loss has shape (1,), and no gradient flows into its target. Each class is the `Operator` form of a function,
+apart from the layers, which SINGA 3.0 kept here.
+
+Attributes:
+    training: Whether values are kept for `backward`, and BatchNorm, Dropout and quantizers act as in
+        training. It holds for the whole process, and starts as False.
+"""
 
 import sys
 from types import ModuleType
@@ -231,7 +242,6 @@ __all__ += ["RNN", "MaxPool1d", "MaxPool2d", "Pooling2d", "SeparableConv2d"]
 
 Operation = Operator
 training: bool
-"""Whether values are kept for `backward`, and BatchNorm, Dropout and quantizers act as in training."""
 
 
 class _Module(ModuleType):

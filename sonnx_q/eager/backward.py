@@ -18,9 +18,23 @@ from sonnx_q.ops.interpreter import Subgraph
 
 
 def backward(y: Tensor, dy: Any = None) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each parameter that `y` depends on, with its gradient. `y` has one element unless `dy` is given.
+    """Each parameter that `y` depends on, with its gradient.
 
     Every gradient is known before the first is handed out, so a failure leaves no model half updated.
+
+    Args:
+        y: The result of a pass that ran while `autograd.training` was set. The pass's values are freed.
+        dy: The gradient of `y`. It may be left out if `y` has one element.
+
+    Raises:
+        InputError: If the pass's values were not kept, or an earlier call has freed them.
+        UnsupportedError: If an operator on the way has no gradient.
+
+    Example:
+        >>> autograd.training = True
+        >>> for parameter, gradient in autograd.backward(autograd.reduce_sum(w * w)):
+        ...     print(parameter, gradient)
+        [1. 2.] [2. 4.]
     """
     if not isinstance(y, Tensor):
         raise InputError(f"backward expects a Tensor, not {type(y).__name__}")
@@ -47,7 +61,13 @@ def _handed_out(found: dict[Tensor, Array]) -> list[tuple[Tensor, Tensor]]:
 
 
 def gradients(y: Tensor, dy: Any = None) -> dict[int, Tensor]:
-    """The gradient of each parameter, under the parameter's `id`."""
+    """What `backward` finds for `y` and `dy`, with each gradient under its parameter's `id`.
+
+    Example:
+        >>> autograd.training = True
+        >>> autograd.gradients(autograd.reduce_sum(3 * w))[id(w)]
+        [3. 3.]
+    """
     return {id(parameter): gradient for parameter, gradient in backward(y, dy)}
 
 

@@ -8,7 +8,18 @@ _RANK_STRIDE = 0x4F1BBCDD  # 2³¹ / φ, so that seeds stay apart even as the fl
 
 
 class Device:
-    """SINGA's device interface. Operators run at once, so there is no graph and nothing to wait for."""
+    """SINGA's device interface. Operators run at once, so there is no graph and nothing to wait for.
+
+    The only one that Tensors take is that of `get_default_device`.
+
+    Example:
+        >>> cpu = device.get_default_device()
+        >>> cpu.SetRandSeed(7)
+        >>> first = tensor.random((2,))
+        >>> cpu.SetRandSeed(7)
+        >>> tensor.random((2,)) == first
+        [1. 1.]
+    """
 
     def __init__(self) -> None:
         self._rank = 0
@@ -22,10 +33,11 @@ class Device:
         return "CPU"
 
     def id(self) -> int:
+        """-1, which is SINGA's number for the CPU."""
         return -1
 
     def SetRandSeed(self, seed: int) -> None:
-        """Seed the initial values of parameters, the random fills of tensors, and dropout."""
+        """Set the `seed` of the initial values of parameters, the random fills of tensors, and dropout."""
         self.random = np.random.default_rng(seed)
 
     def _next_seed(self) -> int:
@@ -33,9 +45,11 @@ class Device:
         return (int(self.random.integers(2**31)) + self._rank * _RANK_STRIDE) % 2**31
 
     def EnableGraph(self, enable: bool) -> None:
+        """Only keeps `enable` for `graph_enabled`."""
         self._graph_enabled = bool(enable)
 
     def graph_enabled(self) -> bool:
+        """What `EnableGraph` was last given."""
         return self._graph_enabled
 
     def ResetGraph(self) -> None:
@@ -45,10 +59,10 @@ class Device:
         """No effect."""
 
     def SetVerbosity(self, level: int) -> None:
-        """No effect: SINGA times only its buffered graphs."""
+        """No effect at any `level`: SINGA times only its buffered graphs."""
 
     def SetSkipIteration(self, count: int) -> None:
-        """No effect: SINGA times only its buffered graphs."""
+        """No effect for any `count`: SINGA times only its buffered graphs."""
 
     def PrintTimeProfiling(self) -> None:
         """No effect: SINGA times only its buffered graphs."""

@@ -46,6 +46,7 @@ class Variable:
 
     @property
     def stores_grad(self) -> bool:
+        """Whether it is a parameter, for which `backward` gives a gradient."""
         return self.__dict__.get("stores_grad", False)
 
     @stores_grad.setter
@@ -155,7 +156,13 @@ class TapeNode:
 
 @contextmanager
 def no_record() -> Iterator[None]:
-    """Operators applied in this block, by this thread, leave no record."""
+    """Operators applied in this block, by this thread, leave no record.
+
+    Example:
+        >>> with autograd.no_record():
+        ...     print((w * 2).creator)
+        None
+    """
     token = recording.set(False)
     try:
         yield

@@ -15,7 +15,9 @@ from sonnx_q.formats.dtypes import FLOAT16, FLOAT32, Array, DType, is_float, is_
 from sonnx_q.ops.registry import Operator, find
 
 INT64 = np.dtype(np.int64)
-_COMPARISONS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"}
+_COMPARISONS = {"Less": "<", "LessOrEqual": "<=", "Greater": ">", "GreaterOrEqual": ">=", "Equal": "=="}
+_ARITHMETIC = {"Add": "+", "Sub": "-", "Mul": "*", "Div": "/", "FloorDiv": "//", "Pow": "**", "MatMul": "@"}
+_SIGNS = {**_ARITHMETIC, **_COMPARISONS, "NotEqual": "!="}
 SINGA_TYPES = (FLOAT32, FLOAT16, np.dtype(np.int32))
 """By SINGA's codes."""
 
@@ -53,6 +55,9 @@ def _binary(name: str, *, swapped: bool = False) -> Callable[["Tensor", Any], "T
             return NotImplemented
         return python_operator(name, *((other, self) if swapped else (self, other)))
 
+    formula = f"`other {_SIGNS[name]} self`" if swapped else f"`self {_SIGNS[name]} other`"
+    example = f"\n\nExample:\n    >>> mask = m {_SIGNS[name]} 2"
+    method.__doc__ = f"{formula}." if name in _ARITHMETIC else f"1.0 where {formula}, else 0.0.{example}"
     return method
 
 
@@ -64,6 +69,7 @@ def _in_place(name: str) -> Callable[["Tensor", Any], "Tensor"]:
         # Earlier tape nodes hold the old creator, so an intermediate value can simply move on.
         return self._become(python_operator(name, self, other))
 
+    method.__doc__ = f"`self {_SIGNS[name]}= other`. It is recorded unless `self` is a leaf."
     return method
 
 
@@ -71,6 +77,8 @@ def _by_line(name: str, axis: int) -> Callable[["Tensor", "Tensor"], None]:
     def method(self: "Tensor", v: "Tensor") -> None:
         _in_place(name)(self, line_of(self, v, axis))
 
+    line = "row" if axis else "column"
+    method.__doc__ = f"In place, `{line} {_SIGNS[name]}= v` for each {line} of a matrix."
     return method
 
 
@@ -78,6 +86,27 @@ class Tensor(Variable):
     """An array and the tape node that made it.
 
     Updates in place give the tensor a new array, so values saved for `backward` and views never change.
+
+    Args:
+        shape: Of the zeros that it holds if there is no `data`.
+        device: Only the default one.
+        dtype: Such as `tensor.float16`, or a NumPy dtype. By default that of `data`, else float32.
+        data: Values to copy. Python's floats become float32.
+        requires_grad: Whether gradients flow to it. Clear it to freeze a parameter.
+        stores_grad: Makes it a parameter.
+        creator: The tape node that computed it. A leaf has None.
+        name: For checkpoints and exported files.
+
+    Raises:
+        InputError: If `shape` is no shape, or `dtype` no type of ONNX's.
+
+    Example:
+        >>> t = Tensor(data=[[1.0, 2.0], [3.0, 4.0]])
+        >>> (t @ t + 1)[0]
+        [ 8. 11.]
+        >>> t.data
+        array([[1., 2.],
+               [3., 4.]], dtype=float32)
     """
 
     __array_priority__ = 100  # array * tensor is the tensor's to compute
@@ -93,7 +122,6 @@ class Tensor(Variable):
         creator: TapeNode | None = None,
         name: str | None = None,
     ) -> None:
-        """Zeros of `shape`, or a copy of `data`. The type is `dtype`, else that of `data`, else float32."""
         self.to_device(device or CPU)
         if data is not None:
             values = array_from(data)
@@ -109,6 +137,7 @@ class Tensor(Variable):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The sizes, as plain numbers. For a size that may change in an export, use `autograd.shape`."""
         return self.data.shape
 
     @property
@@ -118,15 +147,19 @@ class Tensor(Variable):
 
     @property
     def device(self) -> Device:
+        """Always the CPU."""
         return CPU
 
     def ndim(self) -> int:
+        """The number of axes."""
         return self.data.ndim
 
     def size(self) -> int:
+        """The number of elements."""
         return self.data.size
 
     def memsize(self) -> int:
+        """The bytes that the elements take."""
         return self.data.nbytes
 
     def is_empty(self) -> bool:
@@ -146,13 +179,18 @@ class Tensor(Variable):
         return float(np.linalg.norm(self.data.astype(np.float64).ravel())) / self.size()
 
     def to_device(self, device: Device) -> None:
+        """Only checks that `device` is the CPU."""
         check_device(device)
 
     def to_host(self) -> None:
         """No effect: every tensor is on the host."""
 
     def copy_from(self, source: Any) -> Self:
-        """Take the values of a Tensor or array of the same size, keeping this shape and type."""
+        """Take the values of `source`, a Tensor or an array, keeping this shape and type.
+
+        Raises:
+            InputError: If their number differs, or this integer type cannot hold them.
+        """
         values = array_from(source)
         if values.size != self.size():
             raise InputError(f"cannot copy shape {values.shape} into a tensor of shape {self.shape}")
@@ -166,23 +204,27 @@ class Tensor(Variable):
     copy_from_numpy = copy_data = copy_from
 
     def reset_like(self, t: "Tensor") -> None:
-        """Become zeros of another's shape and type."""
+        """Become zeros of the shape and type of `t`."""
         self.data, self.creator = np.zeros(t.shape, t.data.dtype), None
 
     def set_value(self, x: float) -> Self:
+        """Fill it with `x`."""
         return self.copy_from(np.broadcast_to(x, self.shape))
 
     def gaussian(self, mean: float, std: float) -> Self:
+        """Fill it from the normal distribution of that `mean` and standard deviation `std`."""
         return self.copy_from(CPU.random.standard_normal(self.shape, np.float32) * std + mean)
 
     def uniform(self, low: float, high: float) -> Self:
+        """Fill it with random numbers from `low` to `high`."""
         return self.copy_from(CPU.random.uniform(low, high, self.shape))
 
     def bernoulli(self, p: float) -> Self:
+        """Fill it with zeros and ones, where 1 has the probability `p`."""
         return self.copy_from(np.asarray(CPU.random.random(self.shape)) < p)
 
     def to_type(self, dtype: Any) -> Self:
-        """`as_type` in place."""
+        """Convert it to `dtype` in place."""
         return self._become(self.as_type(dtype))
 
     def _become(self, result: "Tensor") -> Self:
@@ -193,12 +235,23 @@ class Tensor(Variable):
         return self
 
     def clone(self) -> "Tensor":
-        """A new leaf with the same values."""
+        """A new leaf with the same values.
+
+        Example:
+            >>> print((m + 1).clone().creator)
+            None
+        """
         return Tensor(data=self)
 
     copy = deepcopy = clone
 
     def contiguous(self) -> "Tensor":
+        """The same values, lying row by row in memory.
+
+        Example:
+            >>> m.T().contiguous().is_transpose()
+            False
+        """
         y = call("Identity", self)
         y.data = np.asarray(y.data, order="C")
         return y
@@ -210,40 +263,64 @@ class Tensor(Variable):
         return y
 
     def as_type(self, dtype: Any) -> "Tensor":
+        """The values converted to `dtype`."""
         return call("Cast", self, to=int(onnx_type(element_type(dtype))))
 
     def reshape(self, shape: Any) -> "Tensor":
-        """0 keeps a size and -1 takes what is left. Sizes may be Tensors, from `autograd.shape`."""
+        """The values in another `shape`, in which 0 keeps a size and -1 takes what is left.
+
+        Sizes may be Tensors, from `autograd.shape`.
+
+        Example:
+            >>> m.reshape([-1])
+            [1. 2. 3. 4. 5. 6.]
+        """
         return call("Reshape", self, integers(shape))
 
     def transpose(self, axes: Sequence[int] | None = None) -> "Tensor":
+        """The values with their axes in the order `axes`, by default reversed.
+
+        Example:
+            >>> m.transpose().shape
+            (3, 2)
+        """
         order = (
             reversed(range(self.ndim())) if axes is None else (int(a + self.ndim() * (a < 0)) for a in axes)
         )
         return call("Transpose", self, perm=tuple(order))
 
     def T(self) -> "Tensor":
+        """The values with their axes reversed."""
         return self.transpose()
 
     def repeat(self, repeats: int | Sequence[int], axis: int | None = None) -> "Tensor":
-        """As NumPy's: each slice along the axis, or each element, so many times in a row."""
+        """As NumPy's: each slice along `axis`, or each element, `repeats` times in a row.
+
+        Example:
+            >>> m[0].repeat(2)
+            [1. 1. 2. 2. 3. 3.]
+        """
         return _repeat(self, repeats, axis)
 
     add_row, mult_row, div_row = (_by_line(name, 1) for name in ("Add", "Mul", "Div"))
     add_column, mult_column, div_column = (_by_line(name, 0) for name in ("Add", "Mul", "Div"))
 
     def __getitem__(self, key: Any) -> "Tensor":
+        """`self[key]` as in NumPy, by integers, slices, None, `...` and at most one array of indices."""
         return _index(self, key)
 
     def __iter__(self) -> Any:
+        """The slices along the first axis."""
         if not self.shape:
             raise TypeError("a tensor without axes cannot be iterated over")
         return (self[i] for i in range(self.shape[0]))
 
     def __neg__(self) -> "Tensor":
+        """`-self`."""
         return call("Neg", self)
 
     def __abs__(self) -> "Tensor":
+        """The magnitudes."""
         return call("Abs", self)
 
     __add__, __radd__, __iadd__ = _binary("Add"), _binary("Add", swapped=True), _in_place("Add")
@@ -263,12 +340,15 @@ class Tensor(Variable):
         return self.stores_grad or self.size() != 1 or bool(self.data.item())
 
     def __float__(self) -> float:
+        """The value of a lone element."""
         return float(self.data.item())
 
     def __int__(self) -> int:
+        """The same, cut towards 0."""
         return int(self.data.item())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """The values for `np.asarray`, with its `dtype` and `copy`."""
         return np.array(self.data, dtype, copy=copy)
 
     def __getstate__(self) -> dict[str, Any]:

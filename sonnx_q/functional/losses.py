@@ -47,7 +47,19 @@ def _per_sample(terms: Tensor) -> Tensor:
 
 @_with_target
 def softmax_cross_entropy(x: Tensor, t: Any) -> Tensor:
-    """The mean over rows; classes are the last axis. `t` has a label, or a weight per class, for each row."""
+    """The cross-entropy of `softmax(x)`, as a mean over rows.
+
+    Args:
+        x: Logits, with the classes on the last axis.
+        t: For each row a label, or a weight for each class.
+
+    Raises:
+        InputError: If a label is no class.
+
+    Example:
+        >>> autograd.softmax_cross_entropy(Tensor(data=[[0.0, 0.0]]), [1])  # log 2
+        [0.693]
+    """
     t, classes = as_tensor(t), x.shape[-1]
     rows = x if x.ndim() == 2 else x.reshape([-1, classes])
     if t.shape == x.shape:
@@ -63,14 +75,24 @@ def softmax_cross_entropy(x: Tensor, t: Any) -> Tensor:
 
 @_with_target
 def mse_loss(x: Tensor, t: Any) -> Tensor:
-    """The mean over all elements."""
+    """The mean of `(x - t)²` over all elements.
+
+    Example:
+        >>> autograd.mse_loss(Tensor(data=[1.0, 3.0]), [0, 0])
+        [5.]
+    """
     error = x - _target(t, x)
     return reduce_mean(error * error).reshape([1])
 
 
 @_with_target
 def cross_entropy(x: Tensor, t: Any) -> Tensor:
-    """`x` holds probabilities, and `t` a weight for each."""
+    """`-t log x` for probabilities `x`: the sum over a sample, and the mean over samples.
+
+    Example:
+        >>> autograd.cross_entropy(Tensor(data=[[0.5, 0.5]]), [[0, 1]])
+        [0.693]
+    """
     target = _target(t, x)
     # A class without weight counts for nothing, even if its probability is 0.
     return -_per_sample(target * log(x + (target == 0)))
@@ -78,21 +100,41 @@ def cross_entropy(x: Tensor, t: Any) -> Tensor:
 
 @_with_target
 def binary_cross_entropy(x: Tensor, t: Any) -> Tensor:
-    """`x` holds probabilities. The sum over a sample, and the mean over samples."""
+    """`-t log x - (1 - t) log(1 - x)` for probabilities `x`.
+
+    It is the sum over a sample, and the mean over samples. 1e-4 is added inside each logarithm.
+
+    Example:
+        >>> autograd.binary_cross_entropy(Tensor(data=[[0.5]]), [[1]])
+        [0.693]
+    """
     target = _target(t, x)
     return -_per_sample(target * log(x + _LEAST_PROBABILITY) + (1 - target) * log(1 - x + _LEAST_PROBABILITY))
 
 
 def ranking_loss(pos: Tensor, neg: Tensor, M: float = 0.2) -> Tensor:
-    """By how much `pos` fails to lead `neg` by the margin `M`."""
+    """By how much `pos` fails to lead `neg` by the margin `M`, as a mean over samples.
+
+    Example:
+        >>> autograd.ranking_loss(Tensor(data=[1.0, 1.0]), Tensor(data=[0.0, 1.0]))
+        [0.1]
+    """
     return _per_sample(relu(neg - pos + M))
 
 
 @_with_target
 def kl_divergence(x: Tensor, t: Any, temperature: float = 1.0, mask: Any = None) -> Tensor:
-    """T² KL(softmax(t / T) ‖ softmax(x / T)) of a student's logits `x` and a teacher's `t`, on the last axis.
+    """T² KL(softmax(t / T) ‖ softmax(x / T)), as a mean over rows: the loss for distillation.
 
-    It is the mean over rows, weighted by `mask` if that is given. T² keeps the gradient's size as T changes.
+    Args:
+        x: The student's logits, with the classes on the last axis.
+        t: The teacher's.
+        temperature: T. The factor T² keeps the gradient's size as it changes.
+        mask: A weight for each row.
+
+    Example:
+        >>> autograd.kl_divergence(Tensor(data=[[0.0, 0.0]]), [[0.0, 100.0]])  # log 2
+        [0.693]
     """
     if not 0 < temperature < math.inf:
         raise InputError(f"the temperature is {temperature}; expected a positive number")
@@ -127,8 +169,19 @@ def ctc_loss(
 ) -> Tensor:
     """Connectionist temporal classification: the mean over samples of -log P(labels) / their number.
 
-    `x` holds logits or log-probabilities, [batch, frames, classes]. `t` has a sequence of labels for each
-    sample. The lengths say how many frames and labels count, where either is padded.
+    Args:
+        x: Logits or log-probabilities, as (batch, frames, classes).
+        t: A sequence of labels for each sample.
+        input_lengths: How many frames of each sample count. By default all.
+        target_lengths: The same for its labels.
+        blank: The class that stands for no label.
+
+    Raises:
+        InputError: If a label is the blank or no class, or a sample has too few frames for its labels.
+
+    Example:
+        >>> autograd.ctc_loss(Tensor((1, 2, 2)), [[1]])  # three of four paths spell it: -log 0.75
+        [0.288]
     """
     if x.ndim() != 3 or not x.size() or not is_float(x.data.dtype):
         raise InputError(f"expected float logits [batch, frames, classes], not {x.data.dtype}{list(x.shape)}")

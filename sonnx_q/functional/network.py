@@ -19,6 +19,13 @@ _NO_PADDING = (0, 0, 0, 0)
 
 
 def matmul(x: Tensor, w: Tensor) -> Tensor:
+    """`x @ w`. Axes before the last two broadcast.
+
+    Example:
+        >>> autograd.matmul(m, m.T())
+        [[14. 32.]
+         [32. 77.]]
+    """
     return call("MatMul", *alike(x, w))
 
 
@@ -31,19 +38,36 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
+    """`alpha * A @ B + beta * C`, where `transA` and `transB` transpose their matrix first.
+
+    Example:
+        >>> autograd.gemm(m, m, alpha=0.5, transB=1)
+        [[ 7.  16. ]
+         [16.  38.5]]
+    """
     factors = {"alpha": float(alpha), "beta": float(beta)}
     return call("Gemm", *alike(A, B, C), transA=int(transA), transB=int(transB), **factors)
 
 
 def softmax(x: Tensor, axis: int = 1) -> Tensor:
-    """Over all the axes from `axis` on, together."""
+    """`exp(x)` over its sum. That takes in all the axes from `axis` on, together.
+
+    Example:
+        >>> autograd.softmax(Tensor(data=[[0.0, np.log(3)]]))
+        [[0.25 0.75]]
+    """
     if axis in (-1, x.ndim() - 1) or (axis == 1 and x.ndim() == 1):
         return call("Softmax", x)
     return call("Softmax", shapes.flatten(x, axis)).reshape(shapes.shape(x))
 
 
 def cossim(a: Tensor, b: Tensor) -> Tensor:
-    """The cosine of the angle between each pair of rows."""
+    """The cosine of the angle between each row of `a` and that of `b`.
+
+    Example:
+        >>> autograd.cossim(Tensor(data=[[3.0, 4.0]]), Tensor(data=[[1.0, 0.0]]))
+        [0.6]
+    """
     ab, aa, bb = (shapes.reduce_sum(product, -1, keepdims=0) for product in (a * b, a * a, b * b))
     return ab / call("Sqrt", aa * bb)
 
@@ -60,12 +84,33 @@ def conv2d(
     b: Tensor | None = None,
     odd_padding: Sequence[int] = _NO_PADDING,
 ) -> Tensor:
-    """`odd_padding` is (top, bottom, left, right), on top of the handle's padding."""
+    """A convolution with weights of the caller's. `layer.Conv2d` keeps its own.
+
+    Args:
+        handle: The stride, the padding and the groups.
+        x: Images, as (batch, channels, height, width).
+        W: Filters, as (filters, channels / group, height, width).
+        b: A bias for each filter.
+        odd_padding: (top, bottom, left, right), on top of the handle's padding.
+
+    Example:
+        >>> handle = singa_wrap.ConvHandle(image, (2, 2), (2, 2), (0, 0), 1, 1, False)
+        >>> autograd.conv2d(handle, image, tensor.ones((1, 1, 2, 2)))
+        [[[[10. 18.]
+           [42. 50.]]]]
+    """
     pads = _pads(handle.padding, odd_padding)
     return call("Conv", *alike(x, W, b), strides=tuple(handle.stride), pads=pads, group=handle.group)
 
 
 def pooling_2d(handle: PoolingHandle, x: Tensor, odd_padding: Sequence[int] = _NO_PADDING) -> Tensor:
+    """The maximum or mean of each window of the images `x`, as `handle` says. `odd_padding` is `conv2d`'s.
+
+    Example:
+        >>> autograd.pooling_2d(singa_wrap.PoolingHandle(image, (2, 2), (2, 2), (0, 0)), image)
+        [[[[ 5.  7.]
+           [13. 15.]]]]
+    """
     window = tuple(handle.kernel_size), tuple(handle.stride)
     return pool(x, *window, is_max=handle.is_max, pads=_pads(handle.padding, odd_padding))
 
@@ -77,6 +122,12 @@ def pool(
 
 
 def globalaveragepool(x: Tensor, data_format: str = "channels_first") -> Tensor:
+    """The mean of each channel of the images `x`. `data_format` is "channels_first" or "channels_last".
+
+    Example:
+        >>> autograd.globalaveragepool(image)
+        [[[[7.5]]]]
+    """
     if data_format == "channels_first":
         return call("GlobalAveragePool", x)
     return shapes.reduce_mean(x, list(range(1, x.ndim() - 1)))
@@ -97,7 +148,17 @@ def batchnorm_2d(
     running_var: Tensor,
     epsilon: float = 1e-5,
 ) -> Tensor:
-    """In training, normalize by the batch and move the running statistics; else normalize by those."""
+    """`scale * (x - mean) / sqrt(variance + epsilon) + bias`, for each channel.
+
+    In training the statistics are the batch's, and `running_mean` and `running_var` move towards them, in
+    place, by the momentum of `handle`. Otherwise those two are used.
+
+    Example:
+        >>> one, zero = tensor.ones((1,)), tensor.zeros((1,))
+        >>> handle = singa_wrap.BatchNormHandle(0.1)
+        >>> autograd.batchnorm_2d(handle, image, one, zero, one, 4 * one)[0, 0, 1]
+        [1.5 2.  2.5 3. ]
+    """
     operands = alike(x, scale, bias, running_mean, running_var)
     if not Mode.training:
         return call("BatchNormalization", *operands, epsilon=epsilon, momentum=1 - handle.momentum)
@@ -112,17 +173,35 @@ def batchnorm_2d(
 
 
 def layer_norm(x: Tensor, scale: Tensor, bias: Tensor | None = None, epsilon: float = 1e-5) -> Tensor:
-    """Over as many last axes as `scale` has."""
+    """`scale * (x - mean) / sqrt(variance + epsilon) + bias`, over as many last axes as `scale` has.
+
+    Example:
+        >>> autograd.layer_norm(Tensor(data=[1.0, 5.0]), tensor.ones((2,)))
+        [-1.  1.]
+    """
     return call("LayerNormalization", *alike(x, scale, bias), axis=-scale.ndim(), epsilon=float(epsilon))
 
 
 def rms_norm(x: Tensor, scale: Tensor, epsilon: float = 1e-5) -> Tensor:
-    """Over as many last axes as `scale` has."""
+    """`scale * x / sqrt(mean(x²) + epsilon)`, over as many last axes as `scale` has.
+
+    Example:
+        >>> autograd.rms_norm(Tensor(data=[1.0, 7.0]), tensor.ones((2,)))
+        [0.2 1.4]
+    """
     return call("RMSNormalization", *alike(x, scale), axis=-scale.ndim(), epsilon=float(epsilon))
 
 
 def dropout(x: Tensor, seed: float = 0, ratio: float = 0.5) -> Tensor:
-    """A `seed` other than 0 fixes the mask. A float in its place is the ratio, as in SINGA 3.0."""
+    """In training, `x` with a share `ratio` of it zeroed and the rest divided by `1 - ratio`. Else `x`.
+
+    A `seed` other than 0 fixes the mask. A float in its place is the ratio, as in SINGA 3.0.
+
+    Example:
+        >>> autograd.training = True
+        >>> np.unique(autograd.dropout(tensor.ones((100,)), ratio=0.5).data).tolist()
+        [0.0, 2.0]
+    """
     if isinstance(seed, float | np.floating):
         seed, ratio = 0, float(seed)
     if not 0 <= ratio < 1:
@@ -141,10 +220,21 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
 ) -> Tensor:
-    """softmax(q kᵀ scale + mask) v, on (batch, heads, length, size). Groups of heads may share k and v.
+    """`softmax(q kᵀ scale + mask) v`.
 
-    A boolean mask says what may be seen, and any other is added. With `is_causal` the queries are the last
-    positions of the keys, so keys from a cache stay visible.
+    Args:
+        q: Queries, as (batch, heads, length, size).
+        k: Keys. With fewer heads than `q`, groups of its heads share them.
+        v: Values, with the heads and the length of `k`.
+        mask: A boolean one says what may be seen, and any other is added.
+        is_causal: Hide later positions. The queries count as the last positions of the keys, so keys from a
+            cache stay visible.
+        scale: By default 1 / sqrt(size).
+
+    Example:
+        >>> same = Tensor((1, 1, 4, 4))  # equal scores, so each row is the mean of those that it sees
+        >>> autograd.attention(same, same, image, is_causal=True)[0, 0, :, 0]
+        [0. 2. 4. 6.]
     """
     if any(x.ndim() != 4 for x in (q, k, v)) or q.shape[1] % k.shape[1]:
         raise InputError(

@@ -34,7 +34,15 @@ def token_ids(given: Iterable[int], vocabulary_size: int | None) -> list[int]:
 
 
 class Context:
-    """One sequence, from `LanguageModel.context`. A call that fails or is interrupted leaves it as it was."""
+    """One sequence, from `LanguageModel.context`. A call that fails or is interrupted leaves it as it was.
+
+    Example:
+        >>> context = sonnx_q.LanguageModel("lm").context()
+        >>> likeliest = context.feed([5, 6, 7]).argmax()
+        >>> context.rewind(2)
+        >>> context.tokens
+        [5, 6]
+    """
 
     def __init__(self, decoder: Decoder, encoded: Mapping[Key, Any]) -> None:
         self._decoder, self._encoded = decoder, encoded
@@ -49,18 +57,24 @@ class Context:
         raise TypeError("a Context cannot be copied or pickled; feed its `tokens` to a new one")
 
     def __len__(self) -> int:
+        """The number of tokens."""
         return len(self._ids)
 
     @property
     def tokens(self) -> list[int]:
+        """A copy of the ids that it holds."""
         return list(self._ids)
 
     def feed(self, ids: Sequence[int]) -> Array:
-        """Add tokens, and give the float32 logits of the next one."""
+        """Add the tokens `ids`, and give the float32 logits of the next one.
+
+        Raises:
+            InputError: If an id is no token, or they would pass the model's context length.
+        """
         return self._feed(ids, all_rows=False)[0]
 
     def feed_all(self, ids: Sequence[int]) -> Array:
-        """Add tokens, and give a row of logits for what follows each of them."""
+        """As `feed(ids)`, but with a row of logits for what follows each of them."""
         return self._feed(ids, all_rows=True)
 
     def rewind(self, length: int) -> None:

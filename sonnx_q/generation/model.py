@@ -27,10 +27,22 @@ _MOST_IN_A_BATCH = 16
 
 
 class LanguageModel:
-    """A decoder or an encoder-decoder, from a folder, a name on the Hugging Face hub, or an .onnx file.
+    """A decoder or an encoder-decoder. All its contexts share the weights, and may be used in any threads.
 
-    `file` chooses among a folder's variants, such as "model_q4.onnx". `threads` and `precision` are those of
-    `prepare`. All contexts share the weights, and may be used in any threads.
+    Text and hub names need the extra `text`. See docs/generation.md.
+
+    Args:
+        source: A folder, a name on the Hugging Face hub, or an .onnx file.
+        threads: As for `prepare`.
+        precision: As for `prepare`.
+        file: Chooses among a folder's variants, such as "model_q4.onnx".
+
+    Raises:
+        UnsupportedError: If the graph has an input that generation cannot fill.
+
+    Example:
+        >>> lm = sonnx_q.LanguageModel("lm", precision="fast")
+        >>> answer = lm.generate([{"role": "user", "content": "Hello"}], max_tokens=20).finish().text
     """
 
     def __init__(
@@ -56,6 +68,7 @@ class LanguageModel:
 
     @property
     def vocabulary_size(self) -> int | None:
+        """The length of the logits, if the graph tells it."""
         return self._decoder.graph.vocabulary_size
 
     @property
@@ -77,18 +90,22 @@ class LanguageModel:
     def encode(
         self, prompt: str | Messages, template_variables: Mapping[str, Any] | None = None
     ) -> list[int]:
-        """Text with the tokenizer's special tokens, or messages through the chat template."""
+        """The token ids of `prompt`.
+
+        Text gets the tokenizer's special tokens. Messages go through the chat template, with
+        `template_variables`.
+        """
         if isinstance(prompt, str):
             return self._tokenizer.encode(prompt, add_special_tokens=True)
         text = self._template.prompt(prompt, template_variables or {})
         return self._tokenizer.encode(text, add_special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens are left out."""
+        """The text of the token `ids`, without special tokens."""
         return self._tokenizer.decode(token_ids(ids, self.vocabulary_size)) if len(ids) else ""
 
     def context(self, source: Prompt | None = None) -> Context:
-        """An empty sequence. That of an encoder-decoder is about `source`: text, token ids or features."""
+        """An empty `Context`. That of an encoder-decoder is about `source`: text, token ids or features."""
         encoder = self._decoder.encoder
         if encoder is None and source is not None:
             raise InputError("the model has no encoder, so its context takes no source; `feed` it tokens")
@@ -101,16 +118,23 @@ class LanguageModel:
     def generate(
         self, prompt: Prompt, *, context: Context | None = None, **options: Unpack[Options]
     ) -> Generation:
-        """Text that continues `prompt`, in pieces. The prompt is text, chat messages or token ids.
+        """Text that continues a prompt, as a `Generation` that computes each piece when it is asked for.
 
-        An encoder-decoder encodes it, or its features, and starts its decoder from `prefix`.
-        A `context` is rewound to what it shares with the prompt, and only the rest is fed.
         An option that is left out has the folder's value:
 
         - `max_tokens`: the most new tokens.
         - `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`, `repetition_penalty` and `seed`.
         - `stop`: strings before which the text ends. `end_tokens`: ids that end it.
+        - `prefix`: text or ids with which the answer starts.
         - `template_variables`: for the chat template, such as `tools`.
+
+        Args:
+            prompt: Text, chat messages or token ids. An encoder-decoder encodes it, or its features.
+            context: One to reuse. It is rewound to what it shares with the prompt, and only the rest is fed.
+            **options: Those above.
+
+        Raises:
+            InputError: If the prompt is longer than the context length, or an option is out of range.
         """
         if context is not None and not belongs_to(context, self._decoder):
             raise InputError("`context` must come from this model's `context()`")
@@ -119,7 +143,10 @@ class LanguageModel:
         return Generation(self._request(prompt, options, context=context), lambda: self._tokenizer)
 
     def generate_batch(self, prompts: Sequence[Prompt], **options: Unpack[Options]) -> list[Generation]:
-        """Finished generations. Sequences take each token together, so the weights are read once for all."""
+        """A finished `Generation` for each of `prompts`, with the `options` of `generate`.
+
+        Sequences take each token together, so the weights are read once for all.
+        """
         if isinstance(prompts, str) or not isinstance(prompts, Sequence | np.ndarray):
             raise InputError(f"expected a list of prompts, not {type(prompts).__name__}")
         requests = [self._request(prompt, options, row) for row, prompt in enumerate(prompts)]

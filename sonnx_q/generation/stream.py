@@ -7,13 +7,23 @@ from sonnx_q.generation.decoding import Request
 
 
 class Generation(Iterator[str]):
-    """The text, in pieces that are computed as they are asked for. The properties tell what is there."""
+    """An iterator over the text, in pieces that are computed as they are asked for.
+
+    It comes from `LanguageModel.generate`. The properties tell what is there so far.
+
+    Example:
+        >>> story = sonnx_q.LanguageModel("lm").generate("Once upon", max_tokens=5, end_tokens=[])
+        >>> pieces = list(story)
+        >>> len(story.tokens), story.finish_reason
+        (5, 'max_tokens')
+    """
 
     def __init__(self, request: Request, require_tokenizer: Callable[[], object]) -> None:
         self._request, self._require_tokenizer = request, require_tokenizer
         self._handed_out = 0
 
     def __next__(self) -> str:
+        """The next piece of text. None ends inside a character."""
         self._require_tokenizer()
         while self._handed_out == len(self._request.pieces):
             if self.finish_reason:
@@ -32,6 +42,7 @@ class Generation(Iterator[str]):
 
     @property
     def text(self) -> str:
+        """All the pieces, joined."""
         self._require_tokenizer()
         return "".join(self._request.pieces)
 

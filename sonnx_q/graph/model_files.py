@@ -28,9 +28,17 @@ _HOLD_TENSORS = ("graph", "functions", "initializer", "node", "attribute", "g", 
 
 
 def save(model: ModelOrPath, path: str | os.PathLike[str]) -> list[Path]:
-    """Write a ModelProto, or a copy of a model's files, whole or not at all. Returns the files written.
+    """Write `model`, or a copy of its files, to `path`: whole or not at all.
 
-    Above 2 GB, the weights go to `<path>.<digest>.data`. `model` is left as it was.
+    Returns:
+        The files written. Above 2 GB, the weights go to a second one, `<path>.<digest>.data`.
+
+    Raises:
+        InputError: If the file cannot be written, or a ModelProto's external data was not loaded.
+
+    Example:
+        >>> sonnx_q.save(onnx.load("model.onnx"), "copy.onnx")
+        [PosixPath('copy.onnx')]
     """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path is a {type(path).__name__}; expected the name of a file to write")

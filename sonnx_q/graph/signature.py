@@ -12,19 +12,43 @@ Shape: TypeAlias = tuple[int | str | None, ...]
 
 
 class ValueInfo(NamedTuple):
-    """An input or an output of a model."""
+    """An input or an output of a model.
+
+    Attributes:
+        name: Its name in the graph.
+        type: In ONNX's notation, such as "tensor(float)" or "seq(tensor(int64))".
+        dtype: Of a tensor.
+        shape: Of a tensor whose rank is known. An open size is its name, or None.
+
+    Example:
+        >>> sonnx_q.prepare("model.onnx").inputs[0]
+        ValueInfo(name='x', type='tensor(float)', dtype=dtype('float32'), shape=('batch', 32))
+    """
 
     name: str
     type: str | None
-    """In ONNX's notation, such as "tensor(float)" or "seq(tensor(int64))"."""
     dtype: DType | None
-    """Of a tensor."""
     shape: Shape | None
-    """Of a tensor whose rank is known. An open size is its name, or None."""
 
 
 class Metadata(NamedTuple):
-    """What a model's file says of it. `properties` are its `metadata_props`."""
+    """What a model's file says of it.
+
+    Attributes:
+        producer_name: The tool that wrote it.
+        producer_version: That tool's version.
+        domain: The model's namespace, such as "org.example".
+        version: The model's own, if it has one.
+        description: Its doc string.
+        graph_name: The name of its main graph.
+        graph_description: That graph's doc string.
+        opsets: The version of each domain of operators that it imports.
+        properties: Its `metadata_props`.
+
+    Example:
+        >>> sonnx_q.prepare("model.onnx").metadata.opsets
+        {'': 21}
+    """
 
     producer_name: str
     producer_version: str

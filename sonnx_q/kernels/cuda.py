@@ -50,6 +50,11 @@ class CudaArray:
     """A result on a CUDA device, for `torch.from_dlpack` and its like, or for another function of `pack`.
 
     It is row-major. As in NumPy, a 4-bit or 2-bit element takes a byte; DLPack shows those bytes as uint8.
+
+    Example:
+        >>> packed = pack.tensor_to_packed_uint8(torch.ones(8, device="cuda"))  # doctest: +SKIP
+        >>> torch.from_dlpack(packed).tolist()  # doctest: +SKIP
+        [255]
     """
 
     def __init__(self, memory: Any, shape: tuple[int, ...], dtype: DType) -> None:
@@ -57,14 +62,16 @@ class CudaArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Its sizes."""
         return self._shape
 
     @property
     def dtype(self) -> DType:
+        """Its type, as NumPy or `ml_dtypes` names it."""
         return self._dtype
 
     def view(self, dtype: DTypeLike) -> "CudaArray":
-        """The same memory as another type. If that is wider or narrower, the last axis changes to match."""
+        """The same memory as `dtype`. If that is wider or narrower, the last axis changes to match."""
         new, shape = _exportable(dtype), self.shape
         if new.itemsize != self.dtype.itemsize:
             if not shape or shape[-1] * self.dtype.itemsize % new.itemsize:

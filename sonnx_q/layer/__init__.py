@@ -1,4 +1,8 @@
-"""SINGA's `layer` module, with what transformers need."""
+"""SINGA's `layer` module, with what transformers need.
+
+A layer is made with its settings and called on Tensors. Most size their parameters by the first input. Images
+are (batch, channels, height, width). A setting or an input that does not fit raises `InputError`.
+"""
 
 from sonnx_q.layer.base import Layer
 from sonnx_q.layer.dense import Embedding, Gemm, Linear, MultiHeadAttention

@@ -67,6 +67,18 @@ class Layer:
     """Assign sublayers and parameters as attributes, and write `forward`.
 
     `initialize` runs once, with the arguments of the first `forward`, so it can size parameters by them.
+
+    Example:
+        >>> class Scale(layer.Layer):
+        ...     def initialize(self, x):
+        ...         self.gain = Tensor(x.shape[-1:], stores_grad=True).set_value(2)
+        ...     def forward(self, x):
+        ...         return self.gain * x
+        >>> scale = Scale()
+        >>> scale(m[0])
+        [2. 4. 6.]
+        >>> scale.get_params()
+        {'gain': [2. 2. 2.]}
     """
 
     name: str | None = None
@@ -89,16 +101,18 @@ class Layer:
             cls.initialize = _settling(cls.initialize)  # type: ignore[method-assign]
 
     def initialize(self, *inputs: Any, **options: Any) -> None:
-        pass
+        """Write this to make parameters that fit the `inputs` and `options` of the first `forward`."""
 
     def _settle(self) -> None:
         self._initialized = True
         self._name_members()
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
+        """Write this to compute the result from the `inputs` and `options` of a call."""
         raise UnsupportedError(f"{type(self).__name__} does not define forward")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
+        """`forward` with `inputs` and `options`."""
         return self.forward(*inputs, **options)
 
     def __setattr__(self, key: str, value: Any) -> None:
@@ -107,7 +121,7 @@ class Layer:
             self._name_members(None if key == "name" else key)
 
     def register_layers(self, *layers: Any) -> None:
-        """Make sublayers of layers that are held elsewhere, as `<Class>_<position>`, or by a dict's keys."""
+        """Make sublayers of `layers` held elsewhere, named `<Class>_<position>` or by a dict's keys."""
         registered = vars(self).setdefault("_registered", {})
         if len(layers) == 1 and isinstance(layers[0], Mapping):
             registered.update(layers[0])
@@ -187,12 +201,21 @@ class Layer:
         return [x for x in self._sublayers() if x._initialized or type(x).get_params is Layer.get_params]
 
     def set_params(self, parameters: Mapping[str, Any] | None = None, **named: Any) -> None:
-        """Copy Tensors or arrays into the parameters of the same names. Other names are passed over."""
+        """Copy Tensors or arrays into the parameters of the same names. Other names are passed over.
+
+        Args:
+            parameters: By dotted path, as `get_params` gives them.
+            **named: By their names within this layer.
+
+        Raises:
+            InputError: If there are no parameters yet, no name fits, or a shape differs.
+        """
         self._assign(
             self.get_params(), {**(parameters or {}), **{self._path(k): v for k, v in named.items()}}
         )
 
     def set_states(self, states: Mapping[str, Any]) -> None:
+        """As `set_params`, for `states` such as `get_states` gives."""
         self._assign(self.get_states(), states)
 
     def _assign(self, own: Mapping[str, Tensor], given: Mapping[str, Any]) -> None:
@@ -238,10 +261,10 @@ class Layer:
         return ()
 
     def device_check(self, *inputs: Tensor) -> None:
-        """No effect: there is one device."""
+        """No effect on `inputs`: there is one device."""
 
     def dtype_check(self, *inputs: Tensor) -> None:
-        """Convert the tensors, in place, to the type of the first."""
+        """Convert the `inputs`, in place, to the type of the first."""
         for x in inputs[1:]:
             if x.data.dtype != inputs[0].data.dtype:
                 x.to_type(inputs[0].dtype)
@@ -251,8 +274,21 @@ class Layer:
     ) -> Self:
         """From now on, compute every product and convolution in this layer with rounded weights.
 
-        `activations` rounds their inputs too. Gradients pass straight through the rounding, and `to_onnx`
-        writes the codes. `exclude` names the layers (in an imported model, nodes or weights) to leave alone.
+        Gradients pass straight through the rounding, and `to_onnx` writes the codes.
+
+        Args:
+            weights: "int8", "fp8", "int4", "nvfp4" or "mxfp4".
+            activations: One of the same, to round the inputs too.
+            exclude: Names, prefixes or wildcards of the layers (in an imported model, nodes or weights) to
+                leave alone.
+
+        Raises:
+            InputError: If there is nothing to quantize, or a pattern matches nothing.
+
+        Example:
+            >>> dense = layer.Linear(4).fake_quantize("int8")
+            >>> [node.op_type for node in sonnx_q.to_onnx([m], [dense(m)]).graph.node]
+            ['DequantizeLinear', 'MatMul', 'Add']
         """
         for name in (weights, activations or weights):
             number_format(name)

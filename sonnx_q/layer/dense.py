@@ -13,7 +13,18 @@ from sonnx_q.ops.traits import matrix_axes
 
 
 class Linear(QuantizableLayer):
-    """x @ W + b along the last axis. The older `Linear(in, out[, bias])` is accepted too."""
+    """`x @ W + b` along the last axis.
+
+    Args:
+        out_features: The size of that axis in the result.
+        *older: For SINGA's older form, `Linear(in_features, out_features[, bias])`.
+        bias: Whether there is a `b`.
+
+    Example:
+        >>> dense = layer.Linear(5)
+        >>> dense(m).shape, dense.W.shape
+        ((2, 5), (3, 5))
+    """
 
     def __init__(self, out_features: int, *older: Any, bias: bool = True) -> None:
         if older and isinstance(older[0], bool):
@@ -35,7 +46,20 @@ class Linear(QuantizableLayer):
 
 
 class Gemm(QuantizableLayer):
-    """alpha * x @ W + beta * b, with either matrix transposed first."""
+    """`alpha * x @ W + beta * b`, for a matrix `x`.
+
+    Args:
+        nb_kernels: The columns of the result.
+        transA: Transpose `x` first.
+        transB: Store `W` transposed.
+        bias: Whether there is a `b`.
+        bias_shape: By default (1, nb_kernels).
+
+    Example:
+        >>> dense = layer.Gemm(5)
+        >>> dense(m).shape, dense.W.shape
+        ((2, 5), (5, 3))
+    """
 
     def __init__(
         self,
@@ -63,7 +87,16 @@ class Gemm(QuantizableLayer):
 
 
 class Embedding(Layer):
-    """A table with a row for each of `input_dim` indices."""
+    """A table `W` with a row of `output_dim` values for each of `input_dim` indices.
+
+    The `initializer` is "gaussian", of variance 1, or "uniform", from -1 to 1.
+
+    Example:
+        >>> table = layer.Embedding(2, 3)
+        >>> table.from_pretrained(m)
+        >>> table(Tensor(data=[1]))
+        [[4. 5. 6.]]
+    """
 
     def __init__(self, input_dim: int, output_dim: int, initializer: str = "gaussian") -> None:
         if initializer not in ("gaussian", "uniform"):
@@ -73,6 +106,7 @@ class Embedding(Layer):
         self.W = table.uniform(-1, 1) if initializer == "uniform" else table.gaussian(0, 1)
 
     def from_pretrained(self, W: Any, freeze: bool = True) -> None:
+        """Copy `W` into the table. With `freeze`, training leaves it alone."""
         self.set_params({str(self.W.name): W})
         self.W.requires_grad = not freeze
 
@@ -81,9 +115,18 @@ class Embedding(Layer):
 
 
 class MultiHeadAttention(Layer):
-    """Attention of `x` (batch, length, embed_dim) to `memory`, by default itself.
+    """`autograd.attention` between the linear layers `query`, `key` and `value`, and `output`.
 
-    With fewer `num_kv_heads` than `num_heads`, groups of heads share their keys and values.
+    Args:
+        embed_dim: The features of the queries, and of the result.
+        num_heads: Into how many heads they are cut.
+        num_kv_heads: If fewer, groups of heads share their keys and values.
+        bias: Whether the linear layers have one.
+        is_causal: Hide later positions.
+
+    Example:
+        >>> layer.MultiHeadAttention(8, 2, is_causal=True)(Tensor((1, 5, 8))).shape
+        (1, 5, 8)
     """
 
     def __init__(
@@ -104,13 +147,15 @@ class MultiHeadAttention(Layer):
         self.output = Linear(embed_dim, bias=bias)
 
     def forward(self, x: Tensor, memory: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        """Attention of `x` (batch, length, features) to `memory`, by default itself, under `mask`."""
         memory = x if memory is None else memory
         q, k, v = map(self.split_heads, (self.query(x), self.key(memory), self.value(memory)))
         return self.output(self.join_heads(network.attention(q, k, v, mask, self.is_causal)))
 
     def split_heads(self, x: Tensor) -> Tensor:
-        """From (batch, length, features) to (batch, heads, length, size)."""
+        """`x` from (batch, length, features) to (batch, heads, length, size)."""
         return x.reshape([0, 0, x.shape[2] // self.head_size, self.head_size]).transpose((0, 2, 1, 3))
 
     def join_heads(self, x: Tensor) -> Tensor:
+        """The reverse of `split_heads` on `x`."""
         return x.transpose((0, 2, 1, 3)).reshape([0, 0, x.shape[1] * self.head_size])

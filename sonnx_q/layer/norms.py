@@ -10,7 +10,20 @@ from sonnx_q.singa_wrap import BatchNormHandle
 
 
 class BatchNorm2d(Layer):
-    """As in SINGA, `momentum` is the weight of the new batch in the running statistics."""
+    """`autograd.batchnorm_2d`, with its parameters and running statistics.
+
+    Args:
+        channels: Not needed: the first input tells them.
+        momentum: As in SINGA, the weight of the new batch in the running statistics.
+        epsilon: Added to the variance.
+
+    Example:
+        >>> autograd.training = True
+        >>> norm = layer.BatchNorm2d(momentum=0.1)
+        >>> y = norm(image)
+        >>> norm.running_mean  # a tenth of the way from 0 to 7.5
+        [0.75]
+    """
 
     _state_names = ("running_mean", "running_var")
 
@@ -31,7 +44,16 @@ class BatchNorm2d(Layer):
 
 
 class RMSNorm(Layer):
-    """Divides by the root mean square of the last axes: those of `shape`, or just the last."""
+    """Divides by the root mean square of the last axes, and multiplies by a trained `scale`.
+
+    Args:
+        shape: The sizes of those axes. By default it is just the last.
+        epsilon: Added under the root.
+
+    Example:
+        >>> layer.RMSNorm()(Tensor(data=[1.0, 7.0]))
+        [0.2 1.4]
+    """
 
     def __init__(self, shape: int | Sequence[int] | None = None, epsilon: float = 1e-5) -> None:
         self.shape, self.epsilon = (shape,) if isinstance(shape, int) else shape, epsilon
@@ -44,7 +66,14 @@ class RMSNorm(Layer):
 
 
 class LayerNorm(RMSNorm):
-    """Gives the last axes a mean of 0 and a variance of 1: those of `shape`, or just the last."""
+    """Gives the last axes a mean of 0 and a variance of 1, and then a trained `scale` and `bias`.
+
+    Its arguments are those of `RMSNorm`.
+
+    Example:
+        >>> layer.LayerNorm()(m[0])
+        [-1.225  0.     1.225]
+    """
 
     def initialize(self, x: Tensor) -> None:
         super().initialize(x)

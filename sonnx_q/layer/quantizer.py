@@ -121,7 +121,7 @@ class QuantizableLayer(Layer):
     quantizer: Quantizer | None = None
 
     def operands(self, x: Tensor, axes: WeightAxes) -> Operands:
-        """`x`, `W` and `b`, rounded if `fake_quantize` has asked for that."""
+        """`x`, `W` and `b`, rounded along the product's `axes` if `fake_quantize` has asked for that."""
         return (x, self.W, self.b) if self.quantizer is None else self.quantizer(x, self.W, self.b, axes)
 
     def _quantization_sites(self) -> list[tuple[list[str | None], Callable[[str, str | None], None]]]:

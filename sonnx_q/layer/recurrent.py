@@ -20,7 +20,23 @@ def _refuse_unless_plain(num_layers: int, batch_first: bool, dropout: float, bid
 
 
 class RNN(Layer):
-    """`rnn(xs, h0)` gives the list of hidden states, and the last one."""
+    """`h = nonlinearity(x @ Wx + h @ Wh + b)`, for each step.
+
+    Args:
+        input_size: The features of a step.
+        hidden_size: Those of the state.
+        nonlinearity: "tanh" or "relu".
+        bias: Whether there is a `b`.
+
+    Raises:
+        UnsupportedError: Unless `num_layers`, `batch_first`, `dropout` and `bidirectional` keep their
+            defaults.
+
+    Example:
+        >>> states, last = layer.RNN(3, 5)([m, m, m, m], Tensor((2, 5)))
+        >>> len(states), last.shape
+        (4, (2, 5))
+    """
 
     def __init__(
         self,
@@ -42,6 +58,7 @@ class RNN(Layer):
         self.b = parameter(None, hidden_size) if bias else None
 
     def forward(self, xs: Iterable[Tensor], h0: Tensor) -> tuple[list[Tensor], Tensor]:
+        """The hidden states and the last one, for the steps `xs`, each (batch, features), from `h0` on."""
         states, h = [], h0
         for x in xs:
             total = h @ self.Wh + x @ self.Wx
@@ -51,7 +68,20 @@ class RNN(Layer):
 
 
 class LSTM(Layer):
-    """`lstm(xs, (h0, c0))` gives the list of hidden states, the last one, and the last cell state."""
+    """Long short-term memory, from steps of `input_size` features to states of `hidden_size`.
+
+    Each gate has weights for the input and for the state and, with `bias`, a bias for each.
+
+    Raises:
+        UnsupportedError: Unless `nonlinearity`, `num_layers`, `batch_first`, `dropout` and `bidirectional`
+            keep their defaults.
+
+    Example:
+        >>> start = Tensor((2, 5)), Tensor((2, 5))
+        >>> states, h, c = layer.LSTM(3, 5)([m, m, m, m], start)
+        >>> len(states), h.shape
+        (4, (2, 5))
+    """
 
     def __init__(
         self,
@@ -78,6 +108,7 @@ class LSTM(Layer):
         return shapes.cat([getattr(self, f"{prefix}_{gate}") for gate in _GATES], -1)
 
     def forward(self, xs: Iterable[Tensor], h0_c0: Any) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The hidden states, the last one and the last cell state, for the steps `xs` from `h0_c0` on."""
         states, (h, c) = [], h0_c0
         from_x, from_h = self._joined("Wx"), self._joined("Wh")
         bias = self._joined("Bx") + self._joined("Bh") if self.bias else None

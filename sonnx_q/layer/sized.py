@@ -29,12 +29,28 @@ def _initialize(layer: Layer, *shape: int) -> None:
 
 
 class Linear(dense.Linear):
+    """`layer.Linear` from `in_features` to `out_features`, whose weight and `bias` exist at once.
+
+    Example:
+        >>> autograd.Linear(3, 5).W.shape
+        (3, 5)
+    """
+
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         super().__init__(out_features, bias=bias)
         _initialize(self, 0, in_features)
 
 
 class Conv2d(windows.Conv2d):
+    """`layer.Conv2d` from `in_channels` to `out_channels`, whose parameters exist at once.
+
+    `kernel_size` and the other settings, by position in `more` or by name in `options`, are that layer's.
+
+    Example:
+        >>> autograd.Conv2d(1, 8, 3, padding=1).W.shape
+        (8, 1, 3, 3)
+    """
+
     def __init__(
         self, in_channels: int, out_channels: int, kernel_size: Sizes, *more: Any, **options: Any
     ) -> None:
@@ -43,6 +59,15 @@ class Conv2d(windows.Conv2d):
 
 
 class SeparableConv2d(windows.SeparableConv2d):
+    """`layer.SeparableConv2d` from `in_channels` to `out_channels`, whose parameters exist at once.
+
+    `kernel_size` and the other settings, by position in `more` or by name in `options`, are that layer's.
+
+    Example:
+        >>> autograd.SeparableConv2d(4, 8, 3).point_conv.W.shape
+        (8, 4, 1, 1)
+    """
+
     def __init__(
         self, in_channels: int, out_channels: int, kernel_size: Sizes, *more: Any, **options: Any
     ) -> None:
@@ -52,6 +77,13 @@ class SeparableConv2d(windows.SeparableConv2d):
 
 
 class BatchNorm2d(norms.BatchNorm2d):
+    """`layer.BatchNorm2d` of `num_features` channels and that `momentum`, whose parameters exist at once.
+
+    Example:
+        >>> autograd.BatchNorm2d(2).scale
+        [1. 1.]
+    """
+
     def __init__(self, num_features: int, momentum: float = 0.9) -> None:
         super().__init__(num_features, momentum)
         _initialize(self, 0, num_features)

@@ -45,7 +45,24 @@ def _with_older_form(first: Any, second: Any, older: Sequence[Any], **options: A
 
 
 class Conv2d(QuantizableLayer):
-    """`W` is (filters, channels / group, height, width). `activation="RELU"` appends a ReLU."""
+    """A convolution, whose `W` is (filters, channels / group, height, width).
+
+    Args:
+        nb_kernels: The number of filters.
+        kernel_size: A number, or (height, width).
+        *older: For SINGA's older form, `Conv2d(in_channels, out_channels, kernel_size, stride, ...)`.
+        stride: A number, or (height, width).
+        padding: The same, or (top, bottom, left, right).
+        dilation: The distance between a filter's taps.
+        group: The number of groups of channels, each with filters of its own.
+        bias: Whether each filter has one.
+        pad_mode: "SAME_UPPER", "SAME_LOWER" or "VALID", as in ONNX, in place of `padding`.
+        activation: "RELU" appends one.
+
+    Example:
+        >>> layer.Conv2d(8, 3, stride=2, padding=1)(image).shape
+        (1, 8, 2, 2)
+    """
 
     nb_kernels: int
     kernel_size: Sizes
@@ -113,7 +130,14 @@ class Conv2d(QuantizableLayer):
 
 
 class ConvTranspose2d(Conv2d):
-    """Takes Conv2d's arguments. `W` is (channels, filters / group, height, width)."""
+    """A transposed convolution, whose `W` is (channels, filters / group, height, width).
+
+    `sizes` and `options` are the arguments of `Conv2d`. `output_padding` adds rows and columns at the end.
+
+    Example:
+        >>> layer.ConvTranspose2d(8, 2, stride=2)(image).shape
+        (1, 8, 8, 8)
+    """
 
     def __init__(self, *sizes: Any, output_padding: Sizes = 0, **options: Any) -> None:
         super().__init__(*sizes, **options)
@@ -135,7 +159,14 @@ class _Depthwise(Conv2d):
 
 
 class SeparableConv2d(Layer):
-    """A filter for each channel, then a 1x1 convolution."""
+    """A filter for each channel, then a 1x1 convolution to `nb_kernels` channels.
+
+    `kernel_size`, `stride`, `padding`, `bias` and the `older` form are as in `Conv2d`.
+
+    Example:
+        >>> layer.SeparableConv2d(8, 3, padding=1)(image).shape
+        (1, 8, 4, 4)
+    """
 
     def __init__(
         self,
@@ -155,7 +186,20 @@ class SeparableConv2d(Layer):
 
 
 class Pooling2d(Layer):
-    """The stride defaults to the kernel. Averages leave the padding out."""
+    """The maximum or the mean of each window. Both leave the padding out.
+
+    Args:
+        kernel_size: A number, or (height, width).
+        stride: By default the kernel's size.
+        padding: As in `Conv2d`.
+        is_max: False gives the mean.
+        pad_mode: As in `Conv2d`.
+
+    Example:
+        >>> layer.Pooling2d(3, stride=1)(image)
+        [[[[10. 11.]
+           [14. 15.]]]]
+    """
 
     def __init__(
         self,
@@ -175,6 +219,14 @@ class Pooling2d(Layer):
 
 
 class MaxPool2d(Pooling2d):
+    """A `Pooling2d` of maxima.
+
+    Example:
+        >>> layer.MaxPool2d(2)(image)
+        [[[[ 5.  7.]
+           [13. 15.]]]]
+    """
+
     def __init__(
         self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, pad_mode: str = "NOTSET"
     ) -> None:
@@ -182,6 +234,14 @@ class MaxPool2d(Pooling2d):
 
 
 class AvgPool2d(Pooling2d):
+    """A `Pooling2d` of means.
+
+    Example:
+        >>> layer.AvgPool2d(2)(image)
+        [[[[ 2.5  4.5]
+           [10.5 12.5]]]]
+    """
+
     def __init__(
         self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, pad_mode: str = "NOTSET"
     ) -> None:
@@ -201,8 +261,22 @@ class _Pooling1d(Pooling2d):
 
 
 class MaxPool1d(_Pooling1d):
+    """A `Pooling2d` of maxima along the last axis alone, of three or of four.
+
+    Example:
+        >>> layer.MaxPool1d(2)(Tensor(data=[[[1.0, 3.0, 8.0, 4.0]]]))
+        [[[3. 8.]]]
+    """
+
     is_max = True
 
 
 class AvgPool1d(_Pooling1d):
+    """A `Pooling2d` of means along the last axis alone, of three or of four.
+
+    Example:
+        >>> layer.AvgPool1d(2)(Tensor(data=[[[1.0, 3.0, 8.0, 4.0]]]))
+        [[[2. 6.]]]
+    """
+
     is_max = False

@@ -1,4 +1,8 @@
-"""SINGA's `opt` module: optimizers, and schedules for their settings."""
+"""SINGA's `opt` module: optimizers, and schedules for their settings.
+
+A setting such as `lr` is a number or a `DecayScheduler`. A negative one raises `InputError`. In the formulas,
+`g` is a parameter's gradient, and the step is what is subtracted from the parameter.
+"""
 
 from sonnx_q.opt.base import Optimizer
 from sonnx_q.opt.distributed import DistOpt

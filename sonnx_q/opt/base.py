@@ -58,10 +58,25 @@ def _global_norm(arrays: Iterable[Array]) -> float:
 
 
 class Optimizer:
-    """`optimizer(loss)` finds the gradients, applies them, and counts a step.
+    """The base of the optimizers. `optimizer(loss)` finds the gradients, applies them, and counts a step.
 
-    With `accumulate`, a step is that many calls, and applies the mean of their gradients. `clip_norm` scales
-    a step's gradients down, all by one factor, if their joint Euclidean norm is larger.
+    Args:
+        lr: The learning rate.
+        dtype: Not used: updates are computed in float32, or in float64 for such a parameter.
+        weight_decay: So much of a parameter is added to its gradient.
+        clip_norm: A step's gradients are scaled down, all by one factor, if their joint norm is larger.
+        accumulate: A step is so many calls, and applies the mean of their gradients.
+
+    Attributes:
+        step_counter: The steps taken, as a Tensor.
+        gradient_norm: That of the last step, before it was clipped. It is computed only with `clip_norm`.
+
+    Example:
+        >>> autograd.training = True
+        >>> optimizer = opt.SGD(lr=1, clip_norm=1)
+        >>> optimizer(autograd.reduce_sum(w * [3, 4]))
+        >>> optimizer.gradient_norm, w
+        (5.0, [0.4 1.2])
     """
 
     _slots: tuple[str, ...] = ()
@@ -70,7 +85,6 @@ class Optimizer:
     _clip_norm: float | None = None
     _accumulate = 1
     gradient_norm: float | None = None
-    """That of the last step, before it was clipped. It is computed only with `clip_norm`."""
     _batches = 0
     _reduce: Callable[[Gradients], Gradients] | None = None
     """What `DistOpt` does to the gradients of a step."""
@@ -101,6 +115,7 @@ class Optimizer:
 
     @property
     def lr_value(self) -> Tensor:
+        """The learning rate at the present step."""
         return Tensor((1,)).set_value(self._now(self.lr))
 
     def _now(self, setting: Setting) -> float:
@@ -109,13 +124,16 @@ class Optimizer:
         return float(setting(self.step_counter) if isinstance(setting, DecayScheduler) else setting)
 
     def __call__(self, loss: Tensor) -> None:
+        """`call(loss)`, and then `step()`."""
         self.call(loss)
         self.step()
 
     def backward_and_update(self, loss: Tensor) -> None:
+        """The same as `optimizer(loss)`."""
         self(loss)
 
     def call(self, loss: Tensor) -> None:
+        """`update` each parameter that `loss` depends on, without counting a step."""
         for parameter, gradient in backward(loss):
             self.update(parameter, gradient)
 
@@ -129,7 +147,7 @@ class Optimizer:
         )
 
     def update(self, param: Tensor, grad: Tensor) -> None:
-        """Apply one gradient or, with clipping or accumulation, keep it for `step`."""
+        """Apply `grad` to `param` or, with clipping or accumulation, keep it for `step`."""
         if not self._waits_for_step:
             self.apply(param.name, param, grad)
             return
@@ -137,7 +155,11 @@ class Optimizer:
         self._sums[key] = self._sums[key] + values if key in self._sums else values
 
     def step(self) -> None:
-        """End a batch."""
+        """End a batch. If that ends a step, apply what was kept, and count it.
+
+        Raises:
+            InputError: If, with `clip_norm`, a gradient is NaN or infinite. No parameter has changed then.
+        """
         if self._first_settings is None:
             self._first_settings = self._described()
         if self._waits_for_step:
@@ -175,10 +197,16 @@ class Optimizer:
             self._is_applying = False
 
     def device_check(self, *inputs: Tensor) -> None:
-        """No effect: there is one device."""
+        """No effect on `inputs`: there is one device."""
 
     def apply(self, param_name: str | None, param_value: Tensor, param_grad: Tensor) -> None:
-        """Update one parameter. Call `step` when all have had their turn."""
+        """Update `param_value` by `param_grad`, and keep its state under `param_name`.
+
+        Call `step` when all parameters have had their turn.
+
+        Raises:
+            InputError: If the optimizer clips or accumulates, which takes `update`.
+        """
         if self._waits_for_step and not self._is_applying:
             raise InputError("apply can neither clip nor accumulate; call update(param, grad) in its place")
         gradient = _checked(param_name, param_value, param_grad).ravel()
@@ -235,6 +263,7 @@ class Optimizer:
         )
 
     def set_states(self, states: Mapping[str, Any]) -> None:
+        """Go on from `states`, which `get_states` gave."""
         self.step_counter.copy_from(states["step_counter"])
         for slot in self._kept.keys() & states.keys():
             self._kept[slot] = {key: array_from(x).copy() for key, x in states[slot].items()}

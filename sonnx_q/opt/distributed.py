@@ -33,9 +33,28 @@ def _overwrite(x: Values, values: Array) -> None:
 
 
 class DistOpt:
-    """Updates as `opt` does, with the mean gradient of the ranks that `mpiexec` started, or of one.
+    """Updates with the mean gradient of the ranks that `mpiexec` started, or of one.
 
-    `buffSize` is the most values in one message of a plain sum. `threshold` is those in a bucket.
+    Every rank must make the same calls. See docs/distributed.md.
+
+    Args:
+        opt: The optimizer that applies the mean. By default `SGD`.
+        nccl_id: Must be None: there is no NCCL.
+        local_rank: Only checked against MPI's.
+        world_size: Likewise.
+        buffSize: The most values in one message of a plain sum.
+
+    Attributes:
+        world_size: The number of ranks.
+        global_rank: This one's number among them.
+        local_rank: Its number on this machine.
+
+    Example:
+        >>> autograd.training = True
+        >>> optimizer = opt.DistOpt(opt.SGD(0.1))
+        >>> optimizer(autograd.reduce_sum(w * w))
+        >>> optimizer.world_size, w
+        (1, [0.8 1.6])
     """
 
     def __init__(
@@ -65,15 +84,23 @@ class DistOpt:
         self._replicas = Replicas(self.opt)
 
     def __call__(self, loss: Tensor) -> None:
+        """`backward_and_update(loss)`."""
         self.backward_and_update(loss)
 
     def backward_and_update(self, loss: Tensor, threshold: int = _THRESHOLD) -> None:
+        """Take a step on `loss`. The gradients travel in buckets of about `threshold` values."""
         self._step(loss, partial(self._mean, threshold, lambda x, _: dense_sum(x, self._buffer_size)))
 
     def backward_and_update_half(
         self, loss: Tensor, threshold: int = _THRESHOLD, clipping: bool = False, clip_Value: float = 100
     ) -> None:
-        """Gradients travel as float16. With `clipping`, each value is first held to ±`clip_Value`."""
+        """`backward_and_update(loss, threshold)`, in which the gradients travel as float16.
+
+        With `clipping`, each value is first held to ±`clip_Value`.
+
+        Raises:
+            InputError: If a sum is NaN, or too large for float16.
+        """
 
         def total(values: Array, _: Sequence[Tensor]) -> Array:
             return half_sum(values.clip(-clip_Value, clip_Value) if clipping else values)
@@ -88,9 +115,12 @@ class DistOpt:
         topK: bool = False,
         corr: bool = True,
     ) -> None:
-        """Only values of magnitude `spars` travel or, with `topK`, that share of each bucket's.
+        """`backward_and_update(loss, threshold)`, in which only the large values travel.
 
-        With `corr`, what a rank has not sent is added to its next gradient.
+        Args:
+            spars: The least magnitude that is sent.
+            topK: Makes `spars` the share of each bucket that is sent.
+            corr: Add what a rank has not sent to its next gradient.
         """
 
         def total(values: Array, parameters: Sequence[Tensor]) -> Array:
@@ -104,7 +134,10 @@ class DistOpt:
         self._step(loss, partial(self._mean, threshold, total))
 
     def backward_and_partial_update(self, loss: Tensor, threshold: int = _THRESHOLD) -> None:
-        """Each rank applies its own gradients. Then one bucket of the weights, each in turn, is averaged."""
+        """Each rank applies its own gradients of `loss`. Then one bucket of the weights is averaged.
+
+        The buckets take turns, and have about `threshold` values.
+        """
 
         def own(gradients: Gradients) -> Gradients:
             with world().meeting(Task.UPDATING_ITS_WEIGHTS):
@@ -144,32 +177,42 @@ class DistOpt:
             return means
 
     def update(self, param: Tensor, grad: Tensor) -> None:
-        """For a gradient that has been summed over the ranks."""
+        """Update `param` by `grad`, which has been summed over the ranks."""
         self.opt.update(param, constant(np.asarray(array_from(grad) / self.world_size)))
 
     def all_reduce(self, tensor: Values) -> None:
-        """Replace a Tensor's values, or an array's, with their sum over the ranks."""
+        """Replace the values of `tensor`, or of an array, with their sum over the ranks."""
         self.fused_all_reduce([tensor])
 
     def fused_all_reduce(self, tensor: Sequence[Values], send: bool = True) -> None:
-        """The same for several. SINGA's calls without `send` only fill a buffer, and here do nothing."""
+        """`all_reduce` of each item in the list `tensor`.
+
+        SINGA's calls without `send` only fill a buffer, and here do nothing.
+        """
         if send:
             self._sum(tensor, partial(dense_sum, most=self._buffer_size))
 
     def all_reduce_half(self, tensor: Values) -> None:
+        """`all_reduce(tensor)`, in which the values travel as float16."""
         self.fused_all_reduce_half([tensor])
 
     def fused_all_reduce_half(self, tensor: Sequence[Values], send: bool = True) -> None:
+        """`fused_all_reduce(tensor, send)`, in which the values travel as float16."""
         if send:
             self._sum(tensor, half_sum)
 
     def sparsification(self, tensor: Values, accumulation: Values | None, spars: float, topK: bool) -> None:
-        """A sum of the large values. `accumulation` is added first, and gets what has not been sent."""
+        """`all_reduce(tensor)` of the values that `spars` and `topK` choose in `backward_and_sparse_update`.
+
+        `accumulation` is added first, and gets what has not been sent.
+        """
         self.fused_sparsification([tensor], accumulation, spars, topK)
 
     def fused_sparsification(
         self, tensor: Sequence[Values], accumulation: Values | None, spars: float, topK: bool
     ) -> None:
+        """`sparsification` of the list `tensor` as one vector, with `accumulation`, `spars` and `topK`."""
+
         def total(values: Array) -> Array:
             if accumulation is None:
                 return sparse_sum(values, spars, topK)

@@ -11,6 +11,20 @@ from sonnx_q.opt.schedules import Setting, as_schedule
 
 
 class SGD(Optimizer):
+    """Stochastic gradient descent, whose step is `lr * g`. The other arguments are those of `Optimizer`.
+
+    Args:
+        momentum: With one, the step is `lr * v`, where `v = momentum * v + (1 - dampening) * g`.
+        dampening: How much of each gradient is left out of `v`.
+        nesterov: The step is `lr * (g + momentum * v)`. It needs a momentum, and no dampening.
+
+    Example:
+        >>> autograd.training = True
+        >>> opt.SGD(0.1)(autograd.reduce_sum(w * w))
+        >>> w
+        [0.8 1.6]
+    """
+
     def __init__(
         self,
         lr: Setting = 0.1,
@@ -43,6 +57,15 @@ class SGD(Optimizer):
 
 
 class RMSProp(Optimizer):
+    """An `Optimizer` whose step is `lr * g / sqrt(a + epsilon)`, where `a = rho * a + (1 - rho) * g²`.
+
+    Example:
+        >>> autograd.training = True
+        >>> opt.RMSProp(0.1, rho=0.75)(autograd.reduce_sum(w * w))
+        >>> w
+        [0.8 1.8]
+    """
+
     _slots = ("running_average",)
 
     def __init__(
@@ -69,6 +92,15 @@ class RMSProp(Optimizer):
 
 
 class AdaGrad(Optimizer):
+    """An `Optimizer` whose step is `lr * g / sqrt(h + epsilon)`, where `h` is the sum of all `g²` so far.
+
+    Example:
+        >>> autograd.training = True
+        >>> opt.AdaGrad(0.1)(autograd.reduce_sum(w * w))
+        >>> w
+        [0.9 1.9]
+    """
+
     _slots = ("history",)
 
     def __init__(
@@ -93,6 +125,20 @@ class AdaGrad(Optimizer):
 
 
 class Adam(Optimizer):
+    """An `Optimizer` whose step is `lr * m / (sqrt(v) + epsilon)`, with both averages corrected for bias.
+
+    Args:
+        beta_1: How much of `m`, the running average of `g`, is kept in each step.
+        beta_2: The same for `v`, that of `g²`.
+        epsilon: Keeps the step finite.
+
+    Example:
+        >>> autograd.training = True
+        >>> opt.Adam(0.1)(autograd.reduce_sum(w * w))
+        >>> w
+        [0.9 1.9]
+    """
+
     _slots = ("m", "v")
 
     def __init__(
@@ -127,7 +173,14 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Adam whose weights shrink by lr * weight_decay in each step, apart from the gradient's averages."""
+    """`Adam` whose weights shrink by `lr * weight_decay` in each step, apart from the gradient's averages.
+
+    Example:
+        >>> autograd.training = True
+        >>> opt.AdamW(0.1, weight_decay=0.5)(autograd.reduce_sum(w * w))
+        >>> w
+        [0.85 1.8 ]
+    """
 
     _decouples_decay = True
 

@@ -10,25 +10,47 @@ from sonnx_q.errors import InputError, UnsupportedError
 
 
 class DecayScheduler:
-    """A setting that changes with the step. Subclasses write `call`, which gives a Tensor or a number."""
+    """A setting that changes with the step, from `init_value` on. Subclasses write `call`.
+
+    Example:
+        >>> class Inverse(opt.DecayScheduler):
+        ...     def call(self, step):
+        ...         return self.init_value / (1 + step)
+        >>> Inverse(0.1)(4)
+        [0.02]
+    """
 
     def __init__(self, init_value: float) -> None:
         self.init_value = init_value
 
     def __call__(self, step: Any) -> Tensor:
+        """The value at `step`, as a Tensor of shape (1,)."""
         return Tensor((1,)).copy_from(self.call(Tensor((1,)).copy_from(step)))
 
     def call(self, step: Tensor) -> Tensor | float:
+        """Write this to give the value at `step`, as a Tensor or a number."""
         raise UnsupportedError(f"{type(self).__name__} does not define call")
 
 
 class Constant(DecayScheduler):
+    """Always `init_value`. An optimizer makes one of each plain number.
+
+    Example:
+        >>> opt.Constant(0.1)(1000)
+        [0.1]
+    """
+
     def call(self, step: Tensor) -> float:
         return self.init_value
 
 
 class ExponentialDecay(DecayScheduler):
-    """init_value * decay_rate ** (step / decay_steps), with the exponent rounded down if `staircase`."""
+    """`init_value * decay_rate ** (step / decay_steps)`, with the exponent rounded down if `staircase`.
+
+    Example:
+        >>> opt.ExponentialDecay(0.1, 100, 0.5)(200)
+        [0.025]
+    """
 
     def __init__(
         self, init_value: float, decay_steps: int, decay_rate: float, staircase: bool = False
@@ -45,7 +67,12 @@ Setting: TypeAlias = float | DecayScheduler
 
 
 class CosineDecay(DecayScheduler):
-    """Half a cosine from `init_value` to `final_value`, which is reached at `decay_steps` and then kept."""
+    """Half a cosine from `init_value` to `final_value`, which is reached at `decay_steps` and then kept.
+
+    Example:
+        >>> opt.CosineDecay(0.1, 100)(50)
+        [0.05]
+    """
 
     def __init__(self, init_value: float, decay_steps: int, final_value: float = 0.0) -> None:
         super().__init__(not_negative("init_value", init_value))
@@ -58,7 +85,13 @@ class CosineDecay(DecayScheduler):
 
 
 class WarmUp(DecayScheduler):
-    """Rises in `warmup_steps` equal steps to the first value of `schedule`, which starts after them."""
+    """Rises in `warmup_steps` equal steps to the first value of `schedule`, which starts after them.
+
+    Example:
+        >>> rate = opt.WarmUp(opt.CosineDecay(0.1, 100), 4)
+        >>> rate(0), rate(3), rate(54)
+        ([0.025], [0.1], [0.05])
+    """
 
     def __init__(self, schedule: Setting, warmup_steps: int) -> None:
         self.schedule = as_schedule("schedule", schedule)

@@ -1,12 +1,9 @@
-"""The part of ONNX Runtime's Python API that packages use, on sonnx_q's runtime.
+"""The part of ONNX Runtime's Python API that packages use, on sonnx_q's runtime. See docs/onnxruntime.md.
+
+Its errors, such as `InvalidArgument`, are in `sonnx_q.ort.errors`. Each is a `SonnxError`.
 
 Example:
-    ```python
-    from sonnx_q import ort
-
-    session = ort.InferenceSession("model.onnx")
-    [y] = session.run(None, {"x": x})
-    ```
+    >>> [y] = ort.InferenceSession("model.onnx").run(None, {"x": x})
 """
 
 from sonnx_q.ort.binding import IOBinding

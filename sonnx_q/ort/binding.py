@@ -41,14 +41,12 @@ class IOBinding:
         session: Whose inputs and outputs are bound. A name that it lacks raises RuntimeError.
 
     Example:
-        ```python
-        session = ort.InferenceSession("model.onnx")
-        binding = session.io_binding()
-        binding.bind_cpu_input("x", x)
-        binding.bind_output("y")
-        session.run_with_iobinding(binding)
-        [y] = binding.copy_outputs_to_cpu()
-        ```
+        >>> session = ort.InferenceSession("model.onnx")
+        >>> binding = session.io_binding()
+        >>> binding.bind_cpu_input("x", x)
+        >>> binding.bind_output("y")
+        >>> session.run_with_iobinding(binding)
+        >>> [y] = binding.copy_outputs_to_cpu()
     """
 
     def __init__(self, session: _Session) -> None:

@@ -16,27 +16,51 @@ _logger = logging.getLogger("sonnx_q")
 
 
 def get_version_string() -> str:
-    """The release of ONNX Runtime whose API this follows. It is also `__version__`."""
+    """The release of ONNX Runtime whose API this follows. It is also `__version__`.
+
+    Example:
+        >>> ort.get_version_string() == ort.__version__
+        True
+    """
     return "1.32.0"
 
 
 def get_build_info() -> str:
-    """A line that names sonnx_q and its instruction set, by which a program can tell what it runs on."""
+    """A line that names sonnx_q and its instruction set, by which a program can tell what it runs on.
+
+    Example:
+        >>> ort.get_build_info()
+        'sonnx_q, with kernels for ...'
+    """
     return f"sonnx_q, with kernels for {instruction_set()}"
 
 
 def get_device() -> str:
-    """Always "CPU"."""
+    """Always "CPU".
+
+    Example:
+        >>> ort.get_device()
+        'CPU'
+    """
     return "CPU"
 
 
 def get_available_providers() -> list[str]:
-    """Always `["CPUExecutionProvider"]`."""
+    """Always `["CPUExecutionProvider"]`.
+
+    Example:
+        >>> session = ort.InferenceSession("model.onnx", providers=ort.get_available_providers())
+    """
     return [CPU]
 
 
 def get_all_providers() -> list[str]:
-    """The same as `get_available_providers`."""
+    """The same as `get_available_providers`.
+
+    Example:
+        >>> ort.get_all_providers()
+        ['CPUExecutionProvider']
+    """
     return [CPU]
 
 
@@ -65,6 +89,9 @@ def set_default_logger_severity(severity: int) -> None:
 
     Raises:
         RuntimeError: For any other number.
+
+    Example:
+        >>> ort.set_default_logger_severity(3)
     """
     _logger.setLevel(_level(severity))
 
@@ -81,23 +108,43 @@ def logging_at(severity: int) -> Iterator[None]:
 
 
 def set_default_logger_verbosity(verbosity: int) -> None:
-    """Does nothing: there are no degrees of `verbosity` below severity 0."""
+    """Does nothing: there are no degrees of `verbosity` below severity 0.
+
+    Example:
+        >>> ort.set_default_logger_verbosity(1)
+    """
 
 
 def disable_telemetry_events() -> None:
-    """Does nothing: sonnx_q has no telemetry."""
+    """Does nothing: sonnx_q has no telemetry.
+
+    Example:
+        >>> ort.disable_telemetry_events()
+    """
 
 
 def enable_telemetry_events() -> None:
-    """Does nothing: sonnx_q has no telemetry."""
+    """Does nothing: sonnx_q has no telemetry.
+
+    Example:
+        >>> ort.enable_telemetry_events()
+    """
 
 
 def preload_dlls(*args: Any, **kwargs: Any) -> None:
-    """Does nothing, whatever `args` and `kwargs` are: they name libraries for GPUs."""
+    """Does nothing, whatever `args` and `kwargs` are: they name libraries for GPUs.
+
+    Example:
+        >>> ort.preload_dlls(cuda=False)
+    """
 
 
 def set_global_thread_pool_sizes(intra_op_num_threads: int = 0, inter_op_num_threads: int = 0) -> None:
-    """Does nothing with `intra_op_num_threads` and `inter_op_num_threads`: all sessions share one pool."""
+    """Does nothing with `intra_op_num_threads` and `inter_op_num_threads`: all sessions share one pool.
+
+    Example:
+        >>> ort.set_global_thread_pool_sizes(2, 1)
+    """
 
 
 def set_seed(seed: int) -> None:
@@ -107,5 +154,8 @@ def set_seed(seed: int) -> None:
 
     Args:
         seed: Any integer.
+
+    Example:
+        >>> ort.set_seed(0)
     """
     seed_process(seed)

@@ -26,7 +26,12 @@ def _refuse(what: str) -> NoReturn:
 
 
 class GraphOptimizationLevel(IntEnum):
-    """Every level gives the same plan, whose results are those of the graph as it is written."""
+    """Every level gives the same plan, whose results are those of the graph as it is written.
+
+    Example:
+        >>> options = ort.SessionOptions()
+        >>> options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    """
 
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
@@ -36,14 +41,24 @@ class GraphOptimizationLevel(IntEnum):
 
 
 class ExecutionMode(IntEnum):
-    """In either, the steps run one after another, each on all threads."""
+    """In either, the steps run one after another, each on all threads.
+
+    Example:
+        >>> options = ort.SessionOptions()
+        >>> options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+    """
 
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
 class ExecutionOrder(IntEnum):
-    """In each, the steps run in the file's order."""
+    """In each, the steps run in the file's order.
+
+    Example:
+        >>> options = ort.SessionOptions()
+        >>> options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    """
 
     DEFAULT = 0
     PRIORITY_BASED = 1
@@ -81,11 +96,9 @@ class SessionOptions(_Options):
         enable_profiling: Gives a warning. `sonnx-q bench` has the profile.
 
     Example:
-        ```python
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = 1
-        session = ort.InferenceSession("model.onnx", options)
-        ```
+        >>> options = ort.SessionOptions()
+        >>> options.intra_op_num_threads = 1
+        >>> session = ort.InferenceSession("model.onnx", options)
     """
 
     intra_op_num_threads = 0
@@ -161,10 +174,8 @@ class RunOptions(_Options):
         terminate: While it is True, no run starts. One that has started finishes, and then raises `Fail`.
 
     Example:
-        ```python
-        options = ort.RunOptions()
-        [y] = ort.InferenceSession("model.onnx").run(None, {"x": x}, options)
-        ```
+        >>> options = ort.RunOptions()
+        >>> [y] = ort.InferenceSession("model.onnx").run(None, {"x": x}, options)
     """
 
     terminate = False

@@ -31,6 +31,10 @@ class NodeArg:
         name: Its name in the graph.
         type: Such as "tensor(float)".
         shape: An open size is its name, or None. It is empty if the rank is unknown.
+
+    Example:
+        >>> ort.InferenceSession("model.onnx").get_inputs()
+        [NodeArg(name='x', type='tensor(float)', shape=['batch', 32])]
     """
 
     name: str
@@ -40,7 +44,18 @@ class NodeArg:
 
 @dataclass
 class ModelMetadata:
-    """What a model's file says of it. `custom_metadata_map` has its `metadata_props`."""
+    """What a model's file says of it.
+
+    `producer_name`, `graph_name`, `graph_description`, `domain` and `description` are as in `Metadata`.
+
+    Attributes:
+        version: The model's own, or 2**63 - 1 if it has none.
+        custom_metadata_map: Its `metadata_props`.
+
+    Example:
+        >>> ort.InferenceSession("model.onnx").get_modelmeta().graph_name
+        'net'
+    """
 
     producer_name: str
     graph_name: str
@@ -84,10 +99,8 @@ class InferenceSession:
         NotImplemented: If it has an operator that sonnx_q lacks.
 
     Example:
-        ```python
-        session = ort.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
-        [y] = session.run(None, {session.get_inputs()[0].name: x})
-        ```
+        >>> session = ort.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
+        >>> [y] = session.run(None, {session.get_inputs()[0].name: x})
     """
 
     def __init__(

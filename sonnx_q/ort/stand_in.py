@@ -23,14 +23,10 @@ def install() -> None:
     the real one before keeps it. `sonnx-q exec` does the same for a program that is not edited.
 
     Example:
-        ```python
-        import sonnx_q.ort
-
-        sonnx_q.ort.install()
-        import onnxruntime
-
-        print(onnxruntime.get_build_info())
-        ```
+        >>> ort.install()
+        >>> import onnxruntime
+        >>> onnxruntime.InferenceSession is ort.InferenceSession
+        True
     """
     if SHADOW not in sys.path:
         sys.path.insert(0, SHADOW)

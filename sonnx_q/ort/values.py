@@ -28,11 +28,10 @@ class OrtValue:
     """A tensor that shares its memory with a NumPy array, or another result of a run.
 
     Example:
-        ```python
-        value = ort.OrtValue.ortvalue_from_numpy(x)
-        [y] = ort.InferenceSession("model.onnx").run_with_ort_values(None, {"x": value})
-        print(y.shape(), y.numpy())
-        ```
+        >>> value = ort.OrtValue.ortvalue_from_numpy(x)
+        >>> [y] = ort.InferenceSession("model.onnx").run_with_ort_values(None, {"x": value})
+        >>> y.shape()
+        [2, 10]
     """
 
     def __init__(self, _data: Any) -> None:
@@ -154,6 +153,7 @@ class OrtValue:
         return False
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """The tensor for `np.asarray`, with its `dtype` and `copy`."""
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:

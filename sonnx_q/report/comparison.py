@@ -43,11 +43,27 @@ _Sink = Callable[[str, Any, Any], None]
 def compare(
     original: ModelOrPath, changed: ModelOrPath, inputs: Any, *, progress: bool | None = None
 ) -> Comparison:
-    """The error of `changed` at its outputs and at each layer, on a feed, an iterable of feeds or a path.
+    """The error of a changed model at its outputs and at each layer. See docs/compare.md.
 
-    For language models, which may be folders, `inputs` may be strings or text files.
     Layers are matched by the names of their outputs, in subgraphs too. A layer's own error is measured with
     the original's values fed into it, so it does not include what came from upstream.
+
+    Args:
+        original: The model to measure against. A language model may be a folder.
+        changed: What any tool made of it.
+        inputs: A feed, an iterable of feeds, or a path. For language models, also strings or text files.
+        progress: Show bars: by default if stderr is a terminal.
+
+    Returns:
+        A `Comparison`, which prints as a table.
+
+    Raises:
+        InputError: If the models' inputs or outputs cannot be paired, or a feed does not fit.
+
+    Example:
+        >>> small = sonnx_q.quantize("model.onnx", "int4", exclude=["scores.W"])
+        >>> sonnx_q.compare("model.onnx", small, feeds).ranked[0].op_type
+        'MatMul'
     """
     source, new = Source(decoder_file(original)), Source(decoder_file(changed)).model()
     as_written = source.model()

@@ -15,20 +15,32 @@ _ROWS_SHOWN = 15
 
 @dataclass(frozen=True)
 class OutputFinding:
+    """How far one output is from the original's.
+
+    Attributes:
+        error: The L2 norm of the difference over that of the original.
+        largest_difference: That of any one element.
+        kl_divergence: For logits: the mean over positions, in nats.
+        top1_agreement: For logits: the share of positions with the same likeliest entry.
+        perplexity: For a decoder's logits: the original's and the changed model's, on the feeds' tokens.
+        shapes: The original's and the changed model's, in the first feed in which they differ.
+        is_cache: Whether it is a state that comes back as an input, such as a KV cache.
+
+    Example:
+        >>> sonnx_q.compare("model.onnx", "model.onnx", feeds).outputs["y"].error
+        0.0
+    """
+
     error: float
-    """The L2 norm of the difference over that of the original."""
     largest_difference: float
     kl_divergence: float | None = None
-    """For logits: the mean over positions, in nats."""
     top1_agreement: float | None = None
-    """For logits: the share of positions with the same likeliest entry."""
     perplexity: tuple[float, float] | None = None
-    """For a decoder's logits: the original's and the changed model's, on the tokens of the feeds."""
     shapes: tuple[tuple[int, ...], tuple[int, ...]] | None = None
-    """The original's and the changed model's, in the first feed in which they differ."""
     is_cache: bool = False
 
     def remarks(self) -> list[str]:
+        """The shapes and the measures of logits in words, where there are any."""
         found = (
             []
             if self.shapes is None
@@ -43,23 +55,52 @@ class OutputFinding:
 
 @dataclass(frozen=True)
 class LayerFinding:
+    """What one layer adds to the error.
+
+    Attributes:
+        name: That of its node. `quantize` takes it in `exclude`.
+        op_type: Its operator.
+        output: The value at which it is measured.
+        own_error: The relative L2 error of `output` when the layer reads the original model's values.
+        accumulated_error: The same when the changed model runs by itself.
+        clipped: The share of values out of range, at the worst of the layer's narrow tensors.
+        effect: An estimate of what its own error alone does to the outputs: the KL divergence of logits if
+            there are any, else the relative error. None where no gradient reaches it.
+
+    Example:
+        >>> found = sonnx_q.compare("model.onnx", sonnx_q.quantize("model.onnx", "int4"), feeds)
+        >>> [each.op_type for each in found.layers if each.own_error > 0.01]
+        ['MatMul', 'MatMul']
+    """
+
     name: str
     op_type: str
     output: str
     own_error: float
-    """The relative L2 error of `output` when the layer reads the original model's values."""
     accumulated_error: float
-    """The same when the changed model runs by itself."""
     clipped: float
-    """The share of values out of range, at the worst of the layer's narrow tensors."""
     effect: float | None = None
-    """An estimate of what its own error alone does to the outputs: the KL divergence of logits if there are
-    any, else the relative error. None where no gradient reaches it."""
 
 
 @dataclass(frozen=True)
 class RangeFinding:
-    """What a narrow tensor was asked to hold: its values after any scale and zero point, before rounding."""
+    """What a narrow tensor was asked to hold: its values after any scale and zero point, before rounding.
+
+    Attributes:
+        value: The tensor's name.
+        format: Its narrow type.
+        lowest: The least of those values.
+        highest: The greatest.
+        format_lowest: The least that the type holds.
+        format_highest: The greatest that it holds.
+        clipped: The share of values out of range.
+
+    Example:
+        >>> small = sonnx_q.quantize("model.onnx", "int8", feeds)
+        >>> first = sonnx_q.compare("model.onnx", small, {"x": 100 * x}).ranges[0]
+        >>> first.format, first.clipped > 0.5
+        ('uint8', True)
+    """
 
     value: str
     format: str
@@ -68,15 +109,25 @@ class RangeFinding:
     format_lowest: float
     format_highest: float
     clipped: float
-    """The share of values out of range."""
 
 
 @dataclass(frozen=True)
 class NonFinite:
-    """The first value that is NaN or infinite only in the changed model."""
+    """The first value that is NaN or infinite only in the changed model.
+
+    Attributes:
+        kind: "nan" or "overflow".
+        value: Its name.
+        node: What computed it.
+        feed: The position of the feed, from 0.
+
+    Example:
+        >>> half = autocast.convert_to_mixed_precision("model.onnx", keep_io_types=True)
+        >>> sonnx_q.compare("model.onnx", half, {"x": 1e6 * x}).first_non_finite.kind
+        'overflow'
+    """
 
     kind: str
-    """"nan" or "overflow"."""
     value: str
     node: str
     feed: int
@@ -88,12 +139,26 @@ class NonFinite:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
+    """What `compare` found. It prints as its `table`.
+
+    Attributes:
+        outputs: An `OutputFinding` for each output's name.
+        layers: A `LayerFinding` for each layer, in the order in which they run.
+        first_non_finite: A `NonFinite`, if there is one.
+        ranges: A `RangeFinding` for each QuantizeLinear, and for each layer that became float16 or bfloat16,
+            in running order.
+
+    Example:
+        >>> found = sonnx_q.compare("model.onnx", sonnx_q.quantize("model.onnx", "int4"), feeds)
+        >>> print(found)
+        output | error | largest difference
+        ...
+    """
+
     outputs: Mapping[str, OutputFinding]
     layers: Sequence[LayerFinding]
-    """In the order in which they run."""
     first_non_finite: NonFinite | None
     ranges: Sequence[RangeFinding]
-    """Of each QuantizeLinear, and of each layer that became float16 or bfloat16, in running order."""
 
     @property
     def error(self) -> float:
@@ -121,13 +186,13 @@ class Comparison:
         ]
 
     def to_json(self) -> str:
-        """Layers are ranked, and an infinite error is null."""
+        """All of it as JSON. Layers are ranked, and an infinite error is null."""
         found = dataclasses.replace(self, layers=self.ranked)
         fields = dataclasses.asdict(found, dict_factory=lambda items: {k: _plain(v) for k, v in items})
         return json.dumps({"error": _plain(self.error), **fields}, indent=2, allow_nan=False)
 
     def table(self, rows: int | None = _ROWS_SHOWN) -> str:
-        """The worst outputs and layers, or with None all of them."""
+        """The worst outputs and layers as text: `rows` of each, or with None all of them."""
         parts = [
             table(["output"], ["error", "largest difference"], output_rows(self), rows),
             *map(printable, self.remarks()),

@@ -4,19 +4,34 @@ from typing import NamedTuple
 
 
 class StepProfile(NamedTuple):
+    """One step of a `Profile`.
+
+    Attributes:
+        nodes: The nodes of the model that the step stands for.
+        kernel: The native kernel, or "python".
+        seconds: The time that it took.
+        note: Why a quantized node missed its fast kernel, or why the step ran in Python.
+
+    Example:
+        >>> steps = sonnx_q.prepare("model.onnx").profile([x])
+        >>> slowest = max(steps, key=lambda step: step.seconds).nodes
+    """
+
     nodes: tuple[str, ...]
-    """The nodes of the model that the step stands for."""
     kernel: str
-    """The native kernel, or "python"."""
     seconds: float
     note: str
-    """Why a quantized node missed its fast kernel, or why the step ran in Python."""
 
 
 class Profile(tuple[StepProfile, ...]):
-    """The steps that ran, in order. Those of a body follow the If, Loop or Scan that holds it.
+    """A `StepProfile` for each step that ran, in order. Those of a body follow their If, Loop or Scan.
 
     It prints as a table of time by kernel.
+
+    Example:
+        >>> print(sonnx_q.prepare("model.onnx").profile([x]))
+               ms  share  steps  kernel
+        ...
     """
 
     def __str__(self) -> str:

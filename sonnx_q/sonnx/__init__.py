@@ -1,4 +1,11 @@
-"""Export to ONNX and import from it, under SINGA's names."""
+"""Export to ONNX and import from it, under SINGA's names.
+
+To run a model and no more, `sonnx_q.prepare` is the plainer way. docs/singa.md lists what differs from SINGA.
+
+Attributes:
+    load: `onnx.load`.
+    save: `onnx.save`. Unlike `sonnx_q.save`, it needs telling what to do above 2 GB.
+"""
 
 from onnx import load, save
 

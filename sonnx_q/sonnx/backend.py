@@ -18,7 +18,12 @@ from sonnx_q.sonnx.rep import Outputs, Rep
 
 
 def supports_device(device: Any) -> bool:
-    """Whether it is "CPU", or a CPU Device: ours, or Apache SINGA's."""
+    """Whether `device` is "CPU", or a CPU Device: ours, or Apache SINGA's.
+
+    Example:
+        >>> sonnx_q.supports_device("CPU"), sonnx_q.supports_device("CUDA:0")
+        (True, False)
+    """
     if callable(getattr(device, "id", None)):
         return device.id() == CPU.id()
     return str(device).upper().partition(":")[0] == "CPU"
@@ -27,10 +32,26 @@ def supports_device(device: Any) -> bool:
 def prepare(
     model: ModelOrPath, device: Any = "CPU", threads: int | None = None, precision: str = "exact"
 ) -> Rep:
-    """Compile a model, given as a ModelProto or a path. `threads` defaults to the CPUs the process may use.
+    """Load and compile a model once, for any number of runs. See docs/running.md.
 
-    With `precision="exact"` no value is rounded that the graph does not round; "fast" lets activations be
-    rounded to int8 where they meet 4-bit or 8-bit integer weights.
+    Args:
+        model: A path is quicker than a ModelProto, and finds external data.
+        device: Only the CPU.
+        threads: By default the physical cores that the process may use.
+        precision: With "exact", no value is rounded that the graph does not round. "fast" lets activations be
+            rounded to int8 where they meet 4-bit or 8-bit integer weights.
+
+    Returns:
+        A `Rep`.
+
+    Raises:
+        InvalidModelError: If the file cannot be read, or breaks the rules of ONNX.
+        UnsupportedError: For another device, or for operators that sonnx_q lacks, all of which it lists.
+
+    Example:
+        >>> rep = sonnx_q.prepare("model.onnx")
+        >>> rep.run({"x": x})["y"].shape
+        (2, 10)
     """
     if not supports_device(device):
         raise UnsupportedError(f"device {device!r} is not supported; expected 'CPU'")
@@ -38,6 +59,11 @@ def prepare(
 
 
 def run_model(model: ModelOrPath, inputs: Any, device: Any = "CPU", **options: Any) -> Outputs:
+    """`prepare(model, device, **options).run(inputs)`, for a model that is run only once.
+
+    Example:
+        >>> [y] = sonnx_q.run_model("model.onnx", [x])
+    """
     return prepare(model, device, **options).run(inputs)
 
 
@@ -48,9 +74,23 @@ def run_node(
     outputs_info: Any = None,
     opset_version: int | None = None,
 ) -> Outputs:
-    """Run one node, by default in its newest form. `inputs` has a value for each input that is not left out.
+    """Run one node.
 
-    A list of arrays is a sequence. `outputs_info` is part of ONNX's interface, and is not needed here.
+    Args:
+        node: Of any domain.
+        inputs: A value for each input that is not left out, in order or by name. A list of arrays is a
+            sequence.
+        device: Only the CPU.
+        outputs_info: Part of ONNX's interface. Not used.
+        opset_version: Of the node's domain. By default the newest.
+
+    Raises:
+        InputError: If an input is missing.
+
+    Example:
+        >>> [y] = sonnx_q.run_node(onnx.helper.make_node("Relu", ["a"], ["b"]), [np.float32([-1, 2])])
+        >>> y
+        array([0., 2.], dtype=float32)
     """
     if not isinstance(node, onnx.NodeProto):
         raise InputError(f"expected an onnx.NodeProto, not {type(node).__name__}")

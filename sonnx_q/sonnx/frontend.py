@@ -29,11 +29,26 @@ def to_onnx(
     opset: int | None = None,
     decompose: bool = False,
 ) -> onnx.ModelProto:
-    """The model that computes the Tensors `y` from the Tensors `inputs`, as a pass that has already run did.
+    """Export a forward pass that has already run, with the present values of its parameters.
 
-    Parameters have their present values. `dynamic_axes` maps an input or output, or its name, to
-    `{axis: symbol}` or a list of axes. `opset` defaults to the lowest from 21 up that holds the graph.
-    An imported file keeps its opset, names and metadata, and its fused operators unless `decompose` is set.
+    An imported file keeps its opset, names and metadata. See docs/export.md.
+
+    Args:
+        inputs: The very Tensors that the pass read. Any other leaf becomes an initializer.
+        y: Its results.
+        model_name: The graph's name.
+        dynamic_axes: For an input or output, or its name: `{axis: symbol}`, or a list of axes.
+        opset: By default the lowest from 21 up that holds the graph.
+        decompose: Write an imported file's fused operators as standard ones.
+
+    Raises:
+        InputError: If `opset` is too low, or the pass has baked in the size of a dynamic axis.
+        UnsupportedError: If the pass ran an `autograd.Operator` of the program's own.
+
+    Example:
+        >>> exported = sonnx_q.to_onnx([m], [layer.Linear(5)(m)], dynamic_axes={m: {0: "batch"}})
+        >>> sonnx_q.prepare(exported).outputs[0].shape
+        ('batch', 5)
     """
     # SINGA programs list Clip's bounds and Reshape's shape among the inputs. They are constants.
     starts, ends = [x for x in _listed(inputs) if not isinstance(x, int | float | tuple)], _listed(y)
@@ -67,23 +82,31 @@ def _listed(tensors: Any) -> list[Any]:
 
 
 class SingaFrontend:
-    """SINGA's exporter. An `op` is a Tensor's `creator`."""
+    """SINGA's exporter. An `op` is a Tensor's `creator`.
+
+    Example:
+        >>> [node] = sonnx.SingaFrontend.singa_op_to_onnx_node(autograd.relu(m).creator)
+        >>> node.op_type
+        'Relu'
+    """
 
     @classmethod
     def singa_to_onnx_model(
         cls, inputs: Sequence[Tensor], y: Sequence[Tensor], model_name: str = "sonnx", **options: Any
     ) -> onnx.ModelProto:
+        """`to_onnx(inputs, y, model_name, **options)`."""
         return to_onnx(inputs, y, model_name, **options)
 
     @classmethod
     def singa_to_onnx_graph(
         cls, inputs: Sequence[Tensor], y: Sequence[Tensor], model_name: str = "sonnx", **options: Any
     ) -> onnx.GraphProto:
+        """The graph of `to_onnx(inputs, y, model_name, **options)`."""
         return to_onnx(inputs, y, model_name, **options).graph
 
     @classmethod
     def singa_op_to_onnx_node(cls, op: TapeNode, op_t: Tensor | None = None) -> list[onnx.NodeProto]:
-        """The nodes for one operator. Its constants have the names that `handle_special_ops` gives."""
+        """The nodes for `op`, whose constants are named as by `handle_special_ops`. `op_t` is not used."""
         return [
             ir.serde.serialize_node(fused_node(x) if is_marker(x) else x) for x in _written_alone(op).nodes
         ]
@@ -92,7 +115,7 @@ class SingaFrontend:
     def handle_special_ops(
         cls, op: TapeNode, X: list[onnx.ValueInfoProto], W: list[onnx.TensorProto]
     ) -> None:
-        """Append an operator's constant operands, such as Reshape's shape, to `W` and `X`."""
+        """Append the constant operands of `op`, such as Reshape's shape, to `W`, and their types to `X`."""
         for value in _written_alone(op).constants:
             assert value.const_value is not None
             W.append(ir.serde.serialize_tensor(value.const_value))

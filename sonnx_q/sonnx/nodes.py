@@ -17,15 +17,35 @@ from sonnx_q.graph.source import Source
 
 
 class OnnxAttributes(dict[str, Any]):
-    """A node's attributes as Python values. Strings stay bytes, and tensors stay protos."""
+    """A node's attributes as Python values. Strings stay bytes, and tensors stay protos.
+
+    Example:
+        >>> sonnx.OnnxAttributes.from_onnx(onnx.helper.make_node("Flatten", ["a"], ["b"], axis=2).attribute)
+        {'axis': 2}
+    """
 
     @staticmethod
     def from_onnx(args: Iterable[onnx.AttributeProto]) -> "OnnxAttributes":
+        """Read `args`, the `attribute` field of a NodeProto."""
         return OnnxAttributes({attribute.name: helper.get_attribute_value(attribute) for attribute in args})
 
 
 class OnnxNode:
-    """A NodeProto as plain, editable Python. Every input is an operand here, so none is ever consumed."""
+    """The NodeProto `node` as plain, editable Python. Every input is an operand here, so none is consumed.
+
+    Attributes:
+        name: The node's.
+        op_type: Its operator.
+        domain: That operator's domain.
+        attrs: Its `OnnxAttributes`.
+        inputs: The names of what it reads.
+        outputs: The names of what it gives.
+
+    Example:
+        >>> node = sonnx.OnnxNode(onnx.helper.make_node("Flatten", ["a"], ["b"], axis=2))
+        >>> node.op_type, node.getattr("axis")
+        ('Flatten', 2)
+    """
 
     def __init__(self, node: onnx.NodeProto) -> None:
         if not isinstance(node, onnx.NodeProto):
@@ -39,9 +59,11 @@ class OnnxNode:
         self._types = {attribute.name: attribute.type for attribute in node.attribute}
 
     def getattr(self, key: str, default: Any = None) -> Any:
+        """The attribute `key`, or `default` if the node lacks it."""
         return self.attrs.get(key, default)
 
     def to_proto(self) -> onnx.NodeProto:
+        """The node as it is now."""
         node = helper.make_node(self.op_type, self.inputs, self.outputs, self.name, domain=self.domain)
         for key, value in self.attrs.items():
             is_empty = isinstance(value, list) and not value
@@ -63,17 +85,22 @@ def model_of_nodes(
 
 
 class NodeOperator:
-    """Runs one node on the tape: Tensors for its inputs in, a tuple of Tensors out.
+    """One node that runs on the tape, as `get_op` and `SingaRep.layers` give it.
 
-    Last inputs that a call leaves out are taken from `examples`, as SINGA 3.0 leaves out Reshape's shape.
+    Example:
+        >>> node, operator = sonnx.prepare("model.onnx").layers[2]
+        >>> node.op_type, operator(w - 2)
+        ('Relu', ([0. 0.],))
     """
 
     def __init__(self, node: OnnxNode | onnx.NodeProto, opset: int, examples: Sequence[Any] = ()) -> None:
+        """Last inputs that a call leaves out come from `examples`, as SINGA 3.0 omits Reshape's shape."""
         self.node = node if isinstance(node, OnnxNode) else OnnxNode(node)
         self.opset, self._examples = opset, list(examples)
         self._latest: tuple[Any, ImportedGraph] | None = None
 
     def __call__(self, *xs: Any) -> tuple[Tensor, ...]:
+        """A tuple of the node's outputs, from the Tensors `xs` for its inputs."""
         given, names = [*xs, *self._examples[len(xs) :]], self.node.inputs
         present = [name for name in names if name]
         if len(given) not in (len(names), len(present)):

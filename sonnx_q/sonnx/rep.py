@@ -17,7 +17,13 @@ from sonnx_q.sonnx import bridge
 
 
 class Outputs(tuple[Any, ...]):
-    """A run's results, by position or by name."""
+    """A run's results, as a tuple that takes names too.
+
+    Example:
+        >>> outputs = sonnx_q.run_model("model.onnx", [x])
+        >>> outputs["y"] is outputs[0]
+        True
+    """
 
     _names: Sequence[str]
 
@@ -27,13 +33,25 @@ class Outputs(tuple[Any, ...]):
         return outputs
 
     def __getitem__(self, key: Any) -> Any:
+        """The result at the position `key`, or of that name. An unknown name raises KeyError."""
         if isinstance(key, str) and key not in self._names:
             raise KeyError(f"no output is named {key!r}; there are {', '.join(self._names)}")
         return super().__getitem__(self._names.index(key) if isinstance(key, str) else key)
 
 
 class Rep(onnx.backend.base.BackendRep):
-    """What `prepare` returns. It may be run from several threads, pickled, and used after `fork`."""
+    """What `prepare` returns. It may be run from several threads, pickled, and used after `fork`.
+
+    Attributes:
+        input_names: Those that a run needs, in order.
+        output_names: Those of its results.
+
+    Example:
+        >>> rep = sonnx_q.prepare("model.onnx")
+        >>> rep.input_names, rep.output_names
+        (('x',), ('y',))
+        >>> [y] = rep.run([x])
+    """
 
     def __init__(
         self, model: ModelOrPath | Source, threads: int | None = None, precision: str = "exact"
@@ -47,27 +65,36 @@ class Rep(onnx.backend.base.BackendRep):
 
     @property
     def inputs(self) -> tuple[ValueInfo, ...]:
-        """The name, type and shape of each input that a run needs."""
+        """A `ValueInfo` for each input that a run needs."""
         return self._executable.inputs
 
     @property
     def outputs(self) -> tuple[ValueInfo, ...]:
-        """The same of each output, with the sizes that follow from the graph filled in."""
+        """The same for each output, with the sizes that follow from the graph filled in."""
         return self._executable.outputs
 
     @property
     def metadata(self) -> Metadata:
-        """What the file says of the model."""
+        """The `Metadata`: what the file says of the model."""
         return metadata_of(self._source.outline)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Rep, (self._source, self._threads, self._precision)
 
     def run(self, inputs: Any, outputs: Sequence[str] | None = None) -> Outputs:  # type: ignore[override]
-        """Run on a list or dict of inputs. `outputs` names the values to return; inner ones are allowed.
+        """Compute outputs.
 
-        A dict may override initializers that the model lists as inputs. Arrays give arrays. Tensors give
-        Tensors, recorded node by node if any of them requires a gradient. Apache SINGA's give Apache SINGA's.
+        Args:
+            inputs: A list, a single array, or a dict, which may override initializers that the model lists as
+                inputs.
+            outputs: The names of the values to return, by default the model's. Inner ones are allowed.
+
+        Returns:
+            `Outputs` of the kind that was given: arrays, Tensors, or Apache SINGA's. Tensors are recorded
+            node by node if any input requires a gradient.
+
+        Raises:
+            InputError: If an input is missing, unknown or misshapen, or a node cannot take its operands.
         """
         if outputs is None and (results := self._executable.run_if_plain(inputs)) is not None:
             return Outputs(results, self.output_names)
@@ -88,7 +115,7 @@ class Rep(onnx.backend.base.BackendRep):
         return Outputs([constant(y) for y in results] if tensors else results, wanted)
 
     def profile(self, inputs: Any) -> Profile:
-        """Run once, and give each step's nodes, kernel and time, and why a node missed its fast kernel."""
+        """Run once on `inputs`, for a `Profile`: each step's time, and why a node missed its fast kernel."""
         return self._executable.profile(_arrays(by_name(inputs, self._ports, self.input_names)))
 
 

@@ -16,8 +16,15 @@ from sonnx_q.sonnx.singa_rep import SingaRep
 
 
 class SingaBackend(onnx.backend.base.Backend):
+    """ONNX's backend interface, in SINGA's forms. Any device but the CPU raises `UnsupportedError`.
+
+    Example:
+        >>> [y] = sonnx.SingaBackend.prepare("model.onnx", device.get_default_device()).run([x])
+    """
+
     @classmethod
     def supports_device(cls, device: Any) -> bool:
+        """Whether `device` is the CPU."""
         return backend.supports_device(device)
 
     @classmethod
@@ -38,7 +45,13 @@ class SingaBackend(onnx.backend.base.Backend):
         init_inputs: Any = None,
         keep_initializers_as_inputs: bool = True,
     ) -> SingaRep:
-        """Compile a model. The last two arguments are SINGA 3.0's, which needed a trial run; none is made."""
+        """As `sonnx_q.prepare(model, device, threads, precision)`, but it gives a `SingaRep`.
+
+        `init_inputs` and `keep_initializers_as_inputs` are for SINGA 3.0's trial run. None is made.
+
+        Example:
+            >>> [y] = sonnx.prepare("model.onnx").run([x])
+        """
         cls._check_device(device)
         rep = SingaRep(model)
         rep._compile(threads, precision)
@@ -55,7 +68,16 @@ class SingaBackend(onnx.backend.base.Backend):
     ) -> OrderedDict[str, Any]:
         """One node's outputs by name: Tensors if any input is one, else arrays.
 
-        By position, the opset comes third (SINGA 3.0), or after the device.
+        Args:
+            onnx_node: The node.
+            inputs: In order, or by name.
+            *more: The opset (SINGA 3.0), or the device and then the opset.
+            device: Only the CPU.
+            opset_version: The form that the node is read in.
+
+        Example:
+            >>> sonnx.run_node(onnx.helper.make_node("Neg", ["a"], ["b"]), [w])["b"]
+            [-1. -2.]
         """
         for given in more:
             device, opset_version = (device, given) if isinstance(given, int) else (given, opset_version)
@@ -77,9 +99,14 @@ class SingaBackend(onnx.backend.base.Backend):
 
 
 def get_op(onnx_node: OnnxNode | onnx.NodeProto, inputs: Any = None, opset_version: int = 11) -> Any:
-    """With a list of Tensors, `(None, forward)`, as in SINGA 3.0: no operator here needs a handle.
+    """The `NodeOperator` that runs `onnx_node` as of `opset_version`.
 
-    Without one, just `forward`, which maps the node's inputs to a tuple of its outputs.
+    With a list of Tensors as `inputs` it is `(None, operator)`, as in SINGA 3.0: none here needs a handle.
+    Last inputs that a call leaves out are then taken from that list.
+
+    Example:
+        >>> sonnx.get_op(onnx.helper.make_node("Add", ["a", "b"], ["c"]))(w, w)
+        ([2. 4.],)
     """
     if inputs is None or isinstance(inputs, int):
         return NodeOperator(onnx_node, inputs or opset_version)

@@ -23,6 +23,19 @@ from sonnx_q.sonnx.rep import Rep
 
 
 class SingaOps(NamedTuple):
+    """One node of a `SingaRep`, as in SINGA 3.0.
+
+    Attributes:
+        name: The node's.
+        op: The node.
+        handle: None. Any other would be passed to `forward` first.
+        forward: From the node's inputs to a tuple of its outputs.
+
+    Example:
+        >>> [each.op.op_type for each in sonnx.prepare("model.onnx").singa_ops]
+        ['MatMul', 'Add', 'Relu', 'MatMul', 'Add']
+    """
+
     name: str
     op: OnnxNode
     handle: Any
@@ -30,9 +43,20 @@ class SingaOps(NamedTuple):
 
 
 class Declaration(NamedTuple):
+    """An input or an output of a `SingaRep`.
+
+    Attributes:
+        name: Its name in the graph.
+        dtype: ONNX's code.
+        shape: An open size is its name, or None.
+
+    Example:
+        >>> sonnx.prepare("model.onnx").inputs
+        [Declaration(name='x', dtype=1, shape=['batch', 32])]
+    """
+
     name: str
     dtype: int
-    """ONNX's code."""
     shape: list[int | str | None] | None
 
 
@@ -42,10 +66,27 @@ def _declaration(value: ir.Value) -> Declaration:
 
 
 class SingaRep(onnx.backend.base.BackendRep):
-    """Arrays run on the native plan until the weights have been handed out. Tensors run on the tape.
+    """A prepared model, with the interfaces of SINGA 3.0 and of its later releases.
 
-    `weights` replaces some of the model's by name, and `singa_ops` are run in place of its nodes.
-    `(params, inputs, outputs, layers, device)`, the later form, is accepted too.
+    Arrays run on the native plan until the weights have been handed out. Tensors run on the tape.
+    The later form, `SingaRep(params, inputs, outputs, layers, device)`, is accepted too.
+
+    Args:
+        model: A path or a ModelProto.
+        weights: Replace some of the model's, by name.
+        singa_ops: Are run in place of its nodes.
+        keep_initializers_as_inputs: Not used.
+        device: Not used.
+
+    Attributes:
+        inputs: A `Declaration` for each input that a run needs.
+        outputs: One for each output.
+
+    Example:
+        >>> rep = sonnx.prepare("model.onnx")
+        >>> [features] = rep.run([Tensor(data=x)], last_layers=-2)
+        >>> features.shape
+        (2, 32)
     """
 
     def __init__(
@@ -110,11 +151,13 @@ class SingaRep(onnx.backend.base.BackendRep):
 
     @cached_property
     def layers(self) -> list[tuple[OnnxNode, NodeOperator]]:
+        """Each node, with the `NodeOperator` that runs it."""
         nodes = [OnnxNode(ir.serde.serialize_node(node)) for node in self._source.model().graph]
         return [(node, NodeOperator(node, self._opset)) for node in nodes]
 
     @property
     def singa_ops(self) -> list[SingaOps]:
+        """The same as `SingaOps`, or those that the rep was made with."""
         return list(self._given_ops or (SingaOps(node.name, node, None, call) for node, call in self.layers))
 
     def run(  # type: ignore[override]
@@ -126,10 +169,18 @@ class SingaRep(onnx.backend.base.BackendRep):
         all_outputs: bool = False,
         op_name: str | None = None,
     ) -> Any:
-        """A list of the outputs, and then of the values named in `aux_output`, of the kind that was given.
+        """A list of the outputs: arrays for arrays, and Tensors for Tensors.
 
-        `last_layers=k` runs the first k nodes, or all but the last -k, and gives the last one's outputs.
-        `all_outputs` gives every node's outputs in a dict, and `op_name` the one value or node of that name.
+        Args:
+            inputs: A list, or a dict by name.
+            last_layers: k runs the first k nodes, and -k all but the last k. The last one's outputs are
+                given.
+            aux_output: Names of inner values to append.
+            all_outputs: Give every node's outputs, in a dict.
+            op_name: Give just the value, or the node's first output, of this name.
+
+        Raises:
+            InputError: If an input does not fit, a name is unknown, or `last_layers` is out of range.
         """
         wanted = self._wanted(last_layers, all_outputs, op_name)
         wanted += [aux_output] if isinstance(aux_output, str) else aux_output

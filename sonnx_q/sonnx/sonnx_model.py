@@ -26,15 +26,28 @@ _logger = logging.getLogger("sonnx_q.finetune")
 
 
 class SONNXModel(Model):
-    """Every weight is a parameter under its name in the file, unless `freeze` names it.
+    """An ONNX file to train. Every weight is a parameter under its name in the file.
 
     A stored narrow weight becomes a float master that is rounded, with the file's scales, in each pass.
+    A name, prefix or wildcard that matches nothing raises `InputError`. See docs/finetuning.md.
+
+    Args:
+        onnx_model: A path or a ModelProto.
+        freeze: Names, prefixes or wildcards of the weights to leave as they are.
+        freeze_statistics: Every BatchNormalization keeps to its stored mean and variance.
+
+    Example:
+        >>> net, batch = sonnx.SONNXModel("model.onnx", freeze="hidden"), Tensor(data=x)
+        >>> net.train()
+        >>> [scores] = net.forward(batch)
+        >>> opt.SGD(0.01)(autograd.softmax_cross_entropy(scores, [3, 7]))
+        >>> net.eval()
+        >>> sonnx.save(sonnx.to_onnx([batch], net(batch)), "tuned.onnx")
     """
 
     def __init__(
         self, onnx_model: ModelOrPath, freeze: str | Collection[str] = (), *, freeze_statistics: bool = False
     ) -> None:
-        """With `freeze_statistics`, every BatchNormalization keeps to its stored mean and variance."""
         self.sg_ir = SingaRep(onnx_model)
         self.sg_ir.is_graph = True
         self.sg_ir._imported.keeps_statistics = bool(freeze_statistics)
@@ -43,11 +56,11 @@ class SONNXModel(Model):
             _logger.warning("%s will not train; fixed_weights() says why", adapters.listed(lost))
 
     def forward(self, *input: Any, **options: Any) -> Any:
-        """A list of Tensors. The options are those of `SingaRep.run`."""
+        """A list of the outputs for the Tensors `input`. The `options` are those of `SingaRep.run`."""
         return self.sg_ir.run(input, **options)
 
     def freeze(self, names: str | Collection[str]) -> Self:
-        """Fix the weights and running statistics that these names, prefixes or wildcards match."""
+        """Fix the weights and running statistics that `names` match, whole or as prefixes or wildcards."""
         imported = self.sg_ir._imported
         known = {name: imported.structure.file_name(name) for name in self.sg_ir.tensor_map}
         packed = imported.structure.packed_names
@@ -66,25 +79,39 @@ class SONNXModel(Model):
     def add_lora(
         self, rank: int = 8, alpha: float | None = None, targets: str | Collection[str] | None = None
     ) -> Self:
-        """Freeze the file's weights, and train y = x W + (alpha / rank) x A B for each linear layer.
+        """Freeze the file's weights, and train `y = x W + (alpha / rank) x A B` for each linear layer.
 
-        `alpha` is `rank` by default. `targets` are names, prefixes or wildcards of weights or nodes; by
-        default all layers but an output layer that is tied to the embeddings. Narrow weights stay packed.
+        Narrow weights stay packed.
+
+        Args:
+            rank: The inner size of the adapters A and B.
+            alpha: By default `rank`.
+            targets: Names, prefixes or wildcards of weights or nodes. By default all layers but an output
+                layer that is tied to the embeddings.
+
+        Example:
+            >>> net = sonnx.SONNXModel("model.onnx").add_lora(rank=2, targets="hidden")
+            >>> net.get_params()["hidden.W.lora_A"].shape
+            (32, 2)
         """
         self.sg_ir._imported = adapters.with_adapters(self.sg_ir._imported, rank, alpha, targets)
         return self
 
     def merge_lora(self) -> Self:
-        """Add the adapters to their weights, and drop them. A quantized weight keeps its scales."""
+        """Add the adapters to their weights, and drop them. A quantized weight keeps its scales.
+
+        Raises:
+            SonnxError: If there are none, a weight is tied or shared, or `fake_quantize` was called.
+        """
         self.sg_ir._imported = adapters.merged(self.sg_ir._imported)
         return self
 
     def save_lora(self, path: str | os.PathLike[str]) -> None:
-        """Write the adapters alone, as an .npz file."""
+        """Write the adapters alone to `path`, as an .npz file."""
         adapters.save(self.sg_ir._imported, Path(path))
 
     def load_lora(self, path: str | os.PathLike[str]) -> Self:
-        """Read what `save_lora` wrote. A model without adapters gets those of the file."""
+        """Read what `save_lora` wrote to `path`. A model without adapters gets those of the file."""
         self.sg_ir._imported = adapters.loaded(self.sg_ir._imported, Path(path))
         return self
 

@@ -53,22 +53,41 @@ def quantize(
     executor: Executor | None = None,
     progress: bool | None = None,
 ) -> Any:
-    """A Q/DQ copy of a model in "int8", "fp8", "int4", "nvfp4" or "mxfp4", as an `onnx.ModelProto`.
+    """A Q/DQ copy of a model. What was done is in its metadata, under "sonnx_q.quantize".
 
-    `calibration` is an iterable of feeds, read once, or the path of a data file or folder.
-    A language model may be a folder, and so may its `output`. It takes strings and text files too, and
-    without any, a folder's model writes its own.
-    `algorithm` joins steps with "+": "awq" or "smoothquant";
-    "rtn" or "gptq"; "bias_correction"; "minmax", "percentile", "entropy" or "mse".
-    `exclude` holds names or glob patterns of nodes, weights, outputs or operator types to leave wide.
-    `activations` defaults to True for the 8-bit schemes only; "dynamic" is int8 without calibration.
-    `embeddings` quantizes lookup tables too; by default, only under `max_size`.
-    `target` is "onnxruntime", "openvino" or "tensorrt". `max_error` bounds each output's relative L2 error
-    on the calibration data, by widening layers. `max_size` bounds the file's bytes, and gives each weight
-    4 or 8 bits. `effort` is "quick", "normal" or "thorough", which also tunes the result.
-    With `output`, a model of any size is written there, and its `Path` is returned.
-    `executor` runs the calibration work. `progress` defaults to whether stderr is a terminal.
-    What was done is in the metadata, under "sonnx_q.quantize".
+    See docs/quantization.md, and docs/language-quantization.md for folders.
+
+    Args:
+        model_or_path: A float model. A language model may be a folder.
+        scheme: "int8", "fp8", "int4", "nvfp4" or "mxfp4".
+        calibration: An iterable of feeds, read once, or the path of a data file or folder. A language model
+            takes strings and text files too, and without any, a folder's model writes its own.
+        algorithm: Steps joined by "+", at most one of each group: "awq" or "smoothquant"; "rtn" or "gptq";
+            "bias_correction"; "minmax", "percentile", "entropy" or "mse".
+        exclude: Names or glob patterns of nodes, weights, outputs or operator types to leave wide.
+        activations: Quantize them too: by default for the 8-bit schemes only. "dynamic" is int8 without
+            calibration.
+        block_size: How many weights share a scale, in a 4-bit scheme.
+        embeddings: Quantize lookup tables too: by default only under `max_size`.
+        target: "onnxruntime", "openvino" or "tensorrt", to write the forms that it runs.
+        max_error: Bounds each output's relative L2 error on the calibration data, by widening layers.
+        max_size: Bounds the file's bytes, and gives each weight 4 or 8 bits.
+        effort: "quick", "normal" or "thorough", which also tunes the result.
+        output: A file to write a model of any size to, or a folder for a language model.
+        executor: Runs the calibration work.
+        progress: Show bars: by default if stderr is a terminal.
+
+    Returns:
+        An `onnx.ModelProto` or, with `output`, its `Path`.
+
+    Raises:
+        InputError: If calibration data is needed and missing or does not fit, a pattern matches no layer, or
+            a bound is out of reach.
+
+    Example:
+        >>> small = sonnx_q.quantize("model.onnx", "int8", feeds)
+        >>> sonnx_q.compare("model.onnx", small, feeds).error < 0.05
+        True
     """
     if means_a_folder(model_or_path, output):
         _check_limits(max_error, max_size, calibrated=True)

@@ -1,4 +1,8 @@
-"""The Q/DQ graph utilities of NVIDIA ModelOpt, under the same names. See docs/qdq-utils.md."""
+"""The Q/DQ graph utilities of NVIDIA ModelOpt, under the same names. See docs/qdq-utils.md.
+
+Those that take or give GraphSurgeon's objects need the extra `graphsurgeon`. A function that fails raises a
+`SonnxError`, and leaves its arguments as they were.
+"""
 
 from sonnx_q.quantization.qdq_utils._calibration import (
     read_calibration_cache,

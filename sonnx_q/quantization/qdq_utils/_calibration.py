@@ -20,7 +20,16 @@ _HEADER = re.compile(r"TRT-[\w.-]+")
 
 
 def read_calibration_cache(path: str | os.PathLike[str]) -> dict[str, float]:
-    """The scales of a cache, keyed `<tensor>_scale` as `replace_scale_values` expects them."""
+    """The scales of TensorRT's cache at `path`, keyed `<tensor>_scale` for `replace_scale_values`.
+
+    Raises:
+        InputError: If the file cannot be read, or a line is no entry.
+
+    Example:
+        >>> size = Path("trt.cache").write_text("x: 3f000000")
+        >>> qdq_utils.read_calibration_cache("trt.cache")
+        {'x_scale': 0.5}
+    """
     lines = [(n, line) for n, raw in enumerate(_text_of(path).split("\n"), 1) if (line := raw.strip())]
     if not lines:
         raise InputError(f"{path} is empty; expected a TensorRT calibration cache")
@@ -53,7 +62,17 @@ def _text_of(path: str | os.PathLike[str]) -> str:
 def write_calibration_cache(
     path: str | os.PathLike[str], scales: Mapping[str, float], header: str = "TRT-8501-EntropyCalibration2"
 ) -> None:
-    """The reverse of `read_calibration_cache`: each key is `<tensor>_scale`."""
+    """Write `scales`, each keyed `<tensor>_scale`, to a cache at `path` whose first line is `header`.
+
+    Raises:
+        InputError: If a key has another form, a scale is negative or not finite, or writing fails.
+
+    Example:
+        >>> qdq_utils.write_calibration_cache("trt.cache", {"x_scale": 0.5})
+        >>> print(Path("trt.cache").read_text().strip())
+        TRT-8501-EntropyCalibration2
+        x: 3f000000
+    """
     if not _HEADER.fullmatch(header):
         raise InputError(f"header is {header!r}; expected one such as 'TRT-8501-EntropyCalibration2'")
     lines = [header]
@@ -71,9 +90,17 @@ def write_calibration_cache(
 
 
 def replace_scale_values(graph: onnx.GraphProto, act_scales_dict: Mapping[str, float]) -> None:
-    """In place: set each scale of a QuantizeLinear that is named in `act_scales_dict`, in subgraphs too.
+    """In place: set each scale of a QuantizeLinear in `graph` that `act_scales_dict` names.
 
-    A scale keeps its type and shape. Every activation needs an entry; other entries are ignored.
+    Subgraphs count too. A scale keeps its type and shape, and entries that match nothing are ignored.
+
+    Raises:
+        InputError: If an activation has no entry, or a scale is not positive and finite.
+
+    Example:
+        >>> graph = sonnx_q.quantize("model.onnx", "int8", feeds).graph
+        >>> names = [node.input[1] for node in graph.node if node.op_type == "QuantizeLinear"]
+        >>> qdq_utils.replace_scale_values(graph, dict.fromkeys(names, 0.05))
     """
     if not isinstance(graph, onnx.GraphProto):
         raise InputError(f"expected an onnx.GraphProto, such as model.graph, not {type(graph).__name__}")

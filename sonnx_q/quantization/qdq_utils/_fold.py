@@ -31,6 +31,13 @@ def qdq_to_dq(onnx_model: onnx.ModelProto, verbose: bool = False) -> onnx.ModelP
     """Replace each QuantizeLinear of a weight by its result. Changes `onnx_model`, and returns it.
 
     A weight keeps its name, unless something else still reads its float values.
+    `verbose` prints how many were replaced.
+
+    Example:
+        >>> graph = gs.import_onnx(onnx.load("model.onnx"))
+        >>> qdq_utils.insert_qdq_nodes(graph, {"scores.W": np.full(10, 0.1)}, graph.tensors())
+        >>> stored = qdq_utils.qdq_to_dq(gs.export_onnx(graph), verbose=True)
+        Folded 1 QuantizeLinear nodes into their weights
     """
     with rewriting(onnx_model) as model:
         if any(_is_quantizer(node) for f in model.functions.values() for node in nodes_of(f.graph)):

@@ -50,7 +50,15 @@ def _decoded(g: NodeBuilder, stored: StoredTensor, weight: str, dtype: ir.DataTy
 
 
 def fp4qdq_to_2dq(onnx_model: onnx.ModelProto) -> onnx.ModelProto:
-    """Encode each weight behind a `TRT_FP4QDQ` marker as NVFP4. Changes `onnx_model`, and returns it."""
+    """Encode each weight behind a `TRT_FP4QDQ` marker as NVFP4. Changes `onnx_model`, and returns it.
+
+    Raises:
+        UnsupportedError: If a marker reads anything but a stored float weight.
+
+    Example:
+        >>> [node.op_type for node in qdq_utils.fp4qdq_to_2dq(onnx.load("marked.onnx")).graph.node]
+        ['DequantizeLinear', 'DequantizeLinear']
+    """
     with rewriting(onnx_model) as model:
         if any(node.op_type == _MARKER for node in all_nodes(model)):
             inline_functions(model)
@@ -103,9 +111,28 @@ def replace_fp4qdq_with_2dq(
     precision_dtype: str,
     block_size: int,
 ) -> None:
-    """In place: put two DequantizeLinear nodes of the given arrays where the marker `node` is.
+    """In place: put two DequantizeLinear nodes of the given arrays where a marker is.
 
     The float weight stays, and the model needs opset 23: `fp4qdq_to_2dq` sees to both.
+
+    Args:
+        graph: The graph to change.
+        node: Its `TRT_FP4QDQ` marker.
+        initializer_indices: Its keys are names that new values must not take.
+        value_info_map: Likewise.
+        graph_inputs: More such names.
+        w_f4: The codes: float4_e2m1fn, floats that it holds exactly, or uint8 bit patterns, packed or not.
+        sw_f32_per_tensor: The one scale of the block scales.
+        sw_f8_per_block: A float8_e4m3fn scale for each block along the last axis, or floats or bit patterns.
+        precision_dtype: That of the result: "Float", "Half" or "BFloat16".
+        block_size: The codes in a block.
+
+    Example:
+        >>> graph = onnx.load("marked.onnx").graph
+        >>> arrays = np.float32([[1, 2, 3, 6]]), np.float32(1), np.float32([[1]])
+        >>> qdq_utils.replace_fp4qdq_with_2dq(graph, graph.node[0], {}, {}, [], *arrays, "Float", 16)
+        >>> [node.name for node in graph.node]
+        ['w_DequantizeLinear', 'w_DequantizeLinear_1']
     """
     if precision_dtype not in _PRECISIONS:
         raise InputError(f"precision_dtype is {precision_dtype!r}; expected one of {', '.join(_PRECISIONS)}")

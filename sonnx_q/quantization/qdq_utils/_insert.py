@@ -32,7 +32,20 @@ def insert_dq_nodes(
 ) -> None:
     """In place: each weight named in `scales` becomes a DequantizeLinear of its INT4 codes.
 
-    With `zero_points` the codes are UINT4. Without `attributes`, axis and block size follow from the shapes.
+    Args:
+        graph: The graph to change.
+        scales: By weight name.
+        quantized_weights: The codes, by weight name, with one entry for each element.
+        attributes: Of the new nodes. Without them, axis and block size follow from the shapes.
+        zero_points: By weight name. With them, the codes are UINT4.
+
+    Example:
+        >>> graph = gs.import_onnx(onnx.load("model.onnx"))
+        >>> weight = graph.tensors()["scores.W"].values
+        >>> scale = abs(weight).max(0) / 7
+        >>> qdq_utils.insert_dq_nodes(graph, {"scores.W": scale}, {"scores.W": np.rint(weight / scale)})
+        >>> "scores.W_i4" in graph.tensors()
+        True
     """
     element = onnx.TensorProto.INT4 if zero_points is None else onnx.TensorProto.UINT4
     readers, chains = _readers(graph), {}
@@ -62,9 +75,16 @@ def insert_dq_nodes(
 def insert_qdq_nodes(
     graph: gs.Graph, scales: Mapping[str, Array], weight_map: Mapping[str, gs.Tensor]
 ) -> None:
-    """In place: each weight named in `scales` is read through an INT4 QuantizeLinear and DequantizeLinear.
+    """In place: `graph` reads each weight in `scales` through an INT4 QuantizeLinear and DequantizeLinear.
 
-    Axis and block size follow from the shapes, and a scale takes the type of its weight.
+    `weight_map` has the weights' tensors by name. Axis and block size follow from the shapes, and a scale
+    takes the type of its weight.
+
+    Example:
+        >>> graph = gs.import_onnx(onnx.load("model.onnx"))
+        >>> qdq_utils.insert_qdq_nodes(graph, {"scores.W": np.full(10, 0.1)}, graph.tensors())
+        >>> "scores.W_QuantizeLinear_Output" in graph.tensors()
+        True
     """
     readers, planned = _readers(graph), []
     for name, given in scales.items():
@@ -88,7 +108,17 @@ def insert_pre_quant_scale_nodes(
 ) -> None:
     """In place: divide the activation that meets each dequantized weight by that weight's scale.
 
-    Both mappings are keyed by weight name. Insert the DequantizeLinear nodes first.
+    Args:
+        graph: One that has its DequantizeLinear nodes already.
+        input_tensors: The name of each weight's activation, by weight name.
+        pre_quant_scale: A factor for each of the activation's channels, by weight name.
+
+    Example:
+        >>> graph = gs.import_onnx(onnx.load("model.onnx"))
+        >>> qdq_utils.insert_qdq_nodes(graph, {"hidden.W": np.full(32, 0.1)}, graph.tensors())
+        >>> qdq_utils.insert_pre_quant_scale_nodes(graph, {"hidden.W": "x"}, {"hidden.W": np.full(32, 2.0)})
+        >>> graph.tensors()["hidden.W_awq_scale"].values[:2]
+        array([0.5, 0.5], dtype=float32)
     """
     readers, planned = _readers(graph), []
     for name, given in pre_quant_scale.items():

@@ -30,7 +30,13 @@ def graphsurgeon() -> ModuleType:
 
 
 def use_trt_qdq_ops() -> None:
-    """From now on, in the whole process, make Q and DQ nodes as the `TRT_INT4` operators of domain `trt`."""
+    """From now on, in the whole process, make Q and DQ nodes as the `TRT_INT4` operators of domain `trt`.
+
+    Example:
+        >>> qdq_utils.use_trt_qdq_ops()
+        >>> qdq_utils.make_gs_dequantize_node("w", [], []).op
+        'TRT_INT4DequantizeLinear'
+    """
     global _uses_trt_ops
     _uses_trt_ops = True
 
@@ -86,37 +92,70 @@ def _linear_node(
 
 
 def make_gs_quantized_weight(name: str, wq: Array, dtype: int) -> gs.Constant:
-    """The constant `<name>_i4` of ONNX type `dtype`. `wq` has one entry per element, and is packed here."""
+    """The constant `<name>_i4` of ONNX type `dtype`. `wq` has one entry per element, and is packed here.
+
+    Example:
+        >>> qdq_utils.make_gs_quantized_weight("w", np.int8([-8, 7]), onnx.TensorProto.INT4).name
+        'w_i4'
+    """
     return constant(f"{name}_i4", exactly(wq, dtype_from(dtype), f"the quantized weight {name!r}"))
 
 
 def make_gs_zp(name: str, shape: Sequence[int], dtype: int) -> gs.Constant:
-    """The constant `<name>_zp`: zeros of ONNX type `dtype`."""
+    """The constant `<name>_zp`: zeros of that `shape` and ONNX type `dtype`.
+
+    Example:
+        >>> qdq_utils.make_gs_zp("w", [2], onnx.TensorProto.INT8).values
+        array([0, 0], dtype=int8)
+    """
     return constant(f"{name}_zp", np.zeros(shape, dtype_from(dtype)))
 
 
 def make_gs_scale(name: str, scale: Array) -> gs.Constant:
-    """The constant `<name>_scale`."""
+    """The constant `<name>_scale`, which holds `scale`.
+
+    Example:
+        >>> qdq_utils.make_gs_scale("w", np.float32([0.5])).name
+        'w_scale'
+    """
     return constant(f"{name}_scale", scale)
 
 
 def make_gs_awq_scale(name: str, scale: Array) -> gs.Constant:
-    """The constant `<name>_awq_scale`."""
+    """The constant `<name>_awq_scale`, which holds `scale`.
+
+    Example:
+        >>> qdq_utils.make_gs_awq_scale("w", np.float32([0.5])).name
+        'w_awq_scale'
+    """
     return constant(f"{name}_awq_scale", scale)
 
 
 def make_gs_quantize_output(name: str, shape: Sequence[int], dtype: int) -> gs.Variable:
-    """The variable `<name>_QuantizeLinear_Output`."""
+    """The variable `<name>_QuantizeLinear_Output`, of that `shape` and ONNX type `dtype`.
+
+    Example:
+        >>> codes = qdq_utils.make_gs_quantize_output("w", [32, 10], onnx.TensorProto.INT4)
+    """
     return variable(f"{name}_QuantizeLinear_Output", shape, dtype)
 
 
 def make_gs_quantize_node(name: str, inputs: Sequence[gs.Tensor], outputs: Sequence[gs.Tensor]) -> gs.Node:
-    """The node `<name>_QuantizeLinear`."""
+    """The node `<name>_QuantizeLinear`, from `inputs` to `outputs`.
+
+    Example:
+        >>> operands = [gs.Variable("w"), qdq_utils.make_gs_scale("w", np.float32(0.5))]
+        >>> node = qdq_utils.make_gs_quantize_node("w", operands, [gs.Variable("codes")])
+    """
     return _linear_node("QuantizeLinear", name, inputs, outputs, None)
 
 
 def make_gs_dequantize_output(name: str, shape: Sequence[int], dtype: DTypeLike) -> gs.Variable:
-    """The variable `<name>_DequantizeLinear_Output`."""
+    """The variable `<name>_DequantizeLinear_Output`, of that `shape` and `dtype`.
+
+    Example:
+        >>> weight = qdq_utils.make_gs_dequantize_output("w", [32, 10], np.float32)
+    """
     return variable(f"{name}_DequantizeLinear_Output", shape, dtype)
 
 
@@ -126,17 +165,31 @@ def make_gs_dequantize_node(
     outputs: Sequence[gs.Tensor],
     attributes: Mapping[str, Any] | None = None,
 ) -> gs.Node:
-    """The node `<name>_DequantizeLinear`."""
+    """The node `<name>_DequantizeLinear`, from `inputs` to `outputs`, with `attributes`.
+
+    Example:
+        >>> operands = [gs.Variable("codes"), qdq_utils.make_gs_scale("w", np.float32([0.5, 2]))]
+        >>> node = qdq_utils.make_gs_dequantize_node("w", operands, [gs.Variable("w")], {"axis": 0})
+    """
     return _linear_node("DequantizeLinear", name, inputs, outputs, attributes)
 
 
 def make_gs_pre_quant_scale_output(name: str, shape: Sequence[int], dtype: DTypeLike) -> gs.Variable:
-    """The variable `<name>_PQS_Tensor`."""
+    """The variable `<name>_PQS_Tensor`, of that `shape` and `dtype`.
+
+    Example:
+        >>> scaled = qdq_utils.make_gs_pre_quant_scale_output("w", [2, 32], np.float32)
+    """
     return variable(f"{name}_PQS_Tensor", shape, dtype)
 
 
 def make_gs_pre_quant_scale_node(
     name: str, inputs: Sequence[gs.Tensor], outputs: Sequence[gs.Tensor]
 ) -> gs.Node:
-    """The Mul node `<name>_PQS`."""
+    """The Mul node `<name>_PQS`, from `inputs` to `outputs`.
+
+    Example:
+        >>> operands = [gs.Variable("x"), qdq_utils.make_gs_awq_scale("w", np.float32([0.5]))]
+        >>> node = qdq_utils.make_gs_pre_quant_scale_node("w", operands, [gs.Variable("scaled")])
+    """
     return graphsurgeon().Node("Mul", f"{name}_PQS", inputs=list(inputs), outputs=list(outputs))
