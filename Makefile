@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find native -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test lint docs test-arm test-cuda test-packaging sanitize benchmark clean
+.PHONY: build demo test lint docs test-apple test-arm test-cuda test-peers test-packaging sanitize benchmark clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -43,6 +43,13 @@ docs: build .venv/with-docs
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: .venv/with-build
 	$(BIN)/python -m tools.native arm
+
+test-apple: .venv/with-build .venv/with-test-apple
+	$(BIN)/python -m tools.native apple
+
+# Beside PyTorch, and under packages that call ONNX Runtime. OpenCV needs Debian's libgl1 and libglib2.0-0.
+test-peers: build .venv/with-test .venv/with-test-peers
+	$(BIN)/pytest --quiet tests/peers
 
 # Needs nvcc and a GPU. With SONNX_Q_CUDA=1, a test that lacks one of them fails and does not skip.
 test-cuda: build .venv/with-test .venv/with-test-cuda

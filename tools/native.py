@@ -3,6 +3,7 @@
 python -m tools.native tidy       clang-tidy
 python -m tools.native arm        the NEON kernels against the scalar ones, under qemu
 python -m tools.native vnni       the AVX-VNNI kernels likewise, on a CPU that has AVX-512 VNNI instead
+python -m tools.native apple      a cross-compilation for Apple silicon, by Clang
 python -m tools.native memory     the Python tests of the extension, under ASan and UBSan
 python -m tools.native threads    the native test, under TSan
 """
@@ -19,10 +20,11 @@ from pathlib import Path
 
 import pybind11
 
-from setup import AVX2, FLAGS, TARGETS, WITH_A_BASE, jobs, x86
+from setup import AVX2, FLAGS, TARGETS, WITH_A_BASE, Job, jobs, x86
 
 COMPILER = os.environ.get("CXX", "g++")
 COMMON = ["-std=c++17", "-Inative", *FLAGS.split(), "-Werror"]
+PYTHON = [f"-isystem{folder}" for folder in (pybind11.get_include(), sysconfig.get_path("include"))]
 
 
 def run_all(commands: Iterable[list[str]]) -> None:
@@ -32,23 +34,28 @@ def run_all(commands: Iterable[list[str]]) -> None:
 
 
 def tidy() -> None:
-    includes = [f"-isystem{folder}" for folder in (pybind11.get_include(), sysconfig.get_path("include"))]
     everything = jobs(platform.machine(), "bindings", "tests")
     # Each source once, for the fastest target that has it; and those that differ most, for all targets.
     checked = list({job.source: job for job in everything}.values())
     checked += [job for job in everything if job.source in WITH_A_BASE and job not in checked]
     program = str(Path(sys.executable).with_name("clang-tidy"))
-    run_all([program, "--quiet", source, "--", *COMMON, *includes, *flags] for _, source, flags in checked)
+    run_all([program, "--quiet", source, "--", *COMMON, *PYTHON, *flags] for _, source, flags in checked)
+
+
+def object_of(folder: Path, job: Job) -> str:
+    return str(folder / f"{job.target}-{'-'.join(Path(job.source).parts)}.o")
 
 
 def build_test(name: str, compiler: str, machine: str, options: list[str]) -> str:
     folder = Path("build", name)
     folder.mkdir(parents=True, exist_ok=True)
     objects, commands = [], []
-    for target, source, flags in jobs(machine, "tests"):
-        objects.append(str(folder / f"{target}-{'-'.join(Path(source).parts)}.o"))
-        level = ["-O1"] if target == "portable" else []
-        commands.append([compiler, *COMMON, *flags, *level, *options, "-c", source, "-o", objects[-1]])
+    for job in jobs(machine, "tests"):
+        objects.append(object_of(folder, job))
+        level = ["-O1"] if job.target == "portable" else []
+        commands.append(
+            [compiler, *COMMON, *job.flags, *level, *options, "-c", job.source, "-o", objects[-1]]
+        )
     run_all(commands)
     run_all([[compiler, *options, "-pthread", *objects, "-o", str(folder / "targets")]])
     return str(folder / "targets")
@@ -58,6 +65,21 @@ def arm() -> None:
     run_all(
         [["qemu-aarch64", "-cpu", "max", build_test("arm", "aarch64-linux-gnu-g++", "aarch64", ["-static"])]]
     )
+
+
+def apple() -> None:
+    """Nothing can run the result here. The bindings are only compiled, against this Python's headers."""
+    zig = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos", *COMMON, *PYTHON, "-O0"]
+    folder = Path("build", "apple")
+    folder.mkdir(parents=True, exist_ok=True)
+    listed = {object_of(folder, job): job for job in jobs("arm64", "bindings", "tests")}
+    for output, job in listed.items():  # Zig reads -march as a CPU's name, and all of Apple's have dotprod
+        listed[output] = job._replace(flags=[flag for flag in job.flags if not flag.startswith("-march")])
+    run_all([*zig, *job.flags, "-c", job.source, "-o", output] for output, job in listed.items())
+    linked = [output for output, job in listed.items() if "bindings" not in job.source]
+    run_all([[*zig, "-w", *linked, "-o", str(folder / "targets")]])
+    if b"hw.optional.arm.FEAT_DotProd" not in (folder / "targets").read_bytes():
+        sys.exit("the program does not ask macOS for the dot product")
 
 
 def vnni() -> None:
@@ -113,4 +135,4 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    {"tidy": tidy, "arm": arm, "vnni": vnni, "memory": memory, "threads": threads}[sys.argv[1]]()
+    {check.__name__: check for check in (tidy, arm, apple, vnni, memory, threads)}[sys.argv[1]]()

@@ -152,7 +152,7 @@ def _(dy: Array, y: Array, *operands: Array) -> Gradients:
 @operator("Clip", widen=True)
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     check_one_type(x, low, high)
-    lowest, highest = (None, None) if is_integer(x.dtype) else (-np.inf, np.inf)
+    lowest, highest = limits(x.dtype) if is_integer(x.dtype) else (-np.inf, np.inf)
     return np.clip(
         x, lowest if low is None else single("min", low), highest if high is None else single("max", high)
     )

@@ -1,9 +1,12 @@
 """Pack and Unpack: small codes in a stream of bits, least significant first."""
 
 import numpy as np
+import onnx_ir as ir
 
 from sonnx_q.errors import InputError, InvalidModelError
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.graph.nodes import constant_of
+from sonnx_q.graph.shapes import sizes_of
 from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.registry import operator
 
@@ -77,3 +80,12 @@ def unpack(
     groups = _numbers_of(_bits_of(np.moveaxis(x, axis, -1), word_bits)[..., :length], width)
     codes = _joined(groups[..., None] // places % radix)[..., : count.item()]
     return np.moveaxis(codes.astype(np.uint8), -1, axis)
+
+
+@unpack.shapes
+def _(node: ir.Node) -> None:
+    """Decompositions use it, and need its sizes, under an onnx that is too old to know it."""
+    [y], count = node.outputs, constant_of(node.inputs[1])
+    if y.type is None and count is not None and (sizes := sizes_of(node.inputs[0])):
+        y.dtype, y.shape = ir.DataType.UINT8, ir.Shape(sizes)
+        y.shape[node.attributes.get_int("axis", -1)] = count.item()

@@ -20,6 +20,7 @@ from sonnx_q.graph.shapes import MOST_FOLLOWED, known_entries, new_symbol, sizes
 from sonnx_q.ops.registry import Operator
 from sonnx_q.passes.symbolic import follow
 
+_TYPE_CODES = tuple(map(int, ir.DataType))
 _EVERY_AXIS = range(64)
 
 
@@ -68,6 +69,8 @@ def _infer_from_bodies(node: ir.Node, bodies: list[ir.Graph]) -> None:
 
 
 def _infer_from_schema(node: ir.Node) -> None:
+    if (code := attributes_of(node).get("output_dtype", 0)) not in _TYPE_CODES:  # onnx checks it from 1.24 on
+        raise InvalidModelError(f"output_dtype is {code}, which is not an ONNX element type")
     # Symbols are numbered within the node, so that the layers of a model ask the same question.
     symbols: dict[str, str] = {}
     operands: list[Any] = []

@@ -44,7 +44,7 @@ def test_the_manual_s_examples_run(shell):
         np.savez(f"{folder}/0.npz", x=normal(16, 64))
     lines = (ROOT / "docs/cli.md").read_text().splitlines()
     examples = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("sonnx-q ")]
-    examples = [words for words in examples if "folder/" not in words]
+    examples = [words for words in examples if not {"folder/", "program.py"} & {*words}]
     assert {words[0] for words in examples} == {*COMMANDS}
     for words in examples:
         assert shell.text(" ".join(words))

@@ -57,18 +57,3 @@ def test_resnet_is_exported():
     file = exported([x], [net.forward(x)], dynamic_axes={x: [0, 2, 3]})
     for other in (noise(1, 3, 9, 20), noise(3, 3, 32, 32)):
         check_file(file, [other], [net.forward(other)])
-
-
-@pytest.mark.parametrize("family", ["llama", "resnet"])
-def test_published_checkpoints_give_what_pytorch_gives(family):
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    torch.manual_seed(0)
-    if family == "llama":
-        theirs, x = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA)), Tensor(data=[[3, 1, 4]])
-    else:
-        config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 16], depths=[1, 2])
-        theirs, x = transformers.ResNetForImageClassification(config), noise(2, 3, 32, 32)
-    weights = {name: w.numpy() for name, w in theirs.state_dict().items()}
-    ours = {"llama": llama, "resnet": resnet}[family].from_published(theirs.config.to_dict(), weights)
-    y = ours(x, *ours.placeholders(seen=0)[1:])[0] if family == "llama" else ours(x)
-    np.testing.assert_allclose(y.data, theirs.eval()(torch.from_numpy(x.data)).logits.detach(), atol=1e-5)

@@ -66,7 +66,7 @@ def test_cumulative_sum_of_float64_is_left_to_the_definition():
 @pytest.mark.parametrize(("axis", "row"), [(-1, (67,)), (1, (5, 67)), (1, (1, 67))])
 def test_norms(dtype, axis, row):
     feed, weights = (
-        {"x": normal(3, 5, 67, dtype=dtype) + 3},
+        {"x": (normal(3, 5, 67) + 3).astype(dtype)},
         {"g": normal(*row, dtype=dtype), "b": normal(*row, dtype=dtype, seed=1)},
     )
     check(f"y = LayerNormalization <axis = {axis}> (x, g, b)", feed, weights, ["normalize"])

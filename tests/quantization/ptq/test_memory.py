@@ -35,7 +35,8 @@ def test_a_few_layers_are_held_at_a_time(tmp_path):
             lambda: sonnx_q.quantize(path, "int4", feeds, effort="quick", output=tmp_path / "a.onnx")
         )
 
-    assert peak(8) - peak(2) < 6 * 256 * 256 * 4 / 2
+    _, shallow, deep = map(peak, (2, 8, 24))  # the first run imports
+    assert deep - shallow < 16 * 256 * 256 * 4 / 2
 
 
 def test_a_convolutions_input_is_not_unfolded_whole():
