@@ -13,6 +13,8 @@ constexpr int kBand = 24;
 constexpr int kMostRows = 12 * kBand, kUsualRows = 4 * kBand;
 // Of packed weights at a time: they should outlast a pass over the rows in the second-level cache.
 constexpr int64_t kChunkBytes = 64 << 10;
+// About as much as a core can count on finding there again.
+constexpr int64_t kCachedBytes = 256 << 10;
 constexpr int64_t kDequantizedBytes = 32 << 10;
 constexpr int64_t kSmallWeightBytes = 5 << 19;
 // Up to here, dequantizing and rounding in registers for each row beats doing it once into memory.
@@ -108,6 +110,9 @@ class GemmDriver {
     // With one chunk, the accumulators are one band's. On the stack, no other core has had them.
     const bool is_one_band = chunks_.size() == 1 && w_.kind != Kind::blocks;
     const int64_t acc_floats = is_one_band ? 0 : height * context_.kernels.panel;
+    prefetches_results_ = is_one_band && by_rows && w_.groups == 1 && rows_.result_strides.size() == 0 &&
+                          epilogue_.stride == w_.columns && panel_count_ * w_.panel_bytes <= kCachedBytes &&
+                          row_count_ * w_.columns * size_of(epilogue_.output_type) > kCachedBytes * threads;
     const Scratch scratch = context_.scratch(acc_floats + (dequantizes_ ? chunks_[0].words * w_.width : 0));
     context_.pool.run(blocks * slices, [&](int64_t task, int thread) {
       const int64_t slice = by_rows ? task % slices : task / blocks;
@@ -228,6 +233,7 @@ class GemmDriver {
         tile.prepared = block.prepared + first * prepared_stride_;
         tile.acc = block.acc + (chunks_.size() > 1 ? first * tile.acc_stride : 0);
         tile.upcoming = first == 0 ? following : nullptr;
+        if (prefetches_results_) aim_at_next_results(tile, block, column, first);
         kernel_(tile);
         if (!is_last) continue;
         finish({tile.acc, block.sums + first, block.first + first, group * w_.columns + column, tile.row_count,
@@ -235,6 +241,16 @@ class GemmDriver {
                group);
       }
     }
+  }
+
+  // Results are written a panel at a time, a cache line in each row, which no hardware prefetcher follows. So each
+  // band prefetches as many bytes as it writes of the next block's results, in the order in which they lie.
+  void aim_at_next_results(Tile& tile, const RowBlock& block, int64_t column, int first) const {
+    const int64_t next = block.first + block.count, size = size_of(epilogue_.output_type);
+    if (next >= row_count_ || k_words_ == 0) return;
+    const int64_t done = column * block.count + int64_t{first} * tile.columns;
+    tile.upcoming = epilogue_.output + (result_row(next, 0) * epilogue_.stride + done) * size;
+    tile.upcoming_bytes = size * tile.row_count * tile.columns;
   }
 
   int64_t result_row(int64_t row, int64_t group) const {
@@ -286,7 +302,7 @@ class GemmDriver {
   const Epilogue& epilogue_;
   int32_t zero_;
   int64_t row_count_, panel_count_, k_words_;
-  bool reads_blocks_, dequantizes_;
+  bool reads_blocks_, dequantizes_, prefetches_results_ = false;
   std::vector<KSegment> segments_;
   std::vector<Chunk> chunks_;
   Tensor prepared_;

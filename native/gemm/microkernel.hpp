@@ -45,7 +45,8 @@ struct Tile {
   void* acc;              // float32 or int32
   int64_t acc_stride;
   bool accumulate;
-  const char* upcoming;  // memory to prefetch meanwhile, as much as `weights` holds; may be null
+  const char* upcoming;        // memory to prefetch meanwhile; may be null
+  int64_t upcoming_bytes = 0;  // by default, as many as `weights` holds
 
   // What `GemmKernel::prepare_a` made of the rows.
   const char* prepared = nullptr;

@@ -1,6 +1,6 @@
 // A task takes a block of queries through the tiles of keys. The queries of all heads that share a KV head are rows
-// of one matrix, token by token, so K and V are read once for the whole group. Every size here is fixed or follows from
-// the shapes, so that the order of the sums depends on neither the instruction set nor the number of threads.
+// of one matrix, token by token, so K and V are read once for the whole group. Tiles and bands are fixed,
+// so that the order of the sums depends on neither the instruction set nor the number of threads.
 #include <atomic>
 #include <cmath>
 #include <utility>
@@ -12,7 +12,9 @@
 namespace sonnx {
 namespace {
 
-constexpr int64_t kTileKeys = 128, kBlockRows = 192, kBandRows = 24;
+constexpr int64_t kTileKeys = 128, kBandRows = 24;
+// Each block packs K and V anew, so blocks are as tall as the second-level cache and the threads allow.
+constexpr int64_t kFewestBlockRows = 8 * kBandRows, kMostBlockRows = 32 * kBandRows, kBlockBytes = 256 << 10;
 // With few queries, as in decoding, the keys are split among tasks too. Splits start at fixed keys, and those that a
 // query does not attend to change nothing, so its bits do not depend on which other queries there are.
 constexpr int64_t kSplitKeys = 2 * kTileKeys;
@@ -36,13 +38,14 @@ class Attention {
         // Weights can be rounded only once their sum is known, so all keys are then one tile.
         tile_(round_up(rule.round_softmax ? keys_ : std::min(keys_, kTileKeys), kScoreLanes)),
         score_stride_(tile_ + kScoreLanes),
+        block_rows_(rows_in_a_block()),
         is_few_(y.shape[2] <= kFewRows),
         reads_in_place_(is_few_ && x_.k.strides[3] == 1 && size_ % kScoreLanes == 0 && width_ % kScoreLanes == 0) {}
 
   void run() {
-    const int64_t matrices = y_.shape[0] * kv_heads_, blocks = divide_up(rows_, kBlockRows);
+    const int64_t matrices = y_.shape[0] * kv_heads_, blocks = divide_up(rows_, block_rows_);
     const int64_t span = is_few_ ? round_up(kSplitKeys, tile_) : keys_;
-    const int64_t splits = divide_up(keys_, span), height = std::min(rows_, kBlockRows);
+    const int64_t splits = divide_up(keys_, span), height = std::min(rows_, block_rows_);
     if (may_skip()) bound_scores();
 
     const int64_t longest = std::max(size_, width_);
@@ -76,13 +79,20 @@ class Attention {
 
   struct Block {
     int64_t batch, kv_head, count;
-    int32_t head[kBlockRows];
-    int64_t query[kBlockRows];
-    Range keys[kBlockRows];
+    int32_t head[kMostBlockRows];
+    int64_t query[kMostBlockRows];
+    Range keys[kMostBlockRows];
     float* acc;  // a row of sum(exp(logit - max) * v) for each query
     RunningSoftmax* running;
     float *matrices, *scores, *mask_rows;
   };
+
+  int64_t rows_in_a_block() const {
+    const int64_t fitting = kBlockBytes / (4 * std::max<int64_t>(size_ + width_, 1));
+    const int64_t shared = rows_ * y_.shape[0] * kv_heads_ / (6 * context_.pool.size());
+    const int64_t most = std::clamp(std::min(fitting, shared), kFewestBlockRows, kMostBlockRows);
+    return rows_ <= most ? most : round_up(divide_up(rows_, divide_up(rows_, most)), kBandRows);
+  }
 
   static int64_t offset_in(const Tensor& x, const Block& b, int64_t row) {
     return b.batch * x.strides[0] + b.head[row] * x.strides[1] + b.query[row] * x.strides[2];
@@ -92,8 +102,8 @@ class Attention {
     Block b;
     b.batch = matrix / kv_heads_;
     b.kv_head = matrix % kv_heads_;
-    b.count = std::min(kBlockRows, rows_ - index * kBlockRows);
-    for (int64_t r = 0, query = index * kBlockRows / group_, member = index * kBlockRows % group_; r < b.count; ++r) {
+    b.count = std::min(block_rows_, rows_ - index * block_rows_);
+    for (int64_t r = 0, query = index * block_rows_ / group_, member = index * block_rows_ % group_; r < b.count; ++r) {
       b.head[r] = static_cast<int32_t>(b.kv_head * group_ + member);
       b.query[r] = query;
       const auto bound = [&](const Tensor& x, int64_t otherwise) {
@@ -300,7 +310,7 @@ class Attention {
   const AttentionOperands& x_;
   const Tensor& y_;
   int64_t kv_heads_, group_, rows_, keys_, size_, width_;
-  int64_t acc_stride_, tile_, score_stride_, matrix_floats_ = 0;
+  int64_t acc_stride_, tile_, score_stride_, block_rows_, matrix_floats_ = 0;
   bool is_few_, reads_in_place_, skips_ = false;
   float largest_product_ = 0;
   std::atomic<bool> zeroed_nan_ = false;

@@ -24,9 +24,10 @@ SONNX_INLINE U32 offset_at(const Epilogue& e, int64_t column) {
 
 // Walks the rows of a tile. It holds copies, which stores to the output cannot alias.
 // Arrays by column are padded to a whole panel; the operand and the output are not.
-template <int Vectors> class RowCursor {
+// It takes `Rows` rows at a time, and numbers their vectors end to end.
+template <int Vectors, int Rows = 1> class RowCursor {
  public:
-  using Row = F32[Vectors];
+  using Row = F32[Rows * Vectors];
 
   RowCursor(const Epilogue& e, const Accumulators& acc)
       : values_(static_cast<const float*>(acc.values)),
@@ -38,20 +39,24 @@ template <int Vectors> class RowCursor {
         left_(acc.rows),
         columns_(acc.columns) {}
 
-  SONNX_INLINE bool has_row() const { return left_ > 0; }
+  SONNX_INLINE bool has_row() const { return left_ >= Rows; }
   SONNX_INLINE void next() {
-    --left_;
-    values_ += kPanel;
-    output_ += output_step_;
-    operand_at_ += operand_step_;
+    left_ -= Rows;
+    values_ += int64_t{Rows} * kPanel;
+    output_ += Rows * output_step_;
+    operand_at_ += Rows * operand_step_;
   }
 
-  SONNX_INLINE F32 value(int v) const { return load(values_ + v * kLanes); }
-  template <Type T> SONNX_INLINE F32 operand(int v) const {
-    return load_some_as<T>(operand_ + (operand_at_ + v * kLanes) * size_of(T), lanes(v));
+  SONNX_INLINE F32 value(int i) const { return load(values_ + i / Vectors * kPanel + i % Vectors * kLanes); }
+  template <Type T> SONNX_INLINE F32 operand(int i) const {
+    const int64_t at = operand_at_ + i / Vectors * operand_step_ + i % Vectors * kLanes;
+    return load_some_as<T>(operand_ + at * size_of(T), lanes(i % Vectors));
   }
   template <Type T> SONNX_INLINE void store_row(const Row& row) const {
-    unroll<Vectors>(SONNX_EACH(v) { store_some_as<T>(output_ + v * kLanes * size_of(T), row[v], lanes(v)); });
+    unroll<Rows * Vectors>(SONNX_EACH(i) {
+      store_some_as<T>(output_ + i / Vectors * output_step_ + i % Vectors * kLanes * size_of(T), row[i],
+                       lanes(i % Vectors));
+    });
   }
   SONNX_INLINE void store_bytes(const Row& row, int16_t zero, uint8_t flip) const {
     F32 whole[kVectors], codes{};  // a panel of bytes is at most a vector
@@ -104,17 +109,18 @@ SONNX_INLINE void apply(const Epilogue& e, const EpilogueOp& op, F32 (&row)[Vect
   change(row, SONNX_STAGE(x, v) { return load(arguments[0] + v * kLanes); });
 }
 
-// Any list, a row at a time.
-template <int Vectors> void interpret(const Epilogue& e, const Accumulators& acc) {
+// Any list, on whole groups of `Rows` rows.
+template <int Vectors, int Rows> void interpret_groups(const Epilogue& e, const Accumulators& acc) {
+  constexpr int kCount = Rows * Vectors;
   const int64_t column = acc.first_column;
   U32 offset[Vectors] = {};
   if (e.offset) unroll<Vectors>(SONNX_EACH(v) { offset[v] = offset_at(e, column + v * kLanes); });
-  float kept[Epilogue::kMostOps][Vectors * kLanes];
-  for (RowCursor<Vectors> at(e, acc); at.has_row(); at.next()) {
-    F32 row[Vectors] = {};
+  float kept[Epilogue::kMostOps][kCount * kLanes];
+  for (RowCursor<Vectors, Rows> at(e, acc); at.has_row(); at.next()) {
+    F32 row[kCount] = {};
     change(row, SONNX_STAGE(x, v) { return at.value(v); });
     if (e.offset) {
-      change(row, SONNX_STAGE(x, v) { return as<F32>(as<U32>(x) + offset[v]); });
+      change(row, SONNX_STAGE(x, v) { return as<F32>(as<U32>(x) + offset[v % Vectors]); });
       if (e.output_type == Type::i32) {
         at.template store_row<Type::f32>(row);  // the bits as they are
         continue;
@@ -123,8 +129,8 @@ template <int Vectors> void interpret(const Epilogue& e, const Accumulators& acc
     }
     for (int i = 0; i < e.op_count; ++i) {
       const EpilogueOp& op = e.ops[i];
-      if (op.keeps_x) unroll<Vectors>(SONNX_EACH(v) { store(kept[i] + v * kLanes, row[v]); });
-      F32 b[Vectors] = {};
+      if (op.keeps_x) unroll<kCount>(SONNX_EACH(v) { store(kept[i] + v * kLanes, row[v]); });
+      F32 b[kCount] = {};
       if (op.source == Source::number) {
         change(b, SONNX_STAGE(x, v) { return splat(op.b); });
       } else if (op.source == Source::operand) {
@@ -134,9 +140,10 @@ template <int Vectors> void interpret(const Epilogue& e, const Accumulators& acc
           if constexpr (size_of(kType) == 1)
             change(b, SONNX_STAGE(x, v) { return (x - e.operand_zero) * e.operand_scale; });
         });
+      } else if (op.column) {
+        change(b, SONNX_STAGE(x, v) { return load(op.column + column + v % Vectors * kLanes); });
       } else {
-        const float* from = op.column ? op.column + column : kept[op.position];
-        change(b, SONNX_STAGE(x, v) { return load(from + v * kLanes); });
+        change(b, SONNX_STAGE(x, v) { return load(kept[op.position] + v * kLanes); });
       }
       apply(e, op, row, b, op.c_position < 0 ? nullptr : kept[op.c_position]);
     }
@@ -144,6 +151,19 @@ template <int Vectors> void interpret(const Epilogue& e, const Accumulators& acc
       at.template store_row<decltype(type)::value>(row);
     });
   }
+}
+
+// Two vectors are too little work for each turn of the interpreter, so short rows go three at a time.
+template <int Vectors> void interpret(const Epilogue& e, const Accumulators& acc) {
+  Accumulators rest = acc;
+  if constexpr (Vectors == 2) {
+    interpret_groups<Vectors, 3>(e, acc);
+    const int done = acc.rows / 3 * 3;
+    rest.values = static_cast<float*>(acc.values) + int64_t{done} * kPanel;
+    rest.first_row += done * acc.row_step;
+    rest.rows -= done;
+  }
+  if (rest.rows) interpret_groups<Vectors, 1>(e, rest);
 }
 
 // Layers with float32 results: a scale, a bias, a residual and a clip.

@@ -83,8 +83,9 @@ template <class Operands> void run_register_tiles(const Tile& tile) {
   int64_t words = 0;
   for (int s = 0; s < tile.segment_count; ++s) words += tile.segments[s].words;
   const char* upcoming = tile.upcoming ? tile.upcoming : tile.weights;
+  const int64_t each_word = tile.upcoming_bytes ? (tile.upcoming_bytes + words - 1) / words : tile.weight_stride;
   each_register_tile<Operands::kRows>(tile, [&](auto rows, auto vectors, int first, int tiles) {
-    const int64_t fetch_step = tile.upcoming ? least<int64_t>(64, (tile.weight_stride + tiles - 1) / tiles) : 0;
+    const int64_t fetch_step = tile.upcoming ? least<int64_t>(64, (each_word + tiles - 1) / tiles) : 0;
     microkernel<Operands, decltype(rows)::value, decltype(vectors)::value>(tile, first, upcoming, fetch_step);
     upcoming += words * fetch_step;
   });
