@@ -6,9 +6,11 @@ namespace sonnx {
 namespace {
 
 // A task multiplies a chunk of pixels at a time. These keep its operands and its sums in the second-level cache.
-constexpr int64_t kChunk = 256, kMostFilters = 96, kMostColumns = 640;
+constexpr int64_t kChunk = 256, kMostFilters = 264, kMostColumns = 256;
 constexpr int64_t kTransposedStride = kChunk + 16;  // so that rows fall in different cache sets
 constexpr int64_t kEnoughTasks = 24;
+// Columns of patches that are packed at once. One cache line from each of many rows would be read slowly.
+constexpr int64_t kSlab = 64;
 
 class FilterGradient {
  public:
@@ -28,14 +30,14 @@ class FilterGradient {
   // Into [filter, channel, tap].
   void dense(const Tensor& y) {
     const int64_t each = filters_ / groups_, blocks = divide_up(each, kMostFilters);
-    const int64_t panels = segments_ * divide_up(width_, kernels_.panel);
+    const int64_t slabs = segments_ * divide_up(width_, kSlab);
     const int64_t slices = divide_up(segments_ * width_, kMostColumns), tasks = groups_ * blocks * slices;
     cut_parts(tasks, times(filters_, segments_ * width_));
-    const Scratch scratch = context_.scratch(kMostFilters * kTransposedStride + kChunk * kernels_.panel);
+    const Scratch scratch = context_.scratch(kMostFilters * kTransposedStride + kChunk * kSlab);
     context_.pool.run(parts_ * tasks, [&](int64_t task, int thread) {
       const int64_t slice = task % slices, block = task / slices % blocks, group = task % tasks / (slices * blocks);
       const Range filters = share(each, block, blocks, group * each);
-      multiply(task / tasks, group, filters, share(panels, slice, slices), scratch.of(thread));
+      multiply(task / tasks, group, filters, share(slabs, slice, slices), scratch.of(thread));
     });
     gather_filters(y);
   }
@@ -63,6 +65,11 @@ class FilterGradient {
     int64_t first, last;
   };
 
+  struct Line {
+    const char* start;
+    int64_t count;
+  };
+
   static Range share(int64_t total, int64_t index, int64_t shares, int64_t start = 0) {
     return {start + total * index / shares, start + total * (index + 1) / shares};
   }
@@ -84,13 +91,23 @@ class FilterGradient {
     }
   }
 
-  void multiply(int64_t part, int64_t group, Range filters, Range panels, float* transposed) const {
-    struct Line {
-      const char* start;
-      int64_t count;
-    };
+  // Into panels of `width` columns and kChunk rows, a few rows at a time.
+  void pack_slab(const Line* line, const Line* end, int64_t offset, int64_t columns, int64_t width, float* to) const {
+    const int64_t step = patches_.strides[-1] / 4, most = width < columns ? 4 : kChunk;
+    for (; line != end; ++line) {
+      for (int64_t row = 0, count = 0; row < line->count; row += count, to += count * width) {
+        count = std::min(most, line->count - row);
+        const float* from = reinterpret_cast<const float*>(line->start + offset) + row * step;
+        for (int64_t c = 0; c < columns; c += width)
+          kernels_.pack_columns(from + c, count, static_cast<int>(std::min(width, columns - c)), step, 1,
+                                to + c * kChunk, width);
+      }
+    }
+  }
+
+  void multiply(int64_t part, int64_t group, Range filters, Range slabs, float* transposed) const {
     const int height = static_cast<int>(filters.last - filters.first);
-    const int64_t panel = kernels_.panel, per_segment = divide_up(width_, panel), stride = segments_ * width_;
+    const int64_t panel = kernels_.panel, per_segment = divide_up(width_, kSlab), stride = segments_ * width_;
     float* packed = transposed + kMostFilters * kTransposedStride;
     float* sums = sums_.as<float>() + part * part_size_ + filters.first * stride;
     const char* rows[kMostFilters];
@@ -105,16 +122,15 @@ class FilterGradient {
                             filters_, transposed, kTransposedStride);
       Line lines[kChunk], *end = lines;
       each_line(pixels, group, [&](int64_t, int64_t count, const char* start) { *end++ = {start, count}; });
-      for (int64_t p = panels.first; p < panels.last; ++p) {
-        const int64_t segment = p / per_segment, column = p % per_segment * panel;
-        const int columns = static_cast<int>(std::min(panel, width_ - column));
-        float* to = packed;
-        for (const Line* line = lines; line != end; to += line++->count * columns) {
-          kernels_.pack_columns(reinterpret_cast<const float*>(line->start + patches_.segments[segment]) + column,
-                                line->count, columns, patches_.strides[-1] / 4, 1, to, columns);
+      for (int64_t slab = slabs.first; slab < slabs.last; ++slab) {
+        const int64_t segment = slab / per_segment, first = slab % per_segment * kSlab;
+        const int64_t count = std::min(kSlab, width_ - first), width = std::min(panel, count);
+        pack_slab(lines, end, patches_.segments[segment] + 4 * first, count, width, packed);
+        for (int64_t c = 0; c < count; c += width) {
+          kernels_.gemm_f32({rows, height, &k_size, 1, reinterpret_cast<const char*>(packed + c * kChunk), 4 * width,
+                             static_cast<int>(std::min(width, count - c)), sums + segment * width_ + first + c, stride,
+                             chunk > 0, nullptr});
         }
-        kernels_.gemm_f32({rows, height, &k_size, 1, reinterpret_cast<const char*>(packed), int64_t{4} * columns,
-                           columns, sums + segment * width_ + column, stride, chunk > 0, nullptr});
       }
     }
   }

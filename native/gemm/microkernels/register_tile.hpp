@@ -53,25 +53,40 @@ __attribute__((noinline)) void microkernel(const Tile& tile, int first, const ch
   unroll<Rows>(SONNX_EACH(r) { rows[r] = tile.rows[first + r]; });
   const char* weights = tile.weights;
   const int64_t stride = tile.weight_stride;
+  const auto outer_product = [&](int64_t at, const char* words) __attribute__((always_inline)) {
+    Vector b[Vectors * kParts];
+    unroll<Vectors * kParts>(SONNX_EACH(i) {
+      b[i] = Operands::template part<decltype(i)::value % kParts>(load<Vector>(words + i / kParts * sizeof(Vector)));
+    });
+    unroll<Rows>(SONNX_EACH(r) {
+      Vector a[kParts];
+      unroll<kParts>(SONNX_EACH(i) { a[i] = splat(load<Scalar>(rows[r] + at + 4 * i)); });
+      unroll<Vectors>(
+          SONNX_EACH(v) { acc[r * Vectors + v] = Operands::step(acc[r * Vectors + v], a, b + v * kParts); });
+    });
+  };
   for (const KSegment* segment = tile.segments; segment != tile.segments + tile.segment_count; ++segment) {
     const int64_t end = segment->offset + kWordBytes * segment->words;
-    for (int64_t at = segment->offset; at != end; at += kWordBytes) {
+    int64_t at = segment->offset;
+    // Beside a tile of two vectors, the loop's own instructions are a fifth of all. So four words share them.
+    if constexpr (kVectors == 2 && Vectors == 2 && Rows + 1 >= Operands::kRows) {
+      constexpr int64_t kStride = 2 * sizeof(Vector);
+      if (stride == kStride && 4 * fetch_step <= 64) {
+        for (const int64_t last = end - 4 * kWordBytes; at <= last; at += 4 * kWordBytes) {
+          __builtin_prefetch(upcoming, 0, 2);
+          unroll<4>(SONNX_EACH(i) { outer_product(at + i * kWordBytes, weights + i * kStride); });
+          weights += 4 * kStride;
+          upcoming += 4 * fetch_step;
+        }
+      }
+    }
+    for (; at != end; at += kWordBytes) {
       if constexpr (Rows == 1) {
         if (fetch_step) fetch_ahead<4 * Vectors * kLanes>(weights);  // a single row waits for memory
       } else {
         __builtin_prefetch(upcoming, 0, 2);
       }
-      Vector b[Vectors * kParts];
-      unroll<Vectors * kParts>(SONNX_EACH(i) {
-        const auto words = load<Vector>(weights + i / kParts * sizeof(Vector));
-        b[i] = Operands::template part<decltype(i)::value % kParts>(words);
-      });
-      unroll<Rows>(SONNX_EACH(r) {
-        Vector a[kParts];
-        unroll<kParts>(SONNX_EACH(i) { a[i] = splat(load<Scalar>(rows[r] + at + 4 * i)); });
-        unroll<Vectors>(
-            SONNX_EACH(v) { acc[r * Vectors + v] = Operands::step(acc[r * Vectors + v], a, b + v * kParts); });
-      });
+      outer_product(at, weights);
       weights += stride;
       upcoming += fetch_step;
     }
