@@ -15,11 +15,20 @@ def targets() -> list[str]:
 def step_kinds() -> list[str]: ...
 def call_in_default_float_mode(function: Callable[[], Any], /) -> Any: ...
 
+class Arena:
+    """Recycles the memory of results."""
+
+    def __init__(self, most_spare: int, runs_kept: int) -> None:
+        """It keeps at most so many bytes that are not in use, for so many runs."""
+
 class Engine:
     """What all plans of a model share: the instruction set, the number of threads, and memory."""
 
-    def __init__(self, target: str, threads: int, cores: int = 1) -> None:
-        """Runs that overlap share `cores`, or `threads` if those are more."""
+    def __init__(self, target: str, threads: int, cores: int = 1, arena: Arena | None = None) -> None:
+        """Runs that overlap share `cores`, or `threads` if those are more.
+
+        Engines that each serve one call may share an `arena`, which then holds their packed weights too.
+        """
 
 class PackedWeights:
     def __init__(self, engine: Engine, settings: dict[str, Any]) -> None: ...

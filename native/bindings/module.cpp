@@ -158,7 +158,7 @@ std::vector<std::string> target_names() {
 }  // namespace sonnx
 
 PYBIND11_MODULE(_native, module) {
-  using sonnx::CacheHandle, sonnx::Engine, sonnx::Plan, sonnx::WeightsHandle;
+  using sonnx::Arena, sonnx::CacheHandle, sonnx::Engine, sonnx::Plan, sonnx::WeightsHandle;
   py::register_exception<sonnx::Unsupported>(module, "Unsupported", PyExc_ValueError);
   static const py::handle too_large = py::exception<sonnx::TooLarge>(module, "TooLarge", PyExc_MemoryError).release();
   py::register_local_exception_translator(
@@ -176,11 +176,13 @@ PYBIND11_MODULE(_native, module) {
     return sonnx::called(function, py::tuple());
   });
 
+  py::class_<Arena, std::shared_ptr<Arena>>(module, "Arena")
+      .def(py::init<int64_t, uint64_t>(), py::arg("most_spare"), py::arg("runs_kept"));
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
-      .def(py::init([](const std::string& target, int threads, int cores) {
-             return std::make_shared<Engine>(sonnx::target_named(target), threads, cores);
+      .def(py::init([](const std::string& target, int threads, int cores, const std::shared_ptr<Arena>& arena) {
+             return std::make_shared<Engine>(sonnx::target_named(target), threads, cores, arena);
            }),
-           py::arg("target"), py::arg("threads"), py::arg("cores") = 1);
+           py::arg("target"), py::arg("threads"), py::arg("cores") = 1, py::arg("arena") = py::none());
   py::class_<WeightsHandle, std::shared_ptr<WeightsHandle>>(module, "PackedWeights")
       .def(py::init(&sonnx::pack_weights), py::arg("engine").none(false), py::arg("settings"));
   py::class_<CacheHandle>(module, "KvCache")

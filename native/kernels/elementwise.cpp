@@ -121,6 +121,7 @@ void map(Op op, const float* a, const float* b, const float* c, int64_t n, float
     case Op::round_f16: return each(n, to, [](F32 x) { return round_to_f16(x); }, a);
     case Op::round_bf16: return each(n, to, [](F32 x) { return round_to_bf16(x); }, a);
     case Op::gelu: return each(n, to, [](F32 x) { return gelu(x); }, a);
+    case Op::gelu_slope: return each(n, to, [](F32 x) { return gelu_slope(x); }, a);
     case Op::gelu_tanh: return each(n, to, [](F32 x) { return gelu_tanh(x); }, a);
     case Op::silu: return each(n, to, [](F32 x) { return silu(x); }, a);
     case Op::hard_swish: return each(n, to, [](F32 x) { return hard_swish(x); }, a);

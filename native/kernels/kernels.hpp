@@ -32,6 +32,7 @@ enum class Op : uint8_t {
   round_f16,
   round_bf16,
   gelu,
+  gelu_slope,
   gelu_tanh,
   silu,
   hard_swish,

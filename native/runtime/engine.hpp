@@ -7,11 +7,13 @@ namespace sonnx {
 
 class Engine {
  public:
-  // Runs that overlap share `cores`, or `threads` if those are more.
-  Engine(const Kernels& kernels, int threads, int cores = 1)
-      : kernels_(kernels),
+  // Runs that overlap share `cores`, or `threads` if those are more. Engines that each serve one call share an arena.
+  Engine(const Kernels& kernels, int threads, int cores = 1, const std::shared_ptr<Arena>& shared = nullptr)
+      : packed_weights(shared),
+        kernels_(kernels),
         threads_(std::min(threads, ThreadPool::kMostThreads)),
-        cores_(std::min(cores, ThreadPool::kMostThreads)) {
+        cores_(std::min(cores, ThreadPool::kMostThreads)),
+        arena_(shared ? shared : std::make_shared<Arena>()) {
     require(threads > 0, "a positive number of threads");
   }
 
@@ -23,7 +25,7 @@ class Engine {
  private:
   const Kernels& kernels_;
   int threads_, cores_;
-  std::shared_ptr<Arena> arena_ = std::make_shared<Arena>();
+  std::shared_ptr<Arena> arena_;
 };
 
 }  // namespace sonnx

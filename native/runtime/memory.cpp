@@ -5,6 +5,7 @@
 #endif
 
 #include <cstdlib>
+#include <cstring>
 #include <new>
 
 #include "platform/pages.hpp"
@@ -13,7 +14,6 @@ namespace sonnx {
 namespace {
 
 constexpr int64_t kLine = 64;
-constexpr uint64_t kRunsKept = 8;
 
 // Four classes to each doubling.
 int64_t bytes_of(int size_class) { return int64_t{4 + size_class % 4} << (size_class / 4 + 6); }
@@ -61,10 +61,11 @@ struct Arena::Block final : Storage {
 
   ~Block() override {
     if (const auto arena = home.lock()) {
-      if (const TryLock lock{arena->busy_}) {
+      if (const TryLock lock{arena->busy_}; lock && bytes_of(size_class) <= arena->room_) {
         auto& spares = arena->spares_[size_class];
         try {
           spares.push_back({data, arena->runs_});
+          arena->room_ -= bytes_of(size_class);
           return;
         } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the block is freed instead
         }
@@ -89,6 +90,7 @@ std::shared_ptr<Storage> Arena::take(int64_t bytes, char*& data) {
       block->data = spares_[size_class].back().data;
       block->size_class = size_class;
       spares_[size_class].pop_back();
+      room_ += bytes_of(size_class);
     }
   }
   if (!block->data) block->data = from_heap(bytes_of(fitting));
@@ -106,15 +108,23 @@ void Arena::end_run() {
   const TryLock lock{busy_};
   if (!lock) return;
   ++runs_;
-  for (auto& spares : spares_) {
+  for (int size_class = 0; size_class < kClasses; ++size_class) {
+    auto& spares = spares_[size_class];
     auto recent = spares.begin();
-    for (; recent != spares.end() && recent->last_run + kRunsKept < runs_; ++recent) std::free(recent->data);
+    for (; recent != spares.end() && recent->last_run + runs_kept_ < runs_; ++recent) {
+      std::free(recent->data);
+      room_ += bytes_of(size_class);
+    }
     spares.erase(spares.begin(), recent);
   }
 }
 
 char* WeightStore::take(int64_t bytes) {
   bytes = round_up(bytes, kLine);
+  if (char* data = nullptr; arena_) {
+    mappings_.emplace_back(arena_->take(bytes, data));
+    return static_cast<char*>(std::memset(data, 0, bytes + kLine));
+  }
   total_ += bytes;
   if (end_ - next_ < bytes + kLine) {
     // A small model should not pay for a huge page.

@@ -13,7 +13,8 @@ namespace sonnx {
 // Results stay in their blocks, which come back when the caller drops them.
 class Arena : public std::enable_shared_from_this<Arena> {
  public:
-  Arena() = default;
+  // It keeps no more than `most_spare` bytes that are not in use, and none that `runs_kept` runs have not used.
+  explicit Arena(int64_t most_spare = INT64_MAX, uint64_t runs_kept = 8) : room_(most_spare), runs_kept_(runs_kept) {}
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
   ~Arena();
@@ -33,15 +34,20 @@ class Arena : public std::enable_shared_from_this<Arena> {
   // Nobody waits for this lock (a fork could leave it held): whoever finds it taken uses the heap.
   std::atomic_flag busy_ = ATOMIC_FLAG_INIT;
   std::vector<Spare> spares_[kClasses];
-  uint64_t runs_ = 0;
+  int64_t room_;
+  uint64_t runs_kept_, runs_ = 0;
 };
 
 // Lays packed weights end to end in huge pages, in the order in which they are read. It starts as zeros.
 class WeightStore {
  public:
+  // Weights that serve one run are better taken from an arena, whose pages are there already.
+  explicit WeightStore(std::shared_ptr<Arena> arena = nullptr) : arena_(std::move(arena)) {}
+
   char* take(int64_t bytes);
 
  private:
+  std::shared_ptr<Arena> arena_;
   std::vector<std::shared_ptr<void>> mappings_;
   char *next_ = nullptr, *end_ = nullptr;
   int64_t total_ = 0;

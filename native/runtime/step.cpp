@@ -94,13 +94,11 @@ std::vector<std::string> step_kinds() {
 Op op_named(const std::string& name) {
   // In the order of `Op`.
   static constexpr std::array kNames{
-      "copy",       "neg",       "abs",   "sqrt",       "reciprocal",    "exp",
-      "log",        "sin",       "cos",   "erf",        "tanh",          "sigmoid",
-      "atan",       "expm1",     "floor", "round",      "round_float16", "round_bfloat16",
-      "gelu",       "gelu_tanh", "silu",  "hard_swish", "add",           "sub",
-      "mul",        "div",       "pow",   "max",        "min",           "less",
-      "less_equal", "equal",     "prelu", "clip",       "select",        "quantize",
-      "dequantize"};
+      "copy",     "neg",        "abs",       "sqrt", "reciprocal", "exp",   "log",   "sin",           "cos",
+      "erf",      "tanh",       "sigmoid",   "atan", "expm1",      "floor", "round", "round_float16", "round_bfloat16",
+      "gelu",     "gelu_slope", "gelu_tanh", "silu", "hard_swish", "add",   "sub",   "mul",           "div",
+      "pow",      "max",        "min",       "less", "less_equal", "equal", "prelu", "clip",          "select",
+      "quantize", "dequantize"};
   static_assert(kNames.size() == static_cast<size_t>(Op::dequantize) + 1);
   const auto* found = std::find(kNames.begin(), kNames.end(), name);
   if (found == kNames.end()) throw BadSetting("there is no operation named " + name);

@@ -91,6 +91,11 @@ SONNX_INLINE F32 gelu(F32 x) {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
+SONNX_INLINE F32 gelu_slope(F32 x) {
+  const F32 tail = 0.5F * erfc_nonnegative(abs(x) * 0.707106781F);
+  return fma(x * 0.39894228F, exp_nonpositive(x * x * -0.5F), x < 0 ? tail : 1 - tail);
+}
+
 SONNX_INLINE F32 gelu_tanh(F32 x) { return x * sigmoid(x * fma(x * x, splat(0.0713548163F), splat(1.59576912F))); }
 // Pi / 2 is taken off in three parts, which is accurate for moderate angles only.
 template <bool Cosine> SONNX_INLINE F32 sine(F32 x) {

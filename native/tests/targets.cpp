@@ -223,10 +223,10 @@ void check_elementwise(Checks& check) {
   const float special[] = {0, -0.0F, 0.5F, 2.5F, 1e-40F, 65520, -1e30F, INFINITY, -INFINITY, NAN};
   const Tensor odd = check.random(Type::f32, {10});
   std::copy(std::begin(special), std::end(special), odd.as<float>());
-  for (const char* op :
-       {"neg",      "abs",        "sqrt",    "reciprocal", "exp",   "erf",  "tanh",      "sin",  "cos",
-        "quantize", "dequantize", "sigmoid", "floor",      "round", "gelu", "gelu_tanh", "log",  "atan",
-        "expm1",    "prelu",      "silu",    "hard_swish", "max",   "min",  "less",      "clip", "select"}) {
+  for (const char* op : {"neg",  "abs",        "sqrt",      "reciprocal", "exp",     "erf",   "tanh",
+                         "sin",  "cos",        "quantize",  "dequantize", "sigmoid", "floor", "round",
+                         "gelu", "gelu_slope", "gelu_tanh", "log",        "atan",    "expm1", "prelu",
+                         "silu", "hard_swish", "max",       "min",        "less",    "clip",  "select"}) {
     const Texts program{{"program", op + std::string(" 0 1 1")}};
     check("map", program, {{"inputs", check.list({2})}}, {x, y});
     check("map", program, {{"inputs", check.list({2})}}, {odd, y.sliced(0, 0, 10)});

@@ -13,8 +13,7 @@ from sonnx_q.kernels.machine import (
     Plan,
     TooLarge,
     Unsupported,
-    eager_threads,
-    new_engine,
+    eager_engine,
 )
 
 
@@ -47,7 +46,7 @@ class Kernel:
 
     def many(self, count: int, *operands: Any, keep_layout: bool = True) -> list[Any]:
         """The same for `count` outputs. None leaves an operand out."""
-        engine = new_engine(eager_threads())
+        engine = eager_engine()
         settings = {k: x.packed(engine) if isinstance(x, Weights) else x for k, x in self.settings.items()}
         given, places = [np.asarray(x) for x in operands if x is not None], itertools.count()
         plan = Plan(engine, len(given))

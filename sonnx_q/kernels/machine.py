@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sonnx_q._native import (
+    Arena,
     Engine,
     KvCache,
     PackedWeights,
@@ -32,6 +33,7 @@ _T = TypeVar("_T")
 _MOST_THREADS = 256
 _ranks = {"cores": 1, "quota": 1}
 """How many share each."""
+_EAGER_ARENA = Arena(most_spare=64 << 20, runs_kept=256)
 
 
 def instruction_set() -> str:
@@ -81,15 +83,20 @@ def default_threads() -> int:
     return max(1, math.ceil(min(len(usable_cores()) // _ranks["cores"], cpu_quota() / _ranks["quota"])))
 
 
-def new_engine(threads: int | None = None) -> Engine:
+def new_engine(threads: int | None = None, arena: Arena | None = None) -> Engine:
     cores = default_threads()
-    return Engine(instruction_set(), min(threads or cores, _MOST_THREADS), cores)
+    return Engine(instruction_set(), min(threads or cores, _MOST_THREADS), cores, arena)
 
 
 def eager_threads() -> int | None:
     """Outside a model nothing takes a `threads` argument, so the variable that BLAS obeys decides."""
     wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return int(wanted) if wanted.isdecimal() else None
+
+
+def eager_engine() -> Engine:
+    """For one call. Such calls share an arena, or each would fault in new pages."""
+    return new_engine(eager_threads(), _EAGER_ARENA)
 
 
 def in_default_float_mode(function: Callable[_P, _T]) -> Callable[_P, _T]:

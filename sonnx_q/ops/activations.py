@@ -1,9 +1,11 @@
 """Activation functions."""
 
+from typing import Any
+
 import numpy as np
 
 from sonnx_q.formats.dtypes import Array
-from sonnx_q.kernels.formulas import fused
+from sonnx_q.kernels.formulas import Term, fused
 from sonnx_q.ops.arguments import check_broadcasts, check_choice, check_one_type
 from sonnx_q.ops.elementwise import unary, unbroadcast
 from sonnx_q.ops.erf import erf
@@ -160,12 +162,16 @@ def _gelu_gate(x: Array, approximate: str) -> Array:
 
 
 @fused
-def _gelu(x: Array, approximate: str) -> Array:
+def _gelu(x: Array | Term, approximate: str) -> Any:
+    if isinstance(x, Term):
+        return Term("gelu_tanh" if approximate == "tanh" else "gelu", x)
     return x * _gelu_gate(x, approximate)
 
 
 @fused
-def _gelu_gradient(dy: Array, x: Array, approximate: str) -> Array:
+def _gelu_gradient(dy: Array, x: Any, approximate: str) -> Array:
+    if isinstance(x, Term) and approximate != "tanh":
+        return dy * Term("gelu_slope", x)
     gate = _gelu_gate(x, approximate)
     if approximate == "tanh":
         density = gate * (1 - gate) * (2 * _GELU_SLOPE + 6 * _GELU_SLOPE * _GELU_CUBIC * x * x)

@@ -6,8 +6,15 @@ from typing import Any
 import numpy as np
 
 from sonnx_q.formats.dtypes import Array
+from sonnx_q.kernels.dispatch import dispatches_to
 from sonnx_q.kernels.formulas import fused
+from sonnx_q.kernels.rows import reduce
 from sonnx_q.ops.registry import Gradients, Operator, operator
+
+
+@dispatches_to(lambda x, axes: reduce("sum", axes)(x), 4)
+def _sum(x: Array, axes: tuple[int, ...]) -> Array:
+    return x.sum(axes)
 
 
 def unbroadcast(dy: Array, shape: tuple[int, ...]) -> Array:
@@ -16,7 +23,7 @@ def unbroadcast(dy: Array, shape: tuple[int, ...]) -> Array:
         return dy
     added = dy.ndim - len(shape)
     axes = (*range(added), *(added + axis for axis, size in enumerate(shape) if size == 1))
-    return np.asarray(dy.sum(axes)).reshape(shape)
+    return np.asarray(_sum(dy, axes)).reshape(shape)
 
 
 def unary(
