@@ -24,6 +24,13 @@ _SHRINK_THEN_GROW = """resize () => (float[] y) {
     shrunk = Resize<nearest_mode = "ceil">("in 0", roi, down)
     y = Resize(shrunk, roi, up)
 }"""
+# Before opset 13, it took all axes from `axis` on as one. The converter knows that only from onnx 1.24 on.
+_FLAT_HARDMAX = """hardmax () => (float[] y) {
+    rows = Flatten<axis = %d>("in 0")
+    hot = Hardmax(rows)
+    shape = Shape("in 0")
+    y = Reshape(hot, shape)
+}"""
 
 
 def raise_opset(model: ir.Model, version: int) -> None:
@@ -52,6 +59,9 @@ def _may_change(node: ir.Node, old: int, new: int) -> bool:
 def _convert(node: ir.Node, old: int, new: int, names: Names) -> None:
     if old < 11 and _may_shrink_by_nearest(node):
         _splice(node, onnx.parser.parse_graph(_SHRINK_THEN_GROW), names, old)
+        return
+    if node.op_type == "Hardmax" and old < 13 <= new:
+        _splice(node, onnx.parser.parse_graph(_FLAT_HARDMAX % node.attributes.get_int("axis", 1)), names, old)
         return
     alone = _alone(node, old)
     try:

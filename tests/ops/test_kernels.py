@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sonnx_q.eager.record import tuple_length
-from sonnx_q.kernels import kernel
+from sonnx_q.kernels import machine
 from sonnx_q.kernels.dispatch import dispatch_threshold
 from sonnx_q.kernels.formulas import fused
 from sonnx_q.ops import channels, correlation, dispatch
@@ -24,8 +24,8 @@ pytestmark = pytest.mark.usefixtures("isa")
 @pytest.fixture
 def threads_asked(monkeypatch):
     """Of each step that is built."""
-    asked, new_engine = [], kernel.new_engine
-    monkeypatch.setattr(kernel, "new_engine", lambda n: asked.append(n) or new_engine(n))
+    asked, new_engine = [], machine.new_engine
+    monkeypatch.setattr(machine, "new_engine", lambda n, arena=None: asked.append(n) or new_engine(n, arena))
     return asked
 
 
