@@ -137,10 +137,15 @@ class BuildEachTarget(build_ext):
     def compile(self, ext: Extension, target: str, source: str, flags: list[str]) -> str:
         folder = os.path.join(self.build_temp, target)
         [output] = self.compiler.object_filenames([source], output_dir=folder)
-        if self.force or is_stale(Path(output)):
-            arguments = [*ext.extra_compile_args, *flags, "-MMD"]
-            arguments += [] if target == "portable" else self.kernel_flags
+        arguments = [*ext.extra_compile_args, *flags, "-MMD"]
+        arguments += [] if target == "portable" else self.kernel_flags
+        record, command = (
+            Path(output).with_suffix(".command"),
+            shlex.join(self.compiler.compiler_so + arguments),
+        )
+        if self.force or is_stale(Path(output)) or not record.exists() or record.read_text() != command:
             self.compiler.compile([source], folder, include_dirs=ext.include_dirs, extra_postargs=arguments)
+            record.write_text(command)
         return output
 
 

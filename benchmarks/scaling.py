@@ -86,7 +86,7 @@ def dequantized(x: str, y: str) -> Iterator[NodeProto]:
 
 
 def biases(x: str, y: str) -> Iterator[NodeProto]:
-    """One product, which every later node could be an ending of."""
+    """One GEMM, whose epilogue every later node could join."""
     yield make_node("MatMul" if x == "x" else "Add", [x, "w"], [y])
 
 

@@ -120,10 +120,10 @@ def from_published(config: Config, weights: Mapping[str, NDArray[Any]]) -> Llama
     tied = (
         {"lm_head.weight": weights["model.embed_tokens.weight"]} if config.get("tie_word_embeddings") else {}
     )
-    turned = {
+    transposed = {
         n: w.T if n.endswith(("proj.weight", "head.weight")) else w for n, w in {**tied, **weights}.items()
     }
-    published.assign(net, turned, _RENAMED)
+    published.assign(net, transposed, _RENAMED)
     return net
 
 

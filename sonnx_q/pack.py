@@ -80,8 +80,8 @@ def _divided(shape: tuple[int, ...], by: int) -> tuple[int, ...]:
     return (*shape[:-1], shape[-1] // by)
 
 
-def _turned(shape: tuple[int, ...], turn: bool) -> tuple[int, ...]:
-    return (*shape[:-2], shape[-1], shape[-2]) if turn else shape
+def _transposed(shape: tuple[int, ...], is_transpose: bool) -> tuple[int, ...]:
+    return (*shape[:-2], shape[-1], shape[-2]) if is_transpose else shape
 
 
 def _matrices(x: Any) -> Any:
@@ -144,14 +144,14 @@ def q4_pack_tensor(input: Data, is_transpose: bool = False) -> Data:
         array([31], dtype=int8)
     """
     x = _array("input", input, [np.int32], 2 if is_transpose else 1)
-    shape = _divided(_turned(x.shape, is_transpose), 2)
+    shape = _divided(_transposed(x.shape, is_transpose), 2)
     return _like(input, bits.pack_pairs(bool(is_transpose)).run(_matrices(x)).reshape(shape))
 
 
 def _unpack_pairs(input: Any, is_transpose: bool, signed: bool, scale: float | None = None) -> Any:
     x = _array("input", input, [np.int8], 2 if is_transpose else 1)
     values = bits.unpack_pairs(bool(is_transpose), signed, scale).run(_matrices(x))
-    return _like(input, values.reshape(_turned((*x.shape[:-1], 2 * x.shape[-1]), is_transpose)))
+    return _like(input, values.reshape(_transposed((*x.shape[:-1], 2 * x.shape[-1]), is_transpose)))
 
 
 def q4_unpack_tensor(input: Data, is_transpose: bool = False, *, signed: bool = False) -> Data:

@@ -124,3 +124,24 @@ def test_clipping_refuses_a_gradient_that_is_not_finite():
     with pytest.raises(InputError, match="gradient of 'b' is NaN or infinite"):
         opt.SGD(clip_norm=1)(a + autograd.log(b))
     assert (float(a), float(b)) == (1, 0)
+
+
+def test_a_momentum_may_start_from_zero():
+    w, autograd.training = parameter([0.0]), True
+    optimizer = opt.SGD(1, momentum=opt.CosineDecay(0, 1, final_value=0.5))
+    for _ in range(2):
+        optimizer(autograd.reduce_sum(w))
+    assert w.data.tolist() == [-1 - 1.5]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: opt.ExponentialDecay(-1, 1, 0.5),
+        lambda: opt.ExponentialDecay(1, 0, 0.5),
+        lambda: opt.Adam(beta_1=1),
+    ],
+)
+def test_settings_that_cannot_train_are_refused_at_once(make):
+    with pytest.raises(InputError):
+        make()

@@ -202,3 +202,10 @@ def test_a_refused_helper_changes_nothing(action, message):
     with pytest.raises(InputError, match=message):
         action(x)
     np.testing.assert_array_equal(x.data, A)
+
+
+def test_a_comparison_is_not_taken_for_indices():
+    x = Tensor(data=[5.0, -6.0, 7.0])
+    with pytest.raises(InputError, match="mask"):
+        x[x > 0]
+    assert x[Tensor(data=[2.0, 0.0, 1.0])].data.tolist() == [7, 5, -6]

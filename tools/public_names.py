@@ -26,7 +26,9 @@ _UNLISTED = {
 """The classes that users get back, and that no `__all__` names."""
 _NEVER_MADE_BY_HAND = {Rep, Outputs, Profile, NodeOperator, pack.CudaArray, ort.OrtValue}
 _NEVER_MADE_BY_HAND |= {generation.Context, generation.Generation}
-_PLUMBING = re.compile(r"__(init.*|new|repr|str|reduce|[gs]etstate|setattr|dlpack.*)__|_[^_].*|function")
+_PLUMBING = re.compile(
+    r"__(init.*|new|repr|str|reduce|[gs]etstate|setattr|dlpack.*|annotate.*)__|_[^_].*|function"
+)
 _HEADING = re.compile(r"^(Args|Attributes|Returns|Raises|Example):\n", re.MULTILINE)
 
 

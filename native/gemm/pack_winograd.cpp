@@ -1,4 +1,4 @@
-// Winograd's transform of filters. kernels/windows.hpp has the points.
+// Winograd's transform of filters. kernels/winograd.hpp has the points.
 #include "gemm/weights.hpp"
 
 namespace sonnx {

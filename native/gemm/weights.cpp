@@ -12,11 +12,8 @@ constexpr int64_t kManyTaps = 3;
 constexpr int64_t kMostDepthwiseTaps = 256;
 
 Kind kind_named(const std::string& name) {
-  if (name == "float32") return Kind::float32;
-  if (name == "int8") return Kind::int8;
-  if (name == "winograd") return Kind::winograd;
-  require(name == "depthwise" || name == "blocks", "float32, int8, depthwise, winograd or blocks");
-  return name == "blocks" ? Kind::blocks : Kind::depthwise;
+  constexpr Kind kKinds[] = {Kind::float32, Kind::int8, Kind::winograd, Kind::depthwise, Kind::blocks};
+  return kKinds[named(name, {"float32", "int8", "winograd", "depthwise", "blocks"})];
 }
 
 const GemmKernel& depthwise_kernel(Context& context, const Tensor& given) {

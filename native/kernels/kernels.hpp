@@ -6,8 +6,9 @@
 
 #include "gemm/microkernel.hpp"
 #include "kernels/attention.hpp"
+#include "kernels/pool.hpp"
 #include "kernels/types.hpp"
-#include "kernels/windows.hpp"
+#include "kernels/winograd.hpp"
 
 namespace sonnx {
 
@@ -197,7 +198,7 @@ void add_cells(Kernels&);
 void add_interpolation(Kernels&);
 void add_kv_products(Kernels&);
 void add_columns(Kernels&);
-void add_windows(Kernels&);
+void add_pools(Kernels&);
 void add_transposes(Kernels&);
 void add_bits(Kernels&);
 Kernels table();

@@ -33,7 +33,7 @@ Kernels table() {
   add_interpolation(kernels);
   add_kv_products(kernels);
   add_columns(kernels);
-  add_windows(kernels);
+  add_pools(kernels);
   add_transposes(kernels);
   add_bits(kernels);
 #endif

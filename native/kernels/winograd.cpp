@@ -1,4 +1,4 @@
-// Winograd's transforms of inputs and outputs, vectorised across channels. kernels/windows.hpp has the points.
+// Winograd's transforms of inputs and outputs, vectorised across channels. kernels/winograd.hpp has the points.
 #include "kernels/kernels.hpp"
 #include "simd/vector.hpp"
 

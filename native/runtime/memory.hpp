@@ -9,8 +9,8 @@
 
 namespace sonnx {
 
-// Recycles the blocks of one plan, most recently freed first, so that they are still in the cache.
-// Results stay in their blocks, which come back when the caller drops them.
+// Recycles the blocks of one model, or of all eager calls, most recently freed first, so that they are still in the
+// cache. Results stay in their blocks, which come back when the caller drops them.
 class Arena : public std::enable_shared_from_this<Arena> {
  public:
   // It keeps no more than `most_spare` bytes that are not in use, and none that `runs_kept` runs have not used.

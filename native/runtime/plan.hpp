@@ -47,7 +47,6 @@ class Plan {
   // For the small arrays that steps keep, such as a bias.
   WeightStore& store() { return store_; }
   bool is_sealed() const { return sealed_; }
-  int input_count() const { return input_count_; }
   int output_count() const { return static_cast<int>(outputs_.size()); }
 
   int add_constant(Tensor value);

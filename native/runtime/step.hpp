@@ -17,6 +17,13 @@ struct BadSetting : std::logic_error {
   using std::logic_error::logic_error;
 };
 
+// The place of `name` among `names`.
+template <class Enum = int> Enum named(const std::string& name, std::initializer_list<const char*> names) {
+  const auto* found = std::find(names.begin(), names.end(), name);
+  if (found == names.end()) throw BadSetting("there is no option named " + name);
+  return static_cast<Enum>(found - names.begin());
+}
+
 // A step's named numbers, arrays, words and objects. Arrays are only lent: a step copies what it keeps.
 class Settings {
  public:

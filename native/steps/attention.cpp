@@ -10,12 +10,6 @@
 namespace sonnx {
 namespace {
 
-template <class Enum> Enum named(const std::string& name, std::initializer_list<const char*> names) {
-  const auto* found = std::find(names.begin(), names.end(), name);
-  if (found == names.end()) throw BadSetting("attention has no option named " + name);
-  return static_cast<Enum>(found - names.begin());
-}
-
 AttentionRule rule_of(const Settings& settings) {
   AttentionRule rule{};
   LogitRule& logits = rule.logits;

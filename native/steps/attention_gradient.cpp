@@ -92,7 +92,7 @@ class HeadGradient {
   }
 
   // A row of q.k becomes one of P, and a row of dP the gradient of q.k.
-  void through_softmax(int64_t row, Range used, float* weights, float* slopes) const {
+  void through_softmax(int64_t row, Range used, float* weights, float* d_scores) const {
     const int64_t count = used.size();
     float *products = spare_, *capped = spare_ + stride_;
     if (rule_.softcap != 0) {
@@ -113,14 +113,14 @@ class HeadGradient {
     for (const float part : running.sums) sum += part;
     const float share = sum == 0 ? 0 : 1 / sum;  // a query that sees no key passes nothing back
     kernels_.scale_row(weights, count, share, Type::f32);
-    kernels_.map(Op::mul, weights, slopes, nullptr, count, products);
+    kernels_.map(Op::mul, weights, d_scores, nullptr, count, products);
     kernels_.reduce_rows(Reduction::sum, products, 1, count, &mean);
     *row_of(x_.dsink, row) = -of_sink * share * mean;
     const float scale = rule_.scale, softcap = rule_.softcap;
-    for (int64_t i = 0; i < count; ++i) slopes[i] = (slopes[i] - mean) * weights[i] * scale;
-    std::fill(slopes + count, slopes + round_up(count, kScoreLanes), 0);  // the GEMM adds whole vectors
+    for (int64_t i = 0; i < count; ++i) d_scores[i] = (d_scores[i] - mean) * weights[i] * scale;
+    std::fill(d_scores + count, d_scores + round_up(count, kScoreLanes), 0);  // the GEMM adds whole vectors
     if (softcap == 0) return;
-    for (int64_t i = 0; i < count; ++i) slopes[i] *= 1 - capped[i] / softcap * (capped[i] / softcap);
+    for (int64_t i = 0; i < count; ++i) d_scores[i] *= 1 - capped[i] / softcap * (capped[i] / softcap);
   }
 
   // sums[:, used] += a[rows]' b

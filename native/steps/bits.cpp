@@ -78,7 +78,7 @@ Step unpack_codes(const Settings& settings) {
 
 // [matrices, rows, columns] of int32. When transposing, rows are paired first, so that only bytes are transposed.
 Step pack_pairs(const Settings& settings) {
-  return [transposed = settings.integer("transposed") != 0](Context& context, Values& v) {
+  return [transposed = settings.flag("transposed")](Context& context, Values& v) {
     require(v[0].type == Type::i32 && v[0].rank() == 3 && v[0].shape[transposed ? 1 : 2] % 2 == 0,
             "int32 matrices of an even size");
     const Tensor x = context.dense(v[0]);
@@ -101,7 +101,7 @@ Step pack_pairs(const Settings& settings) {
 
 // The reverse, to int32 or, with a "scale", to float32.
 Step unpack_pairs(const Settings& settings) {
-  const bool transposed = settings.integer("transposed") != 0, is_signed = settings.integer("signed") != 0;
+  const bool transposed = settings.flag("transposed"), is_signed = settings.flag("signed");
   return [=, scaled = settings.has("scale"), scale = settings.number("scale")](Context& context, Values& v) {
     require(v[0].rank() == 3, "matrices");
     const Tensor given = dense_bytes(context, v[0]), x = transposed ? transposed_bytes(context, given) : given;

@@ -2,6 +2,9 @@
 // padding point at a stretch of zeros instead.
 #include "steps/depthwise.hpp"
 
+#include <atomic>
+#include <new>
+
 namespace sonnx {
 namespace {
 
@@ -118,14 +121,20 @@ void run_depthwise(Context& context, const Weights& weights, const Epilogue& epi
   const int64_t width = sweep.output[-1], bands = divide_up(width, kMostPixels);
   const int64_t cost = times(divide_up(width, bands) * weights.columns, weights.segments / 4 + 1);
   require(times(weights.columns * kMostPixels, window.strides[-1]) < 1 << 26, "a stride that needs fewer zeros");
+  std::atomic<bool> is_out_of_memory = false;
   context.ranges(x.shape[0] * (sweep.output.product() / width) * bands, cost, [&](int64_t first, int64_t last, int) {
-    Bands own(context.kernels, weights, epilogue, window, x, sweep);
-    for (int64_t i = first; i < last; ++i) {
-      const int64_t band = i % bands;
-      if (i == first || band == 0) own.start_line(i / bands);
-      own.convolve(width * band / bands, width * (band + 1) / bands);
+    try {
+      Bands own(context.kernels, weights, epilogue, window, x, sweep);
+      for (int64_t i = first; i < last; ++i) {
+        const int64_t band = i % bands;
+        if (i == first || band == 0) own.start_line(i / bands);
+        own.convolve(width * band / bands, width * (band + 1) / bands);
+      }
+    } catch (const std::bad_alloc&) {  // a task must not throw
+      is_out_of_memory = true;
     }
   });
+  if (is_out_of_memory) throw std::bad_alloc();
 }
 
 }  // namespace sonnx

@@ -91,7 +91,8 @@ class GroupedGemm {
     for (int64_t i = 0; i < count; ++i) {
       int64_t& place = next[chosen[i]];
       // Two threads would add to one row.
-      require(place == groups.starts[chosen[i]] || groups.choices[place - 1] / k != i / k, "no expert twice in a row");
+      require(place == groups.starts[chosen[i]] || groups.choices[place - 1] / k != i / k,
+              "distinct experts for each token");
       groups.choices[place++] = i;
     }
     return groups;

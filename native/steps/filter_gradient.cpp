@@ -32,7 +32,8 @@ class FilterGradient {
     const int64_t each = filters_ / groups_, blocks = divide_up(each, kMostFilters);
     const int64_t slabs = segments_ * divide_up(width_, kSlab);
     const int64_t slices = divide_up(segments_ * width_, kMostColumns), tasks = groups_ * blocks * slices;
-    cut_parts(tasks, times(filters_, segments_ * width_));
+    // Not by `tasks`, which follows from the width of a vector.
+    cut_parts(groups_ * blocks * divide_up(segments_ * length_, kMostColumns), times(filters_, segments_ * width_));
     const Scratch scratch = context_.scratch(kMostFilters * kTransposedStride + kChunk * kSlab);
     context_.pool.run(parts_ * tasks, [&](int64_t task, int thread) {
       const int64_t slice = task % slices, block = task / slices % blocks, group = task % tasks / (slices * blocks);

@@ -23,8 +23,8 @@ Step linear(const Settings& settings) {
   const Weights& packed = gemm.weights();
   require(packed.groups == 1 && packed.segments == 1 && packed.kind != Weights::Kind::depthwise, "one matrix");
   const auto read_ahead = std::make_shared<ReadAhead>(Extent{packed.data, packed.panels * packed.panel_bytes});
-  return [gemm, read_ahead, is_matrix = settings.integer("only_matrix") != 0,
-          transposed = settings.integer("transpose_a") != 0](Context& context, Values& v) {
+  return [gemm, read_ahead, is_matrix = settings.flag("only_matrix"), transposed = settings.flag("transpose_a")](
+             Context& context, Values& v) {
     const Weights& w = gemm.weights();
     require(is_matrix ? v[0].rank() == 2 : v[0].rank() > 0, "a matrix");
     const Tensor given = transposed ? v[0].permuted({1, 0}) : v[0];

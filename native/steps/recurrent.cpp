@@ -60,9 +60,8 @@ struct Layer {
         reverse(settings.text("direction") == "reverse"),
         batch_first(settings.flag("batch_first")),
         is_int8(state->kind == Weights::Kind::int8) {
-    const std::string cell = settings.text("cell");
-    require(cell == "rnn" || cell == "gru" || cell == "lstm", "rnn, gru or lstm");
-    gates = cell == "lstm" ? 4 : 1 + 2 * (cell == "gru");
+    constexpr int kGates[] = {1, 3, 4};
+    gates = kGates[named(settings.text("cell"), {"rnn", "gru", "lstm"})];
     input_scale = floats_by_column(settings, "input_scale", input->columns);
     state_scale = floats_by_column(settings, "state_scale", state->all_columns());
     const float* peepholes = floats_by_column(settings, "peepholes", directions * 3 * size);

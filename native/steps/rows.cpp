@@ -130,10 +130,8 @@ Step rotate(const Settings& settings) {
 }
 
 Reduction reduction_named(const std::string& name) {
-  if (name == "sum" || name == "mean") return Reduction::sum;
-  require(name == "max" || name == "min" || name == "absmax", "sum, mean, max, min or absmax");
-  if (name == "absmax") return Reduction::absmax;
-  return name == "max" ? Reduction::max : Reduction::min;
+  constexpr Reduction kKinds[] = {Reduction::sum, Reduction::sum, Reduction::max, Reduction::min, Reduction::absmax};
+  return kKinds[named(name, {"sum", "mean", "max", "min", "absmax"})];
 }
 
 // Over "axes", or over all axes from "first_axis" on. With "input_scale" and "input_zero" it reads bytes, and gives

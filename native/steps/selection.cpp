@@ -128,6 +128,7 @@ template <bool Largest, class T> void select_best(const T* row, int64_t width, i
 Step top_k(const Settings& settings) {
   return [given = settings.integer("axis", -1), largest = settings.flag("largest")](Context& context, Values& v) {
     require(v[1].count() == 1, "one k");
+    require(v[0].type != Type::e8m0 && v[0].type != Type::e5m2, "a type that float32 converts back to");
     const int axis = v[0].axis(given);
     Dims swap = Dims::counting(v[0].rank());
     std::swap(swap[axis], swap[-1]);

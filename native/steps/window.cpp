@@ -6,7 +6,8 @@ Window::Window(const Settings& settings)
     : kernel(settings.integers("kernel")),
       rank(kernel.size()),
       same(settings.text("same")),
-      ceil(settings.integer("ceil") != 0) {
+      ceil(settings.flag("ceil")) {
+  named(same, {"", "upper", "lower"});
   const auto read = [&](const char* name, int64_t least) {
     const Dims values = settings.has(name) ? settings.integers(name) : Dims::filled(rank, least);
     require(values.size() == rank, "a window with one entry for each spatial axis");

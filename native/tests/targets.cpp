@@ -336,6 +336,9 @@ void check_gradients(Checks& check) {
   const Tensor kernel = check.list({2, 3});
   for (const int64_t groups : {1, 37})
     check("filter_gradient", {}, {{"kernel", kernel}, {"groups", check.list({groups})}}, {x, dy});
+  // Enough pixels to be summed in parts, and patches whose padded length depends on the target.
+  check("filter_gradient", {}, {{"kernel", check.list({3, 3})}},
+        {check.random(Type::f32, {1, 56, 70, 70}), check.random(Type::f32, {1, 3, 68, 68})});
   check("pool_max_gradient", {}, {{"kernel", kernel}}, {x, dy});
   check("moments", {}, {}, {x.permuted({0, 2, 3, 1}), check.random(Type::f32, {2, 6, 7, 37})});
 }

@@ -449,6 +449,8 @@ def finetune(
     """
     from sonnx_q.cli import tuning
 
+    if learning_rate == 0:
+        raise typer.BadParameter("it must be above 0", param_hint="--learning-rate")
     result = tuning.finetune(
         model,
         file,

@@ -14,7 +14,7 @@ from sonnx_q.cli.peers import LOADERS, Feed, Peer, apart, find_peer, one_line
 from sonnx_q.cli.terminal import Result
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.graph.source import Source
-from sonnx_q.kernels.machine import default_threads
+from sonnx_q.kernels.cores import default_threads
 from sonnx_q.report.text import printable, table
 from sonnx_q.sonnx.rep import Rep
 

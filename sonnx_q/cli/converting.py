@@ -13,6 +13,7 @@ from sonnx_q.autocast import convert_to_mixed_precision
 from sonnx_q.cli.inspection import weight_bytes
 from sonnx_q.cli.terminal import Result
 from sonnx_q.errors import InputError
+from sonnx_q.graph.edit import DERIVED_FROM
 from sonnx_q.graph.files import check_destination
 from sonnx_q.graph.model_files import save_model
 from sonnx_q.graph.nodes import nodes_of
@@ -62,6 +63,7 @@ def _matching(model: ir.Model, patterns: Sequence[str]) -> list[str]:
             str(node.name)
             for node in nodes
             if any(x == pattern or fnmatchcase(x, pattern) for x in (str(node.name), node.op_type))
+            or any(name == pattern for name, _ in node.meta.get(DERIVED_FROM, ()))
         ]
         if not names:
             raise InputError(f"--exclude {pattern!r} matches no node's name or operator type")

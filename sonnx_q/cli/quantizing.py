@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from sonnx_q.generation.feeds import Reader, Sample
 from sonnx_q.generation.files import Files, find_files
 from sonnx_q.graph.source import Source
 from sonnx_q.quantization.ptq.api import quantize
-from sonnx_q.quantization.ptq.language import means_a_folder, samples_of, target_for
+from sonnx_q.quantization.ptq.language import means_a_folder, quantize_folder, samples_of, target_for
 from sonnx_q.report.matching import RECORD
 from sonnx_q.report.text import printable
 from sonnx_q.runtime.feed_files import FeedFiles
@@ -64,10 +65,12 @@ def quantize_any(
         path = path if path.is_file() else files.folder / files.decoder
     is_folder = files is not None and output.suffix.lower() != ".onnx"
     source = Path(model) if Path(model).is_dir() and not file else path
-    if means_a_folder(source, output):
+    is_language_model = bool(file) or is_on_hub or means_a_folder(source, output)
+    if is_language_model:
         options["target"] = target_for(options["scheme"], options["target"])
     first = files.folder / files.encoder if files and files.encoder and is_folder else path
-    quantize(source, calibration=data.for_model(first), output=output, **options)
+    run = partial(quantize_folder, quantize) if is_language_model else quantize
+    run(source, calibration=data.for_model(first), output=output, **options)
 
     pairs = (
         [(files.folder / name, output / name) for name in files.names]

@@ -16,7 +16,8 @@ from sonnx_q.cli.terminal import Result
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.generation import LanguageModel
 from sonnx_q.graph.source import Source
-from sonnx_q.kernels.machine import default_threads, instruction_set
+from sonnx_q.kernels.cores import default_threads
+from sonnx_q.kernels.machine import instruction_set
 from sonnx_q.report.text import printable, table
 from sonnx_q.runtime.feed_files import Feed, FeedFiles, error_context
 from sonnx_q.runtime.profile import Profile

@@ -49,4 +49,4 @@ class Step:
     note: str = ""
     """Why the step runs in Python, or why a quantized node missed its fast kernel."""
     neighbour: int | None = None
-    """For a kernel that can be `placed`: which of its operands is the neighbour."""
+    """For a kernel that can be `placed`: the input that receives the previous part of the same Concat."""

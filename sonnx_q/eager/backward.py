@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from sonnx_q.eager.interpreter import TapeInterpreter
 from sonnx_q.eager.record import leads_to_a_parameter, tuple_length
@@ -12,9 +13,11 @@ from sonnx_q.eager.tape import Origin, Output, TapeNode, differentiating
 from sonnx_q.eager.tensor import Tensor, array_from, constant
 from sonnx_q.eager.unroll import UNROLLED
 from sonnx_q.errors import InputError, UnsupportedError
-from sonnx_q.formats.dtypes import FLOAT32, HALVES, Array
+from sonnx_q.formats.dtypes import Array
+from sonnx_q.graph.nodes import constant_of, describe, nodes_of, operands
 from sonnx_q.kernels.formulas import plus
 from sonnx_q.ops.interpreter import Subgraph
+from sonnx_q.ops.registry import as_float32, find
 
 
 def backward(y: Tensor, dy: Any = None) -> Iterator[tuple[Tensor, Tensor]]:
@@ -42,7 +45,7 @@ def backward(y: Tensor, dy: Any = None) -> Iterator[tuple[Tensor, Tensor]]:
         raise InputError("this tensor has no record: it is a leaf, or was computed under no_record()")
     if dy is None and y.size() != 1:
         raise InputError(f"backward needs a tensor of one element, or `dy`; got shape {y.shape}")
-    seed = array_from(1 if dy is None else dy).astype(_widened(y.data).dtype)
+    seed = array_from(1 if dy is None else dy).astype(as_float32(y.data).dtype)
     if seed.size != 1 and seed.shape != y.shape:
         raise InputError(f"dy has shape {seed.shape}; expected {y.shape}")
     found = _propagate([(y, np.full(y.shape, seed.item(), seed.dtype) if seed.size == 1 else seed)])
@@ -119,7 +122,7 @@ def _step_back(tape_node: TapeNode, received: dict[int, Array]) -> Iterator[tupl
     if op.gradient_rule is None:
         yield from _through_subgraphs(tape_node, saved[0], received)
         return
-    inputs, outputs = ([_widened(x) for x in values] for values in saved)
+    inputs, outputs = ([as_float32(x) for x in values] for values in saved)
     dys = tuple(received.get(index) for index in range(len(outputs)))
     dy, y = (dys[0], outputs[0]) if tuple_length(op) is None else (dys, tuple(outputs))
     given = op.gradient_rule(dy, y, *inputs, **{**op.form.defaults, **tape_node.attributes})
@@ -127,7 +130,7 @@ def _step_back(tape_node: TapeNode, received: dict[int, Array]) -> Iterator[tupl
         if origin is not None and wanted and gradient is not None:
             value = gradient() if callable(gradient) else gradient
             if not isinstance(value, dict):
-                yield origin, _widened(np.asarray(value))
+                yield origin, as_float32(np.asarray(value))
             elif value:
                 yield origin, value
 
@@ -136,23 +139,32 @@ def _through_subgraphs(
     tape_node: TapeNode, inputs: list[Any], received: dict[int, Array]
 ) -> Iterator[tuple[Origin, Any]]:
     bodies = {key: x for key, x in tape_node.attributes.items() if isinstance(x, Subgraph)}
+    if drawing := [node for body in bodies.values() for node in nodes_of(body.graph) if _draws_anew(node)]:
+        raise UnsupportedError(
+            f"no gradient passes a subgraph with {describe(drawing[0])}: it would draw other numbers "
+            "than the forward pass did; give it a seed"
+        )
     outer = {value: x for body in bodies.values() for value, x in body.captured.items()}
     leaves = [constant(x) for x in (*inputs, *(outer[value] for value in tape_node.captured))]
     for leaf, wanted in zip(leaves, tape_node.wanted, strict=True):
         leaf.requires_grad = leaf.stores_grad = leaf.is_codes = wanted and leaf.data is not None
     captured = dict(zip(tape_node.captured, leaves[len(inputs) :], strict=True))
-    operands = [None if x is None else leaf for x, leaf in zip(inputs, leaves, strict=False)]
+    given = [None if x is None else leaf for x, leaf in zip(inputs, leaves, strict=False)]
     attributes = {
         **tape_node.attributes,
         **{key: Subgraph(body.graph, captured, TapeInterpreter()) for key, body in bodies.items()},
     }
     with differentiating():
-        results = UNROLLED[tape_node.op.name](*operands, **attributes)
+        results = UNROLLED[tape_node.op.name](*given, **attributes)
     found = _propagate((y, received[position]) for position, y in enumerate(results) if position in received)
     for origin, leaf in zip([*tape_node.sources, *tape_node.captured.values()], leaves, strict=True):
         if origin is not None and leaf in found:
             yield origin, found[leaf]
 
 
-def _widened(x: Any) -> Any:
-    return x.astype(FLOAT32) if isinstance(x, np.ndarray) and x.dtype in HALVES else x
+def _draws_anew(node: ir.Node) -> bool:
+    if node.op_type == "Dropout":
+        mode = operands(node, 3)[2]
+        if mode is None or ((known := constant_of(mode)) is not None and not known):
+            return False
+    return find(node.op_type, node.domain).random and "seed" not in node.attributes

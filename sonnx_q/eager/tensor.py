@@ -454,6 +454,10 @@ def _index(x: Tensor, key: Any) -> Tensor:
         for axis, k in on_axes
         if isinstance(k, slice) and not indexing.is_everything(k)
     }
+    for axis, k in on_axes:  # a comparison gives floats, which would be taken for the indices 0 and 1
+        is_shaped_alike = isinstance(k, Tensor) and k.ndim() and k.shape == x.shape[axis : axis + k.ndim()]
+        if is_shaped_alike and not is_integer(k.data.dtype) and np.isin(k.data, (0, 1)).all():
+            raise InputError("a mask cannot be an index; use autograd.where, or give the indices as integers")
     picks = {axis: whole(k) for axis, k in on_axes if not isinstance(k, slice)}
     if any(k.ndim() for k in picks.values()) and (len(picks) > 1 or len(on_axes) < len(keys)):
         raise InputError("an array of indices can be combined only with slices; index in two steps")

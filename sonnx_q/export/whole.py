@@ -15,6 +15,11 @@ def label_of(y: Tensor) -> Label | None:
     return origin.node.labels.get(origin.position) if isinstance(origin, Output) else None
 
 
+def _key(origin: object) -> object:
+    """A leaf goes by identity, since `==` on Tensors is elementwise."""
+    return origin if isinstance(origin, Output) else id(origin)
+
+
 def whole_file(inputs: Sequence[Tensor], outputs: Sequence[Tensor], opset: int | None) -> ir.Model | None:
     """None unless they are all the inputs and outputs of one run, in order and under the file's names."""
     labels = [label_of(y) for y in outputs]
@@ -23,7 +28,7 @@ def whole_file(inputs: Sequence[Tensor], outputs: Sequence[Tensor], opset: int |
         return None
     if [label and label.name for label in labels] != run.output_names or opset not in (None, run.opset):
         return None
-    if [port and port.sources[0] for port in run.ports] != [x.origin() for x in inputs]:
+    if [port and _key(port.sources[0]) for port in run.ports] != [_key(x.origin()) for x in inputs]:
         return None
     names = [*(port.labels[0].name for port in run.ports if port), *run.output_names]
     if any(x.name not in (None, name) for x, name in zip([*inputs, *outputs], names, strict=True)):

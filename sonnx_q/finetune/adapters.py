@@ -109,6 +109,12 @@ def merged(imported: ImportedGraph) -> ImportedGraph:
     for layer in lora.layers:
         down, up = (imported.tensors[name].data for name in names_of(layer))
         update, node = down @ (up * np.float32(lora.alpha / lora.rank)), nodes[layer.nodes[0]]
+        alphas = {nodes[index].attributes.get_float("alpha", 1) for index in layer.nodes}  # of a Gemm
+        if len(alphas) > 1 or not (alpha := alphas.pop()):
+            raise UnsupportedError(
+                f"the adapter of {layer.name!r} cannot be merged: its alpha is 0, or varies"
+            )
+        update /= np.float32(alpha)
         weights = [packed[index, 1] for index in layer.nodes if (index, 1) in packed]
         for weight in weights or [_stored_weight(layer, nodes, stored, plain)]:
             plain.add_to(weight, np.ascontiguousarray(update.T if is_transposed(node) else update))

@@ -19,15 +19,16 @@ LOOKUPS = {"Gather", "GatherBlockQuantized"}
 ON_THE_WAY = {"Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Transpose"}
 """Between a stored weight and its layer."""
 UNADAPTABLE = {
-    "MatMulInteger",
-    "QLinearMatMul",
-    "QGemm",
-    "Attention",
-    "QAttention",
-    "MoE",
-    "QMoE",
-    "LSTM",
-    "GRU",
+    *("MatMulInteger", "MatMulIntegerToFloat", "QLinearMatMul", "QGemm", "FusedMatMul", "FusedGemm"),
+    *(
+        "MatMulBlockQuantizedFp4Weight",
+        "MatMulBlockQuantizedFp8Weight",
+        "Attention",
+        "QAttention",
+        "MoE",
+        "QMoE",
+    ),
+    *("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM"),
 }
 _ADAPTER = re.compile(r"\.lora_[AB]$")
 _FLOAT = ir.DataType.FLOAT
@@ -122,8 +123,8 @@ def _sizes(node: ir.Node, weight: ir.Value | None) -> Sequence[int] | None:
 def is_transposed(node: ir.Node) -> bool:
     """Whether the weight is stored as [outputs, inputs]."""
     makers = (x.producer() for x in weight_path(node.inputs[1]))
-    turns = sum(each is not None and each.op_type == "Transpose" for each in makers)
-    return bool((turns + (node.attributes.get_int("transB", int("K" in node.attributes)) or 0)) % 2)
+    transposes = sum(each is not None and each.op_type == "Transpose" for each in makers)
+    return bool((transposes + (node.attributes.get_int("transB", int("K" in node.attributes)) or 0)) % 2)
 
 
 def unadaptable(model: ir.Model) -> Iterator[ir.Node]:

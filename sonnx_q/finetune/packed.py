@@ -71,9 +71,9 @@ def _transpose_product(graph: ir.Graph) -> DType:
     rows = new_symbol()
     dy, dx = ir.val("dy", w.dtype, [rows, outputs]), ir.val("dx", w.dtype, [rows, inputs])
     if not is_stored_transposed:
-        turned = ir.val("turned", w.dtype, [outputs, inputs])
-        graph.append(ir.Node("", "Transpose", [w], make_attributes({"perm": (1, 0)}), outputs=[turned]))
-        w = turned
+        transposed = ir.val("transposed", w.dtype, [outputs, inputs])
+        graph.append(ir.Node("", "Transpose", [w], make_attributes({"perm": (1, 0)}), outputs=[transposed]))
+        w = transposed
     graph.append(ir.Node("", "MatMul", [dy, w], outputs=[dx]))
     graph.outputs[:] = [dx]
     remove_dead_nodes(graph)

@@ -130,6 +130,8 @@ def globalaveragepool(x: Tensor, data_format: str = "channels_first") -> Tensor:
     """
     if data_format == "channels_first":
         return call("GlobalAveragePool", x)
+    if data_format != "channels_last":
+        raise InputError(f"data_format is {data_format!r}; expected channels_first or channels_last")
     return shapes.reduce_mean(x, list(range(1, x.ndim() - 1)))
 
 
@@ -242,19 +244,19 @@ def attention(
             f"got {q.shape}, {k.shape} and {v.shape}"
         )
     q, k, v = alike(q, k, v)
-    masks = [] if mask is None else [_barrier(mask, q) if mask.data.dtype == bool else mask]
+    masks = [] if mask is None else [_additive_mask(mask, q) if mask.data.dtype == bool else mask]
     end = None
     if is_causal:
         queries, keys = shapes.shape(q)[2], shapes.shape(k)[2]
         end = shapes.arange(keys - queries + 1, keys + 1)[:, None]
         if masks or q.shape[2] > k.shape[2]:  # a row may then see nothing, which a bound would make NaN
-            masks.append(_barrier(call("Less", shapes.arange(0, keys), end), q))
+            masks.append(_additive_mask(call("Less", shapes.arange(0, keys), end), q))
             end = None
     scale = 1 / math.sqrt(q.shape[3]) if scale is None else float(scale)
     return call("SDPA", q, k, v, None, end, None, *masks, domain=INTERNAL, scale=scale, grouped=1)
 
 
-def _barrier(visible: Tensor, like: Tensor) -> Tensor:
+def _additive_mask(visible: Tensor, like: Tensor) -> Tensor:
     """Finite, even when two are added, so that a row which sees nothing gives no NaN."""
     dtype = like.data.dtype
     return call("Where", visible, np.zeros((), dtype), np.array(limits(dtype)[0] / 4, dtype))

@@ -217,6 +217,8 @@ def space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
         >>> autograd.space_to_depth(image, 2)[0, :, 0, 0]
         [0. 1. 4. 5.]
     """
+    if mode.upper() not in ("DCR", "CRD"):
+        raise InputError(f"mode is {mode!r}; expected DCR or CRD")
     y = call("SpaceToDepth", x, blocksize=int(blocksize))
     if mode.upper() == "DCR":
         return y

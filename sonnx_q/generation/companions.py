@@ -1,5 +1,6 @@
 """The files that run in front of a decoder: an encoder, or a table of embeddings that was exported apart."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -20,18 +21,31 @@ class Companion:
         self._executable = Executable(source, threads, precision)
         self._ports = [self._executable.ports[name] for name in self._executable.input_names]
         self.keys = [key_of(name) for name in self._executable.output_names]
-        others = [port for port in self._ports if port.name not in roles.FILLERS]
-        reads_tokens = any(port.name in roles.TOKENS for port in self._ports)
-        self.features = None if reads_tokens or not others else others.pop(0)
+        self.features = features_of(self._ports)
+        others = (x for x in self._ports if x.name not in roles.FILLERS and x is not self.features)
         if unknown := [port for port in others if not _may_be_empty(port)]:
             raise UnsupportedError(f"{source.label}: cannot fill in the input {unknown[0].name!r}")
-        self._empty = {port.name: _nothing(port) for port in others}
 
     def run(self, piece: Piece, **features: Array) -> dict[Key, Any]:
-        fillers = ((port, roles.FILLERS[port.name]) for port in self._ports if port.name in roles.FILLERS)
-        feed = {port.name: roles.filled(filler, piece, port) for port, filler in fillers}
-        outputs = self._executable.run(feed | self._empty | features, self._executable.output_names)
+        outputs = self._executable.run(feed_of(self._ports, piece) | features, self._executable.output_names)
         return dict(zip(self.keys, outputs, strict=True))
+
+
+def features_of(ports: Collection[Port]) -> Port | None:
+    """The input that takes the place of tokens, as Whisper's does."""
+    if any(port.name in roles.TOKENS for port in ports):
+        return None
+    return next((port for port in ports if port.name not in roles.FILLERS), None)
+
+
+def feed_of(ports: Collection[Port], piece: Piece) -> dict[str, Array]:
+    """All inputs but the features."""
+    features = features_of(ports)
+    return {
+        x.name: roles.filled(roles.FILLERS[x.name], piece, x) if x.name in roles.FILLERS else _nothing(x)
+        for x in ports
+        if x is not features
+    }
 
 
 def _may_be_empty(port: Port) -> bool:

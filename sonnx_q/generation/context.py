@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from sonnx_q.errors import InputError
+from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.generation.decoder import Decoder, State
 from sonnx_q.generation.roles import Key
@@ -113,6 +113,8 @@ class Context:
                 state, checkpoints = decoder.start(self._encoded), {}
             pending, wanted = self._ids[state.seen[0] :] + new, len(new) if all_rows else 1
             by_token, found = wanted > 1 and not decoder.graph.gives_rows, []
+            if by_token and decoder.is_stateless:
+                raise UnsupportedError("the graph has no state and gives only the last logits; use feed")
             while pending:
                 size = 1 if by_token else self._piece_size(state, len(pending))
                 piece, pending = pending[:size], pending[size:]

@@ -126,7 +126,7 @@ class Decoder:
         is_one_graph = self.graph is self._first and roles.BRANCH not in self.graph.ports
         is_causal = not self.pads_left and not self.opaque
         if self.graph.most_tokens is None and is_one_graph and (is_causal or self.graph.mixes_rows):
-            return True
+            return True  # where rows share a quantization range, the trial would fail for a causal graph too
         return self._error_of_pieces(encoded) < _MOST_ROUNDING_ERROR
 
     def may_speculate(self, encoded: Mapping[Key, Any]) -> bool:

@@ -10,9 +10,9 @@ from typing import Any
 from sonnx_q.errors import InputError
 from sonnx_q.generation.chat import ChatTemplate
 from sonnx_q.generation.text import Tokenizer
+from sonnx_q.runtime.feed_files import FEED_SUFFIXES
 
 TEXT_SUFFIXES = (".txt", ".md", ".jsonl")
-_OF_FEEDS = (".npz", ".npy", ".pb", ".json")
 _LIKE_A_PATH = re.compile(r"\S*(/\S*|\.[A-Za-z]{2,5})")
 
 
@@ -30,7 +30,7 @@ def texts_in(data: Any) -> list[Path | str]:
     found: list[Path | str] = []
     for item in items:
         if os.path.exists(item):
-            has_feeds = any(path.suffix.lower() in _OF_FEEDS for path in Path(item).rglob("[!.]*"))
+            has_feeds = any(path.suffix.lower() in FEED_SUFFIXES for path in Path(item).rglob("[!.]*"))
             if has_feeds or not (files := text_files([Path(item)])):  # beside feeds, a text is a note on them
                 return []
             found += files
@@ -52,6 +52,8 @@ def documents(files: Sequence[Path | str], folder: Path) -> Iterator[list[int]]:
             text = file.read_text("utf-8-sig")
         except UnicodeDecodeError as error:
             raise InputError(f"{file} is not UTF-8: {error}") from error
+        except OSError as error:
+            raise InputError(f"cannot read {file}: {error.strerror}") from error
         if file.suffix.lower() != ".jsonl":
             yield tokenizer.encode(text, add_special_tokens=True)
             continue

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.generation import roles
+from sonnx_q.generation.companions import features_of, feed_of
 from sonnx_q.generation.config import Config
 from sonnx_q.generation.context import Context
 from sonnx_q.generation.decoder import Decoder, State
@@ -166,12 +167,9 @@ def _of_companion(ports: Mapping[str, Port], source: Array) -> dict[str, Array]:
         else np.zeros((1, len(source)), np.int64)
     )
     piece = Piece(tokens, np.zeros(1, np.int64), pads_left=False, rows=0)
-    return {
-        name: roles.filled(roles.FILLERS[name], piece, port)
-        if name in roles.FILLERS
-        else source[None].astype(port.dtype)
-        for name, port in ports.items()
-    }
+    features = features_of(ports.values())
+    given = {features.name: source[None].astype(features.dtype)} if features else {}
+    return feed_of(ports.values(), piece) | given
 
 
 def decoder_file(model: ModelOrPath) -> ModelOrPath:

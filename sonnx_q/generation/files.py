@@ -44,7 +44,7 @@ def find_files(source: str | os.PathLike[str], file: str | None) -> Files:
         raise InputError(f"expected a folder, a hub name or an .onnx file, not {type(source).__name__}")
     path = Path(source).expanduser()
     if path.is_dir():
-        return _chosen(path, _listed(path), file)
+        return _chosen(path.absolute(), _listed(path), file)
     if path.exists():
         if file is not None:
             raise InputError(f"{path} is a file already, so the file {file!r} cannot be chosen")

@@ -44,7 +44,7 @@ class DecoderGraph:
         declared_outputs = [Port(y) for y in model.graph.outputs]
         graph = self._adapted(model)
         self._find_states(graph, given, precision == "fast")
-        self._find_tokens(given)
+        self._find_tokens()
         self._logits = self._find_logits(graph, declared_outputs)
         self.most_positions = most_positions(graph, [x for x in graph.inputs if x.name in roles.POSITIONS])
 
@@ -107,7 +107,7 @@ class DecoderGraph:
             self.results[key] = list(graph.outputs).index(present)
         self._unknown = [x for x in inputs if x not in pairs and key_of(x.name) not in given]
 
-    def _find_tokens(self, given: Collection[Key]) -> None:
+    def _find_tokens(self) -> None:
         names = [name for name in (*roles.TOKENS, "inputs_embeds") if name in self.ports]
         if not names and (tokens := _only_matrix_of_integers(self._unknown)) is not None:
             self._unknown.remove(tokens)

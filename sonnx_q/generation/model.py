@@ -185,11 +185,15 @@ class LanguageModel:
         prefix = options.get("prefix")
         if isinstance(prefix, str):
             prefix = self._tokenizer.encode(prefix, add_special_tokens=False)
-        ids = [] if prefix is None else token_ids(prefix, self.vocabulary_size)
+        ids = [] if prefix is None or not np.size(prefix) else token_ids(prefix, self.vocabulary_size)
         if not self._decoder.encoder:
             ids = [*source, *ids]
         if self.context_length is not None and len(ids) > self.context_length:
             raise InputError(f"the prompt has {len(ids)} tokens; the context length is {self.context_length}")
+        if (longest := settings.max_length) and longest != self.context_length and len(ids) >= longest:
+            raise InputError(
+                f"the prompt has {len(ids)} tokens, and the folder's max_length is {longest}; give max_tokens"
+            )
 
         def begin() -> tuple[Context, list[int]]:
             own = self.context(source if self._decoder.encoder else None) if context is None else context

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from sonnx_q.formats.dtypes import Array
+from sonnx_q.formats.dtypes import Array, is_float, limits
 from sonnx_q.runtime.feeds import Port
 
 TOKENS = ("input_ids", "decoder_input_ids")
@@ -68,9 +68,9 @@ def _mask(piece: Piece, port: Port) -> Array:
     if port.shape is None or len(port.shape) < 4:
         return is_token
     is_seen = is_token[:, None, None] & (slots <= np.arange(piece.past, piece.total)[:, None])
-    if port.dtype is None or port.dtype.kind != "f":
+    if port.dtype is None or not is_float(port.dtype):
         return is_seen
-    return np.where(is_seen, 0, np.finfo(port.dtype).min)
+    return np.where(is_seen, 0, limits(port.dtype)[0])
 
 
 Filler: TypeAlias = Callable[[Piece, Port], Array | int]

@@ -85,7 +85,7 @@ class Source:
         self._file, self._folder = WeightFile(path, hold_open=True), path.parent.resolve()
         if not path.is_file() or not (size := self._file.signature[0]):
             raise InvalidModelError(f"{path} is {'empty' if path.is_file() else 'not a file'}")
-        form = onnx.serialization.registry.get_format_from_file_extension(path.suffix)
+        form = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
         with self._file.opened() as file:
             if (start := file.read(len(_LFS_POINTER))) == _LFS_POINTER:
                 raise InvalidModelError(f"{path} is a Git LFS pointer, not a model; run `git lfs pull`")

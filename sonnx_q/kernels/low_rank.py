@@ -6,7 +6,7 @@ from functools import cache
 from sonnx_q.kernels.elementwise import Instruction, chain
 from sonnx_q.kernels.gemm import MATMUL
 from sonnx_q.kernels.kernel import Kernel
-from sonnx_q.kernels.machine import Array, Plan, eager_threads, instruction_set, new_engine
+from sonnx_q.kernels.machine import Array, Plan, eager_engine, eager_threads, instruction_set
 from sonnx_q.kernels.moves import transpose
 
 _TIMES, _PLUS = (chain(2, [Instruction(op, (0, 1))]) for op in ("mul", "add"))
@@ -20,18 +20,19 @@ def _update(step: AddStep, x: int, down: int, up: int, scale: int, *base: int) -
 
 
 def _gradients(step: AddStep, dy: int, x: int, down: int, up: int, scale: int) -> list[int]:
-    narrow = step(_TIMES, step(MATMUL, x, down), scale)
-    of_narrow = step(_TIMES, step(MATMUL, dy, step(_TRANSPOSE, up)), scale)
+    hidden = step(_TIMES, step(MATMUL, x, down), scale)
+    of_hidden = step(_TIMES, step(MATMUL, dy, step(_TRANSPOSE, up)), scale)
     return [
-        step(MATMUL, of_narrow, step(_TRANSPOSE, down)),
-        step(_TRANSPOSE, step(MATMUL, step(_TRANSPOSE, of_narrow), x)),
-        step(MATMUL, step(_TRANSPOSE, narrow), dy),
+        step(MATMUL, of_hidden, step(_TRANSPOSE, down)),
+        step(_TRANSPOSE, step(MATMUL, step(_TRANSPOSE, of_hidden), x)),
+        step(MATMUL, step(_TRANSPOSE, hidden), dy),
     ]
 
 
 @cache
 def _plan(build: Callable[..., list[int]], input_count: int, target: str, threads: int | None) -> Plan:
-    plan = Plan(new_engine(threads), input_count)
+    """`target` and `threads` are the engine's, and only key the cache."""
+    plan = Plan(eager_engine(), input_count)
 
     def step(kernel: Kernel, *inputs: int) -> int:
         return plan.add_step(kernel.kind, kernel.settings, inputs, 1, None)

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
@@ -61,6 +61,13 @@ def _settling(initialize: Callable[..., None]) -> Callable[..., None]:
             self._settle()
 
     return wrapper
+
+
+def _with_items(path: str, value: Any, outer: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    yield path, value
+    if isinstance(value, dict | list | tuple) and id(value) not in outer:  # one may hold itself
+        for index, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _with_items(f"{path}.{index}", item, (*outer, id(value)))
 
 
 class Layer:
@@ -131,16 +138,11 @@ class Layer:
         self._name_members()
 
     def _members(self) -> Iterator[tuple[str, Any]]:
-        """Each attribute, and each item of one that is a list or a dict, under its first key."""
+        """Each attribute, and each item of its lists and dicts, under its first key."""
         seen: set[int] = set()
         public = [(key, x) for key, x in vars(self).items() if key not in _BOOKKEEPING]
         for key, value in [*vars(self).get("_registered", {}).items(), *public]:
-            items: Iterable[tuple[Any, Any]] = ()
-            if isinstance(value, dict):
-                items = value.items()
-            elif isinstance(value, list | tuple):
-                items = enumerate(value)
-            for path, member in [(key, value), *((f"{key}.{index}", item) for index, item in items)]:
+            for path, member in _with_items(key, value):
                 if self._holds(key, member) and id(member) not in seen:
                     seen.add(id(member))
                     yield path, member

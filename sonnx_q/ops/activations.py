@@ -15,7 +15,7 @@ _GELU_CUBIC = 0.044715
 _GELU_SLOPE = (2 / np.pi) ** 0.5
 
 
-def _logistic(x: Array) -> Array:
+def logistic(x: Array) -> Array:
     return 1 / (1 + np.exp(-x))
 
 
@@ -25,12 +25,12 @@ def _softplus(x: Array) -> Array:
 
 def _mish_slope(x: Array, y: Array) -> Array:
     gate = np.tanh(_softplus(x))
-    return gate + x * (1 - gate * gate) * _logistic(x)
+    return gate + x * (1 - gate * gate) * logistic(x)
 
 
 unary("Relu", lambda x: np.maximum(x, 0), lambda x, y: y > 0)
-unary("Sigmoid", _logistic, lambda x, y: y * (1 - y))
-unary("Softplus", _softplus, lambda x, y: _logistic(x))
+unary("Sigmoid", logistic, lambda x, y: y * (1 - y))
+unary("Softplus", _softplus, lambda x, y: logistic(x))
 unary("Softsign", lambda x: x / (1 + np.abs(x)), lambda x, y: (1 + np.abs(x)) ** -2)
 unary("Mish", lambda x: x * np.tanh(_softplus(x)), _mish_slope)
 unary(
@@ -139,7 +139,7 @@ def _swish(x: Array, alpha: float) -> Array:
 
 @fused
 def _swish_gradient(dy: Array, y: Array, x: Array, alpha: float) -> Array:
-    gate = _logistic(alpha * x)
+    gate = logistic(alpha * x)
     return dy * (gate + alpha * y * (1 - gate))
 
 

@@ -176,10 +176,10 @@ def _(dy: Array, y: Array, x: Array, low: Array | None = None, high: Array | Non
 
 @clip.upgrade(before=11)
 def _(g: Builder, x: Value, *, min: float | None = None, max: float | None = None) -> Value:
-    return g("Clip", x, *(None if bound is None else number_like(g, bound, x) for bound in (min, max)))
+    return g("Clip", x, *(None if bound is None else clamped_like(g, bound, x) for bound in (min, max)))
 
 
-def number_like(g: Builder, number: float, x: Value) -> Value:
+def clamped_like(g: Builder, number: float, x: Value) -> Value:
     """An old float attribute as a scalar of the type of `x`."""
     if (dtype := dtype_of(x)) is None:
         return g("CastLike", np.float32(number), x)

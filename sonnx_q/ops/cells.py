@@ -115,12 +115,12 @@ class Cell:
         y, back = self.activations[index](np.clip(sums, -limit, limit))
         return y, lambda dy: back(dy) * (np.abs(sums) <= limit)
 
-    def simple(self, x: Array, state: State) -> Step:
+    def rnn(self, x: Array, state: State) -> Step:
         recurrent, to_h = self._recur(state[0], 0, 1)
         h, to_sums = self._gate(0, x + recurrent)
         return (h,), lambda dstate: (dx := to_sums(dstate[0]), (to_h(dx),))
 
-    def gated(self, x: Array, state: State, linear_before_reset: int) -> Step:
+    def gru(self, x: Array, state: State, linear_before_reset: int) -> Step:
         (h,), size = state, state[0].shape[1]
         recurrent, gates_to_h = self._recur(h, 0, 2)
         gates, to_gate_sums = self._gate(0, x[:, : 2 * size] + recurrent)
@@ -142,7 +142,7 @@ class Cell:
 
         return ((1 - update) * candidate + update * h,), back
 
-    def long_short_term(self, x: Array, state: State, input_forget: int) -> Step:
+    def lstm(self, x: Array, state: State, input_forget: int) -> Step:
         (h, c), peep = state, self.peepholes
         recurrent, to_h = self._recur(h, 0, 4)
         sums = (x + recurrent).reshape(len(x), 4, h.shape[1]).swapaxes(0, 1)

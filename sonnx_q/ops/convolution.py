@@ -6,7 +6,7 @@ from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.ops.arguments import check_one_type, check_shape
 from sonnx_q.ops.channels import channel_sums, per_channel
-from sonnx_q.ops.correlation import correlate, filter_gradient, spread_back
+from sonnx_q.ops.correlation import correlate, filter_gradient, input_gradient
 from sonnx_q.ops.registry import Gradients, operator
 from sonnx_q.ops.traits import filter_axes, transposed_filter_axes
 from sonnx_q.ops.windows import Sizes, windows_behind, windows_over
@@ -62,7 +62,7 @@ def conv_gradients(
 ) -> Gradients:
     windows = windows_over(x.shape[2:], w.shape[2:], **placing)
     return [
-        lambda: spread_back(dy, w, windows, group),
+        lambda: input_gradient(dy, w, windows, group),
         lambda: filter_gradient(x, dy, windows, group),
         lambda: channel_sums(dy),
     ]
@@ -96,7 +96,7 @@ def conv_transpose(
         pads=pads,
         strides=strides,
     )
-    y = spread_back(x, w, windows, group)
+    y = input_gradient(x, w, windows, group)
     if bias is not None:
         y += per_channel(bias, y)
     return y

@@ -69,7 +69,7 @@ def _patch_views(x: Array, windows: Windows, budget: int) -> Iterator[tuple[tupl
             yield (images, rows), view[:, rows]
 
 
-def _patch_matrices(view: Array, group: int) -> Array:
+def _im2col(view: Array, group: int) -> Array:
     """[group, pixel, tap and channel]."""
     grouped = np.moveaxis(view.reshape(*view.shape[:-1], group, -1), -2, 0)
     return np.ascontiguousarray(grouped).reshape(group, math.prod(view.shape[: view.ndim // 2]), -1)
@@ -100,7 +100,7 @@ def _filtered(x: Array, filters: Array, windows: Windows, bias: Array | None = N
         if depthwise:
             np.einsum(view, of_patches, filters, of_filters, of_output, out=y[piece])
         else:
-            np.matmul(_patch_matrices(view, group), filters, out=_by_group(y[piece], group))
+            np.matmul(_im2col(view, group), filters, out=_by_group(y[piece], group))
         if bias is not None:
             y[piece] += bias
     return _first(y)
@@ -126,14 +126,14 @@ def filter_gradient(x: Array, dy: Array, windows: Windows, group: int) -> Array:
         if is_depthwise(shape, group):
             term = np.moveaxis(np.einsum(view, of_patches, part, of_output, of_filters), -1, 0)
         else:
-            term = _by_group(part, group).mT @ _patch_matrices(view, group)
+            term = _by_group(part, group).mT @ _im2col(view, group)
         total = term if total is None else np.add(total, term, out=total)
     assert total is not None
     return np.ascontiguousarray(_first(total.reshape(shape[0], *shape[2:], shape[1])))
 
 
-@dispatches_to(dispatch.spread_back)
-def spread_back(dy: Array, w: Array, windows: Windows, group: int) -> Array:
+@dispatches_to(dispatch.input_gradient)
+def input_gradient(dy: Array, w: Array, windows: Windows, group: int) -> Array:
     """The transpose of `correlate` in its input: [N, M, *counts] gives [N, C, *sizes]."""
     channels, taps = group * w.shape[1], tuple(range(1, len(windows) + 1))
     filters = np.moveaxis(w.reshape(group, len(w) // group, *w.shape[1:]), (1, 2), (-2, -1))

@@ -68,7 +68,7 @@ def filter_gradient(x: Array, dy: Array, windows: Windows, group: int) -> Array:
     return gemm.filter_gradient(_window(windows), group)(_covered(x, windows), dy)
 
 
-def spread_back(dy: Array, w: Array, windows: Windows, group: int) -> Array:
+def input_gradient(dy: Array, w: Array, windows: Windows, group: int) -> Array:
     depthwise = gemm.is_depthwise(w.shape, group)
     if any(s.before >= s.span or (s.stride > 1 and not depthwise) for s in windows):
         window, extra = _window(windows), [max(-s.overhang, 0) for s in windows]

@@ -161,9 +161,8 @@ def _(
     w_zero_point: Array | None = None,
     **attributes: Any,
 ) -> Gradients:
-    return conv_gradients(dy, y, *_data_and_filters(x, w, x_zero_point, w_zero_point, FLOAT32), **attributes)[
-        :2
-    ]
+    operands = _data_and_filters(x, w, x_zero_point, w_zero_point, FLOAT32)
+    return conv_gradients(dy, y, *operands, **attributes)[:2]
 
 
 def _conv_multiplier(x_scale: Array, w_scale: Array, y_scale: Array, shape: Sizes) -> Array:

@@ -125,15 +125,15 @@ class _Network:
 
 
 def _simple() -> _Kind:
-    return _Kind(Cell.simple, 1, 1, ("Tanh",))
+    return _Kind(Cell.rnn, 1, 1, ("Tanh",))
 
 
 def _gated(linear_before_reset: int) -> _Kind:
-    return _Kind(partial(Cell.gated, linear_before_reset=linear_before_reset), 3, 1, ("Sigmoid", "Tanh"))
+    return _Kind(partial(Cell.gru, linear_before_reset=linear_before_reset), 3, 1, ("Sigmoid", "Tanh"))
 
 
 def _long_short_term(input_forget: int) -> _Kind:
-    return _Kind(partial(Cell.long_short_term, input_forget=input_forget), 4, 2, ("Sigmoid", "Tanh", "Tanh"))
+    return _Kind(partial(Cell.lstm, input_forget=input_forget), 4, 2, ("Sigmoid", "Tanh", "Tanh"))
 
 
 @operator("RNN", widen=True)

@@ -160,7 +160,7 @@ class Operator:
         narrow = _half_type(inputs) if self.widen else None
         try:
             with np.errstate(all="ignore"):
-                operands = [_widened(x) for x in inputs] if self.widen else inputs
+                operands = [as_float32(x) for x in inputs] if self.widen else inputs
                 outputs = [
                     np.asarray(y) if isinstance(y, np.generic) else y
                     for y in self.definition(operands, attributes, output_count)
@@ -180,7 +180,7 @@ def _half_type(inputs: Sequence[Any]) -> DType | None:
     return first if first is not None and first in HALVES else None
 
 
-def _widened(x: Any) -> Any:
+def as_float32(x: Any) -> Any:
     return x.astype(FLOAT32) if isinstance(x, np.ndarray) and x.dtype in HALVES else x
 
 

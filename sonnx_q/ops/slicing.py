@@ -18,7 +18,7 @@ from sonnx_q.ops.arguments import (
     single,
     sizes_in,
 )
-from sonnx_q.ops.arithmetic import number_like
+from sonnx_q.ops.arithmetic import clamped_like
 from sonnx_q.ops.composing import attributes_became_inputs
 from sonnx_q.ops.registry import Gradients, operator
 from sonnx_q.ops.traits import Moves
@@ -184,7 +184,7 @@ def _(
 
 @pad.upgrade(before=11)
 def _(g: Builder, x: Value, *, pads: tuple[int, ...], mode: str = "constant", value: float = 0.0) -> Value:
-    return g("Pad", x, np.array(pads, np.int64), number_like(g, value, x) if value else None, mode=mode)
+    return g("Pad", x, np.array(pads, np.int64), clamped_like(g, value, x) if value else None, mode=mode)
 
 
 def sum_by_index(parts: Array, indices: Array, size: int, axis: int) -> Array:

@@ -10,9 +10,7 @@ from sonnx_q.eager.tensor import Tensor
 from sonnx_q.layer.base import LAYERS, Layer
 from sonnx_q.layer.quantizer import Quantizer
 
-_SERIAL = re.compile(
-    r"~\d+"
-)  # in a name that an import made up, it depends on what the process loaded before
+_SERIAL = re.compile(r"~\d+")  # in a name that an import made up; it may differ between releases
 
 
 class Address(NamedTuple):

@@ -177,7 +177,7 @@ class DistOpt:
             return means
 
     def update(self, param: Tensor, grad: Tensor) -> None:
-        """Update `param` by `grad`, which has been summed over the ranks."""
+        """Update `param` by `grad`, which has been summed over the ranks. `opt.step()` ends the batch."""
         self.opt.update(param, constant(np.asarray(array_from(grad) / self.world_size)))
 
     def all_reduce(self, tensor: Values) -> None:

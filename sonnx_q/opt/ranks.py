@@ -17,7 +17,7 @@ import numpy as np
 from sonnx_q.eager.device import CPU
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import Array
-from sonnx_q.kernels import machine
+from sonnx_q.kernels.cores import share_cores, usable_cores
 
 T = TypeVar("T")
 
@@ -108,8 +108,8 @@ class _MpiWorld(World):
         atexit.register(self._leave)
         self.rank, self.size = self._comm.rank, self._comm.size
         local: Any = self._comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
-        self.local_rank, own = local.rank, machine.usable_cores()
-        machine.share_cores(sum(bool(own & cores) for cores in local.allgather(own)), local.size)
+        self.local_rank, own = local.rank, usable_cores()
+        share_cores(sum(bool(own & cores) for cores in local.allgather(own)), local.size)
         local.Free()
         self.job = self.broadcast(secrets.token_hex(8), 0)
         self.random_states = self.gather(CPU.random.bit_generator.state)

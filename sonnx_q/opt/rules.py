@@ -7,7 +7,7 @@ import numpy as np
 from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import Array
 from sonnx_q.opt.base import Optimizer
-from sonnx_q.opt.schedules import Setting, as_schedule
+from sonnx_q.opt.schedules import Constant, Setting, as_schedule
 
 
 class SGD(Optimizer):
@@ -38,9 +38,10 @@ class SGD(Optimizer):
         accumulate: int = 1,
     ) -> None:
         self.momentum, self.dampening = as_schedule("momentum", momentum), as_schedule("dampening", dampening)
-        if nesterov and (not self.momentum.init_value or self.dampening.init_value):
+        has_momentum = type(self.momentum) is not Constant or self.momentum.init_value
+        if nesterov and (not has_momentum or self.dampening.init_value):
             raise InputError("Nesterov's method needs a momentum, and no dampening")
-        self.nesterov, self._slots = nesterov, ("moments",) if self.momentum.init_value else ()
+        self.nesterov, self._slots = nesterov, ("moments",) if has_momentum else ()
         super().__init__(lr, dtype, weight_decay, clip_norm=clip_norm, accumulate=accumulate)
 
     def _settings(self) -> tuple[float, ...]:
@@ -155,6 +156,8 @@ class Adam(Optimizer):
         super().__init__(lr, weight_decay=weight_decay, clip_norm=clip_norm, accumulate=accumulate)
         self.beta_1, self.beta_2 = as_schedule("beta_1", beta_1), as_schedule("beta_2", beta_2)
         self.epsilon = as_schedule("epsilon", epsilon)
+        if max(self.beta_1.init_value, self.beta_2.init_value) >= 1:
+            raise InputError("beta_1 and beta_2 must be below 1")
 
     def _settings(self) -> tuple[float, ...]:
         """With both corrections of the averages' bias folded into the rate and epsilon."""

@@ -55,8 +55,11 @@ class ExponentialDecay(DecayScheduler):
     def __init__(
         self, init_value: float, decay_steps: int, decay_rate: float, staircase: bool = False
     ) -> None:
-        super().__init__(init_value)
-        self.decay_steps, self.decay_rate, self.staircase = decay_steps, decay_rate, staircase
+        super().__init__(not_negative("init_value", init_value))
+        if not decay_steps > 0:
+            raise InputError(f"decay_steps is {decay_steps!r}; expected a positive number")
+        self.decay_steps, self.staircase = decay_steps, staircase
+        self.decay_rate = not_negative("decay_rate", decay_rate)
 
     def call(self, step: Tensor) -> float:
         periods = float(step) / self.decay_steps

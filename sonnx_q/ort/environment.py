@@ -1,6 +1,7 @@
 """Providers, logging, and ONNX Runtime's other calls that concern the whole process."""
 
 import logging
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from sonnx_q.ort import errors
 
 CPU = "CPUExecutionProvider"
 _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
-_logger = logging.getLogger("sonnx_q")
+_logger, _level_lock = logging.getLogger("sonnx_q"), threading.Lock()
 
 
 def get_version_string() -> str:
@@ -99,12 +100,16 @@ def set_default_logger_severity(severity: int) -> None:
 @contextmanager
 def logging_at(severity: int) -> Iterator[None]:
     """A negative one leaves the default."""
-    before = _logger.level
-    _logger.setLevel(before if severity < 0 else _level(severity))
-    try:
+    if severity < 0:
         yield
-    finally:
-        _logger.setLevel(before)
+        return
+    with _level_lock:  # or overlapping loads would restore each other's levels
+        before = _logger.level
+        _logger.setLevel(_level(severity))
+        try:
+            yield
+        finally:
+            _logger.setLevel(before)
 
 
 def set_default_logger_verbosity(verbosity: int) -> None:

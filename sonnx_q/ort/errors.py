@@ -67,7 +67,7 @@ _CODES = {
 
 
 def error(message: object, *kinds: type[SonnxError]) -> SonnxError:
-    """Of several kinds, where ONNX Runtime raises one or another from case to case."""
+    """An instance of each of `kinds`, since ONNX Runtime raises one or another from case to case."""
     return _made(f"[ONNXRuntimeError] : {_CODES[kinds[0]]} : {message}", kinds)
 
 

@@ -15,6 +15,7 @@ _REFUSED_ENTRIES = {
     "session.enable_quant_qdq_cleanup": ("0",),
     "session.disable_cpu_ep_fallback": ("0",),
     "session.load_model_format": ("", "ONNX"),
+    "session.save_model_format": ("", "ONNX"),
     "session.gqa_value_layout": ("", "BNSH"),
     "optimization.enable_gelu_approximation": ("0",),
     "optimization.enable_cast_chain_elimination": ("0",),
@@ -163,7 +164,7 @@ class SessionOptions(_Options):
         _refuse(f"the custom operators in {path}")
 
     def add_external_initializers_from_files_in_memory(self, *args: Any) -> None:
-        """Always raises `NotImplemented`, whatever `args` are. `add_external_initializers` does the same."""
+        """Always raises `NotImplemented`, whatever `args` are. Use `add_external_initializers` instead."""
         _refuse("external data in memory; give it to add_external_initializers")
 
 

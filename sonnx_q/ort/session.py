@@ -67,6 +67,9 @@ class ModelMetadata:
 
 
 def _opened(model: str | bytes, options: SessionOptions) -> Source:
+    for path in model, options.optimized_model_filepath:
+        if isinstance(path, str) and path.endswith(".ort"):
+            raise errors.error(f"{path} is in the ORT format; use ONNX", errors.NotImplemented, errors.Fail)
     folder = options._entries.get(DATA_FOLDER)
     try:
         return Source(model, Path(folder) if folder else None).replacing(options._initializers)
@@ -202,7 +205,7 @@ class InferenceSession:
         def work() -> None:
             try:
                 results, message = self.run(output_names, input_feed, run_options), ""
-            except SonnxError as error:
+            except Exception as error:  # the caller waits for the callback, whatever went wrong
                 results, message = [], str(error)
             callback(results, user_data, message)
 

@@ -29,9 +29,6 @@ class Analysis(Constants):
             return None
         return node if node.graph is self.graph or self.is_constant(value) else None
 
-    def is_read(self, value: ir.Value) -> bool:
-        return self.reader_count(value) > 0
-
     def reader_count(self, value: ir.Value) -> int:
         return len(value.consumers()) + value.is_graph_output()
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from sonnx_q.graph.edit import graphs_of
 from sonnx_q.graph.nodes import describe
 from sonnx_q.graph.repair import log, newest_opset
 from sonnx_q.graph.schemas import parameter_at, schema_of
@@ -15,7 +16,7 @@ _FOUR_BITS = {ir.DataType.FLOAT4E2M1, ir.DataType.INT4, ir.DataType.UINT4}
 
 def may_mix_floats(model: ir.Model) -> bool:
     """Whether the model is of the kind that ModelOpt writes. In any other, a mix is an error."""
-    weights = (value.const_value for value in model.graph.initializers.values())
+    weights = (value.const_value for graph in graphs_of(model.graph) for value in graph.initializers.values())
     return "trt" in model.opset_imports or any(w is not None and w.dtype in _FOUR_BITS for w in weights)
 
 

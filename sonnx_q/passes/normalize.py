@@ -53,18 +53,22 @@ def normalize(
     return graph
 
 
-def _normalize_graph(graph: ir.Graph, keep: Kept, share: bool, mixes: bool = False) -> None:
+def _normalize_graph(graph: ir.Graph, keep: Kept, share: bool, mixes: bool) -> None:
     type_initializers(graph)
     computed: Computed | None = {} if share else None
     for node in list(graph):
         with error_context(node, InvalidModelError):
             if mixes:
                 mixed_floats.match_operands(node, str, to_half=False)
-            normalize_node(node, keep=keep, computed=computed)
+            normalize_node(node, keep=keep, computed=computed, mixes=mixes)
 
 
 def normalize_node(
-    node: ir.Node, opset: int | None = None, keep: Kept = (), computed: Computed | None = None
+    node: ir.Node,
+    opset: int | None = None,
+    keep: Kept = (),
+    computed: Computed | None = None,
+    mixes: bool = False,
 ) -> Sequence[ir.Value]:
     """Upgrade, expand or inline one node, infer its types, and give the values that stand for its outputs.
 
@@ -73,7 +77,7 @@ def normalize_node(
     opset, node.version = opset or node.version, None
     if node.op_type == "Constant" and (stored := _as_initializer(node)) is not None:
         return [stored]
-    again = partial(normalize_node, keep=keep, computed=computed)
+    again = partial(normalize_node, keep=keep, computed=computed, mixes=mixes)
     if (function := _body_of(node, opset)) is not None:
         builder = Builder(node, again)
         return builder.replace_with(inline(builder, function))
@@ -93,7 +97,7 @@ def normalize_node(
         op.load_check(*node.inputs, **form.defaults | attributes)
     for subgraph in subgraphs_of(node):
         subgraphs.type_body_inputs(node, subgraph)
-        _normalize_graph(subgraph, keep, computed is not None)
+        _normalize_graph(subgraph, keep, computed is not None, mixes)
     infer_node(node, op)
     return node.outputs
 

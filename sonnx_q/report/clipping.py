@@ -65,7 +65,8 @@ class ClipCounter:
         self.hold(value, data)
         if (codes := self._coded.get(value)) is not None:
             # Their saturation may be a fused Relu, so count what they would clip of the original's value.
-            self._count(value, data.dtype, 0, 0, expected, codes.scale, codes.zero_point)
+            if expected is not None:
+                self._count(value, data.dtype, 0, 0, expected, codes.scale, codes.zero_point)
         elif (tensor := self._quantizers.get(value)) is not None:
             node = tensor.node
             operands = [self._held.get(x, constant_of(x)) for x in node.inputs if x is not None]

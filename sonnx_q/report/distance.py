@@ -21,12 +21,14 @@ class Distance:
     def between(cls, expected: Any, found: Any) -> "Distance":
         if isinstance(expected, list) and isinstance(found, list) and len(expected) == len(found):
             return sum(map(cls.between, expected, found), cls())
+        if isinstance(expected, dict) and isinstance(found, dict) and expected.keys() == found.keys():
+            return cls.between(*(np.array([x[key] for key in expected]) for x in (expected, found)))
         if not (isinstance(expected, np.ndarray) and isinstance(found, np.ndarray)):
             is_same = type(expected) is type(found) and not isinstance(found, list) and expected == found
             return cls() if is_same else _APART
         if expected.shape != found.shape:
             return _APART
-        if "O" in (expected.dtype.kind, found.dtype.kind):  # strings are only the same or not
+        if {"O", "U"} & {expected.dtype.kind, found.dtype.kind}:  # strings are only the same or not
             wrong = float(np.count_nonzero(expected != found))
             return cls(wrong, expected.size, min(wrong, 1))
         wide = complex if "c" in (expected.dtype.kind, found.dtype.kind) else float

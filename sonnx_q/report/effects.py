@@ -3,6 +3,8 @@
 For a random direction v of the outputs y, and g the gradient of v'y at a layer with the error e, (g'e)^2 is
 on average the squared error of y. For logits, v has the covariance of the softmax, which makes it twice the
 KL divergence. Where e is noise, sum(g^2 e^2) has the same mean and far less variance.
+
+It calls the gradient rules itself, since the tape would hold all weights and activations at once.
 """
 
 import math

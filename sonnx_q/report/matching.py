@@ -23,7 +23,8 @@ FACTORS = "sonnx_q.equalized"
 
 Each step is a byte in hex. The values are the original's of the same names, without `EQUALIZED`.
 """
-EQUALIZED = "_equalized"
+EQUALIZED, SMOOTHED = "_equalized", "_smoothed"
+STEPS_AN_OCTAVE = 4
 _SATURATING = ("Relu", "Clip")
 
 
@@ -139,7 +140,7 @@ def channel_factors(model: ir.Model) -> dict[str, Array]:
     """By the name of a value: what its axis 1 has been multiplied by."""
     try:
         return {
-            name: np.exp2(np.frombuffer(bytes.fromhex(steps), np.uint8) / 4, dtype=np.float32)
+            name: np.exp2(np.frombuffer(bytes.fromhex(steps), np.uint8) / STEPS_AN_OCTAVE, dtype=np.float32)
             for names, steps in json.loads(model.metadata_props.get(FACTORS, "[]"))
             for name in names
         }

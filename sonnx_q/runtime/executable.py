@@ -101,7 +101,7 @@ class Executable:
         inputs = []
         for port in self._required:
             x = feed.get(port.name)
-            if type(x) is not np.ndarray or x.dtype is not port.dtype:
+            if type(x) is not np.ndarray or x.dtype is not port.dtype or x.dtype.hasobject:
                 return None
             inputs.append(x if x.shape == port.last_shape else port.accept(x))
         return self._main.run(inputs)

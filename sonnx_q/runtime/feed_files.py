@@ -17,7 +17,7 @@ from sonnx_q.formats.dtypes import is_float, is_float_tensor
 from sonnx_q.runtime.data_formats import Samples, numbers_in, read_json, read_npy, read_npz, read_pb
 from sonnx_q.runtime.feeds import Port, by_name
 
-_SUFFIXES = (".npz", ".npy", ".pb", ".json")
+FEED_SUFFIXES = (".npz", ".npy", ".pb", ".json")
 _KINDS = ".npz, .npy, .pb or .json"
 _logger = logging.getLogger("sonnx_q.feeds")
 
@@ -206,7 +206,7 @@ def _files_at(path: Path) -> list[Path]:
         raise InputError(f"{path} holds no {_KINDS} file")
     if not path.exists():
         raise InputError(f"there is no file or folder {path}")
-    if path.suffix.lower() not in _SUFFIXES and not zipfile.is_zipfile(path):
+    if path.suffix.lower() not in FEED_SUFFIXES and not zipfile.is_zipfile(path):
         raise InputError(f"{path} is not data; expected an {_KINDS} file, or a folder of them")
     return [path]
 
@@ -217,7 +217,7 @@ def _visible(folder: Path) -> Iterable[Path]:
 
 def _data_in(folder: Path) -> list[Path]:
     """ONNX's test data keeps expected outputs beside the inputs."""
-    files = (x for x in _visible(folder) if x.suffix.lower() in _SUFFIXES and not x.is_dir())
+    files = (x for x in _visible(folder) if x.suffix.lower() in FEED_SUFFIXES and not x.is_dir())
     return sorted((x for x in files if not re.fullmatch(r"output_\d+\.pb", x.name)), key=_counting_order)
 
 

@@ -29,7 +29,10 @@ class Port:
         return dict(self._fixed).get(axis % self._rank) if self._rank else None
 
     def accept(self, given: Any) -> Any:
-        if type(given) is not np.ndarray or self.dtype is None or given.dtype != self.dtype:
+        is_array = (
+            type(given) is np.ndarray and not given.dtype.hasobject
+        )  # objects may be bytes, or anything
+        if not is_array or self.dtype is None or given.dtype != self.dtype:
             given = self._converted(given, self.type)
         if self._rank is not None:
             shape = given.shape

@@ -111,9 +111,8 @@ class NodeOperator:
         feed = {name: self._operand(name, as_tensor(x)) for name, x in pairs if name}
         types = [(name, onnx_type(x.data.dtype), x.shape) for name, x in feed.items()]
         results = [name for name in self.node.outputs if name]
-        if (latest := self._latest) is None or latest[
-            0
-        ] != types:  # what an old form means may depend on ranks
+        # What an old form means may depend on ranks.
+        if (latest := self._latest) is None or latest[0] != types:
             declared = [helper.make_tensor_value_info(*facts) for facts in types]
             model = model_of_nodes([self.node.to_proto()], declared, results, {"": self.opset})
             latest = self._latest = types, ImportedGraph(Source(model))

@@ -147,7 +147,7 @@ class SONNXModel(Model):
         return lacking
 
     def _own_names(self, given: Mapping[str, Any]) -> Mapping[str, str]:
-        """What the decompositions of fused operators make has other names each time that a file is loaded."""
+        """What the decompositions of fused operators make may have had other names in another release."""
         structure, prefix = self.sg_ir._imported.structure, self._path("")
 
         def shapes(states: Mapping[str, Any]) -> dict[str, Hashable]:

@@ -13,6 +13,7 @@ from sonnx_q.errors import InputError
 from sonnx_q.formats.dtypes import FLOAT32, Array, is_float
 from sonnx_q.generation.whole import WholeSequences
 from sonnx_q.graph.source import Source
+from sonnx_q.report.outputs import are_logits
 from sonnx_q.runtime.feed_files import FeedFiles
 from sonnx_q.sonnx.rep import Rep
 from sonnx_q.sonnx.sonnx_model import SONNXModel
@@ -85,7 +86,7 @@ def _distance(name: str, y: Tensor, wanted: Array) -> Tensor:
     if y.shape != wanted.shape:
         raise InputError(f"the output {name!r} has shape {y.shape}, and the teacher's {wanted.shape}")
     y, wanted = y.as_type(FLOAT32), wanted.astype(FLOAT32)
-    if "logits" in name and y.ndim() and y.shape[-1] > 1:
+    if are_logits(name, wanted):
         return autograd.kl_divergence(y, wanted)
     return autograd.mse_loss(y, constant(wanted)) / float(np.mean(np.square(wanted)) or 1)
 

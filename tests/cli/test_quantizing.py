@@ -57,3 +57,10 @@ def test_a_note_among_feeds_is_no_calibration_text(shell):
     assert shell.json("quantize model.onnx data --batch-size 8 --scheme int8 -o q.onnx")["formats"] == {
         "int8": 2
     }
+
+
+def test_a_chosen_file_gets_the_recipe_of_its_folder(shell):
+    decoders.genai(Path("lm"))
+    shell.text("quantize lm --scheme int4 --effort quick --no-check -o whole.onnx")
+    shell.text("quantize lm --file file.onnx --scheme int4 --effort quick --no-check -o chosen.onnx")
+    assert Path("chosen.onnx").read_bytes() == Path("whole.onnx").read_bytes()

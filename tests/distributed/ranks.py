@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from sonnx_q import InputError, autograd, device, layer, model, opt, tensor
-from sonnx_q.kernels.machine import default_threads, usable_cores
+from sonnx_q.kernels.cores import default_threads, usable_cores
 from sonnx_q.opt.ranks import world
 from tests.test_resuming import started, values_of
 from tests.training import noise, parameter

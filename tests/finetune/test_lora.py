@@ -200,3 +200,9 @@ def test_adapters_alone_pickles_and_copies(tmp_path):
 def test_refusals(call, message):
     with pytest.raises(InputError, match=message):
         call(sonnx.SONNXModel(MODELS["float"]))
+
+
+def test_merging_into_a_gemm_that_scales():
+    net, p = adapted(two_layers("y = Gemm<alpha = 0.25>(h, w)", w=WEIGHT), targets="w")
+    [rows] = net.merge_lora().forward(Tensor(data=np.eye(32, dtype="f")))
+    np.testing.assert_allclose(rows.data, WEIGHT / 4 + 2 * p["w.lora_A"] @ p["w.lora_B"], 1e-5, 1e-6)

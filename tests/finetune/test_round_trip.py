@@ -213,3 +213,12 @@ def test_a_file_of_one_batch_size_trains_at_another(model, size):
 def test_a_graph_that_counts_on_its_batch_size(body, reason):
     with pytest.raises(InputError, match=f"batches of 1, and its graph cannot take 5.*{reason}"):
         sonnx.SONNXModel(batched(body, flat=[1, 8])).forward(Tensor(data=normal(5, 2, 4)))
+
+
+def test_inputs_in_another_order_or_behind_arithmetic():
+    net = sonnx.SONNXModel(built("g (float[2] a, float[2] b) => (float[2] y) { y = Sub(a, b) }"))
+    a, b = Tensor(data=[1.0, 2.0]), Tensor(data=[30.0, 50.0])
+    for inputs, y in ([b, a], net.forward(a, b)), ([a, b], net.forward(a / 2, b)):
+        file = sonnx_q.to_onnx(inputs, y)
+        feed = {port.name: x.data for port, x in zip(file.graph.input, inputs, strict=True)}
+        np.testing.assert_array_equal(run_onnxruntime(file, feed)[0], y[0].data)

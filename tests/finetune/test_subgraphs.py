@@ -109,3 +109,12 @@ def test_branches_may_store_different_weights_under_one_name():
         np.testing.assert_array_equal(
             run_onnxruntime(exported(net), FEED | {"c": np.array(flag)})[0], factor * X
         )
+
+
+def test_a_gradient_is_not_taken_from_another_draw():
+    text = """g (float[2] x, bool c) => (float[2] y) { y = If(c) <
+        then_branch = t () => (float[2] a) { r = RandomNormalLike(x)  s = Mul(r, x)  a = Mul(s, w) },
+        else_branch = e () => (float[2] b) { b = Neg(x) }> }"""
+    net = sonnx.SONNXModel(parsed(text, w=normal(0, 2)))
+    with pytest.raises(sonnx_q.UnsupportedError, match="give it a seed"):
+        train(net, {"x": normal(1, 2), "c": np.array(True)})

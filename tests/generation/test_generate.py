@@ -1,11 +1,13 @@
 import logging
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from sonnx_q import InputError, LanguageModel
-from sonnx_q.generation import speculation
+from sonnx_q.generation import roles, speculation
 from sonnx_q.generation.decoder import Decoder
+from sonnx_q.runtime.feeds import Port
 from tests.generation import decoders
 from tests.generation.decoders import LAYOUTS, greedy, truth, write_json
 
@@ -189,3 +191,27 @@ def test_an_encoder_decoder_of_features_finds_its_language(tmp_path):
     )
     with pytest.raises(InputError, match="'input_features'"):
         lm.generate([1, 2])
+
+
+def test_a_mask_of_bfloat16_is_added():
+    port = Port(ir.val("attention_mask", ir.DataType.BFLOAT16, ["batch", 1, "new", "total"]))
+    piece = roles.Piece(np.zeros((1, 2), np.int64), np.zeros(1, np.int64), pads_left=False, rows=1)
+    mask = roles.filled(roles.FILLERS["attention_mask"], piece, port).astype(float)
+    assert mask.ravel().tolist() == [0, -(2 - 2**-7) * 2.0**127, 0, 0]
+
+
+def test_a_prompt_past_the_folders_max_length_is_an_error(tmp_path):
+    decoders.optimum(tmp_path)
+    write_json(tmp_path / "generation_config.json", max_length=3)
+    with pytest.raises(InputError, match="max_length is 3"):
+        LanguageModel(tmp_path).generate([1, 2, 3])
+    assert LanguageModel(tmp_path).generate([1, 2, 3], max_tokens=2).finish().tokens == greedy([1, 2, 3], 2)
+
+
+def test_an_empty_prefix_in_another_working_directory(tmp_path, monkeypatch):
+    decoders.genai(tmp_path / "lm")
+    decoders.add_tokenizer(tmp_path / "lm")
+    monkeypatch.chdir(tmp_path)
+    lm = LanguageModel("lm")
+    monkeypatch.chdir(tmp_path / "lm")
+    assert lm.generate("a", prefix="", max_tokens=2).finish().tokens == greedy(lm.encode("a"), 2)

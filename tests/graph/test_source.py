@@ -219,6 +219,7 @@ def test_the_text_formats_of_onnx_save(tmp_path, suffix):
     for form in text, b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"):
         path.write_bytes(form)
         assert sonnx_q.prepare(path).run([[10, 20]])[0].tolist() == [11, 22]
+    assert sonnx_q.prepare(path.replace(path.with_suffix(path.suffix.upper()))).inputs[0].name == "x"
     for form in text[: len(text) // 2], b"\xff" + text, model.SerializeToString():
         path.write_bytes(form)
         with pytest.raises(sonnx_q.InvalidModelError, match=rf"m\.{suffix} is not a model in ONNX's"):

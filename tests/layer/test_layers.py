@@ -194,3 +194,17 @@ def test_a_sublayer_that_was_initialized_by_hand_and_frozen_keeps_its_weight():
     assert outer.get_states().keys() == {
         f"{at}.{name}" for at in "ab" for name in (*trained, "base.W", "hidden")
     }
+
+
+def test_layers_in_nested_lists_have_states():
+    net = layer.Layer()
+    net.stages = [[layer.Linear(2)], {"last": [layer.Linear(3)]}]
+    net.stages[1]["last"][0](net.stages[0][0](noise(1, 4)))
+    assert list(net.get_states()) == [f"stages.{path}.{x}" for path in ("0.0", "1.last.0") for x in "Wb"]
+
+
+def test_a_misspelt_option_is_not_guessed():
+    with pytest.raises(InputError, match="data_format"):
+        autograd.globalaveragepool(noise(1, 1, 2, 2), "NCHW")
+    with pytest.raises(InputError, match="mode"):
+        autograd.space_to_depth(noise(1, 1, 2, 2), 2, "DRC")

@@ -1,6 +1,7 @@
 """The kernels that definitions dispatch to, against those definitions in float64."""
 
 import gc
+import math
 import weakref
 
 import numpy as np
@@ -12,7 +13,7 @@ from sonnx_q.eager.record import tuple_length
 from sonnx_q.kernels import machine
 from sonnx_q.kernels.dispatch import dispatch_threshold
 from sonnx_q.kernels.formulas import fused
-from sonnx_q.ops import channels, correlation, dispatch
+from sonnx_q.ops import activations, channels, correlation, dispatch
 from sonnx_q.ops.registry import find
 from sonnx_q.ops.windows import windows_over
 from tests.ops.cases import Case, gradients_of, normal, table
@@ -57,7 +58,7 @@ def test_dispatch_changes_no_value_or_gradient(case):
 def check_convolution(x, w, group, **placing):
     placed = windows_over(x.shape[2:], w.shape[2:], **placing)
     dy = normal(len(x), len(w), *placed.counts, seed=1)
-    for name, *operands in ("correlate", x, w), ("filter_gradient", x, dy), ("spread_back", dy, w):
+    for name, *operands in ("correlate", x, w), ("filter_gradient", x, dy), ("input_gradient", dy, w):
         expected = getattr(correlation, name)(*doubles(*operands), placed, group)
         assert_close(getattr(dispatch, name)(*operands, placed, group), expected)
 
@@ -193,3 +194,12 @@ def test_a_formula_leaves_no_operand_to_the_garbage_collector():
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_gelu_and_its_slope():
+    x, op = normal(300, 400) * 3, find("Gelu")
+    wide = x.astype(float)
+    gate = (1 + np.vectorize(math.erf)(wide / 2**0.5)) / 2
+    assert_close(op(x), wide * gate)
+    slope = gate + wide * np.exp(-wide * wide / 2) / (2 * np.pi) ** 0.5
+    assert_close(activations._gelu_gradient(np.ones_like(x), x, "none"), slope)

@@ -262,3 +262,15 @@ def test_a_rep_describes_itself():
         ("seq(tensor(float))", None, None),
     ]
     assert (rep.metadata.properties, rep.metadata.opsets[""]) == ({"character": "a\nb"}, 21)
+
+
+def test_the_ort_format_is_refused(tmp_path):
+    with pytest.raises(ort.errors.NotImplemented, match="ORT format"):
+        ort.InferenceSession(tmp_path / "model.ort")
+
+
+def test_a_callback_hears_of_any_failure():
+    model, heard = parsed("g (float x) => (float y) { y = Neg(x) }"), queue.Queue()
+    ort.InferenceSession(model.SerializeToString()).run_async(None, [1], lambda *told: heard.put(told), None)
+    results, _, message = heard.get(timeout=60)
+    assert (results, bool(message)) == ([], True)

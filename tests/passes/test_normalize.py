@@ -114,3 +114,10 @@ def test_a_negative_inferred_size_in_a_branch_that_is_not_taken():
     assert rep.run([[1, 2, 3, 4, 5], False])[0].tolist() == [-1, -2, -3, -4, -5]
     with pytest.raises(sonnx_q.InputError, match="Split"):
         rep.run([[1, 2, 3, 4, 5], True])
+
+
+def test_a_float_mix_inside_a_branch():
+    text = """g(float[2, 2] x, bool c) => (float[2, 2] y) { y = If(c) <
+        then_branch = t () => (float[2, 2] a) { h = Cast<to = 10>(x)  a = Add(h, x) },
+        else_branch = e () => (float[2, 2] b) { b = Neg(x) }> }"""
+    np.testing.assert_array_equal(sonnx_q.run_model(parsed(text, trt=1), [X, True])[0], 2 * X, strict=True)

@@ -8,6 +8,7 @@ from onnx.helper import make_node
 from onnxruntime import quantization
 
 import sonnx_q
+from sonnx_q.report.distance import Distance
 from tests.networks import distance, error_of, images, mlp, network, normal, resnet, tokens
 
 
@@ -142,3 +143,7 @@ def test_a_corrected_bias_is_not_blamed():
         model, sonnx_q.quantize(model, "int4", feeds, algorithm="bias_correction"), feeds
     )
     assert [(x.op_type, x.output, x.own_error) for x in report.layers] == [("MatMul", "y", report.error)]
+
+
+def test_maps_are_compared_by_their_values():
+    assert Distance.between([{1: 3.0, 2: 4.0}], [{2: 4.5, 1: 3.0}]) == Distance(0.25, 25, 0.5)

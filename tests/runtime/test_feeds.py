@@ -85,3 +85,10 @@ def test_missing_and_misspelt_inputs_leave_the_rep_working(inputs, message):
     with pytest.raises(InputError, match=message):
         rep.run(inputs)
     assert rep.run({"b": 1, "a": 3})["y"] == 2
+
+
+def test_bytes_in_an_array_of_objects_are_decoded():
+    rep = sonnx_q.prepare(parsed("g (string[1] x) => (string[1] y) { y = StringConcat(x, x) }"))
+    assert rep.run({"x": np.array(["é".encode()], object)})[0].tolist() == ["éé"]
+    with pytest.raises(InputError, match="strings"):
+        rep.run({"x": np.array([1], object)})

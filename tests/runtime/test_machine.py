@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import sonnx_q
-from sonnx_q.kernels import machine
+from sonnx_q.kernels import cores
 from tests.ops.cases import ints, normal
 from tests.runtime.plans import assert_same_bits, check, graph
 
@@ -43,7 +43,7 @@ def v1(folder, quota):
 
 
 @pytest.mark.parametrize(
-    ("files", "cores"),
+    ("files", "quota"),
     [
         ({}, np.inf),
         ({"cpu.max": "max 100000"}, np.inf),
@@ -54,18 +54,18 @@ def v1(folder, quota):
         (v1("c/d:e", "50000") | v1("other", "10000"), 0.5),
     ],
 )
-def test_the_cpu_quota_of_a_control_group(tmp_path, files, cores):
+def test_the_cpu_quota_of_a_control_group(tmp_path, files, quota):
     write(tmp_path, files | {"self": "5:cpu,cpuacct:/c/d:e\n3:cpuset:/other\n0::/a/b"})
-    assert machine.cpu_quota(tmp_path, tmp_path / "self") == cores
+    assert cores.cpu_quota(tmp_path, tmp_path / "self") == quota
 
 
 @pytest.mark.parametrize(("allowed", "threads"), [({0, 1, 2, 3}, 2), ({0, 2}, 1), ({0, 1, 7}, 3)])
 def test_the_default_is_one_thread_for_each_physical_core(tmp_path, monkeypatch, allowed, threads):
     write(tmp_path, {f"cpu{i}/topology/thread_siblings_list": f"{i % 2},{i % 2 + 2}" for i in range(4)})
-    monkeypatch.setattr(machine, "core_of", lambda cpu, core_of=machine.core_of: core_of(cpu, tmp_path))
-    monkeypatch.setattr(machine, "cpu_quota", lambda: np.inf)
+    monkeypatch.setattr(cores, "core_of", lambda cpu, core_of=cores.core_of: core_of(cpu, tmp_path))
+    monkeypatch.setattr(cores, "cpu_quota", lambda: np.inf)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: allowed, raising=False)
-    assert machine.default_threads() == threads
+    assert cores.default_threads() == threads
 
 
 def test_a_transformer_block_has_the_same_bits_on_every_target(isa):

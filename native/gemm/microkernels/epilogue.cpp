@@ -81,7 +81,7 @@ template <int Vectors, int Rows = 1> class RowCursor {
 template <int Vectors>
 SONNX_INLINE void apply(const Epilogue& e, const EpilogueOp& op, F32 (&row)[Vectors], const F32 (&b)[Vectors],
                         const float* c) {
-  switch (c ? Op::select : op.op) {
+  switch (c ? Op::select : op.op) {  // `select` stands for any operation of three vectors, which `map` computes
     case Op::copy: return change(row, SONNX_STAGE(x, v) { return b[v]; });
     case Op::add: return change(row, SONNX_STAGE(x, v) { return x + b[v]; });
     case Op::mul: return change(row, SONNX_STAGE(x, v) { return x * b[v]; });

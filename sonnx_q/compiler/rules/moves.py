@@ -194,7 +194,7 @@ def _requantized(analysis: Lowering, node: ir.Node) -> Step | None:
     if mover is None:
         return Step(moves.IDENTITY, [inner[0]], node.outputs)
     [step] = analysis.steps_for(mover)
-    if step.kernel is None:
+    if step.kernel is None or step.inputs[0] is not mover.inputs[0]:  # a tied table is not among the inputs
         return None
     inputs: list[Operand] = [inner[0], *step.inputs[1:]]
     if mover.op_type == "Pad":

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from sonnx_q.compiler.registry import Lowering, NoKernel, lowering
 from sonnx_q.compiler.step import Step
 from sonnx_q.formats.dtypes import FLOATS
+from sonnx_q.graph.edit import is_read
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.graph.shapes import rank_of, sizes_of
 from sonnx_q.kernels import rows
@@ -18,7 +19,7 @@ def _normalization(analysis: Lowering, node: ir.Node) -> Step | None:
         return None
     if attrs["stash_type"] != ir.DataType.FLOAT:
         raise NoKernel("its statistics are not of float32")
-    if any(map(analysis.is_read, node.outputs[1:])):
+    if any(map(is_read, node.outputs[1:])):
         raise NoKernel("its statistics are read")
     axis = attrs["axis"]
     row_rank = -axis if axis < 0 else (rank_of(x) or axis) - axis

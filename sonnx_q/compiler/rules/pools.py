@@ -9,6 +9,7 @@ from sonnx_q.compiler.rules.quantized import QuantParams, dequantized, quantized
 from sonnx_q.compiler.rules.types import BYTES
 from sonnx_q.compiler.step import Step
 from sonnx_q.formats.dtypes import FLOATS
+from sonnx_q.graph.edit import is_read
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.kernels.windows import POOL_NEIGHBOUR, Window, pool
 from sonnx_q.ops.registry import attributes
@@ -39,7 +40,7 @@ def _pool_step(analysis: Lowering, node: ir.Node, y: ir.Value, to_bytes: QuantPa
     window = window_of(node, tuple(attrs["kernel_shape"]))
     if window is None or dtype_of(x) not in (FLOATS if average else FLOATS | BYTES):
         return None
-    if any(map(analysis.is_read, node.outputs[1:])):
+    if any(map(is_read, node.outputs[1:])):
         raise NoKernel("its indices are read")
     x, from_bytes = (dequantized(analysis, x) if average else None) or (x, None)
     kernel = pool(window, average, bool(attrs.get("count_include_pad")), from_bytes, to_bytes)

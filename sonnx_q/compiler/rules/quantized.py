@@ -33,11 +33,9 @@ def _with_params(
     return None if params is None else (value, params)
 
 
-def dequantized(
-    analysis: Analysis, value: ir.Value | None, readers: int | None = None
-) -> tuple[ir.Value, QuantParams] | None:
+def dequantized(analysis: Analysis, value: ir.Value | None) -> tuple[ir.Value, QuantParams] | None:
     """The bytes that a float32 value is made from."""
-    if analysis.producer(value, "DequantizeLinear", readers=readers) is None or dtype_of(value) != FLOAT32:
+    if analysis.producer(value, "DequantizeLinear") is None or dtype_of(value) != FLOAT32:
         return None
     tensor = QuantizedTensor.from_graph(value)
     return None if tensor is None else _with_params(analysis, tensor.codes, tensor)

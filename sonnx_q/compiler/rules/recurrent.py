@@ -10,9 +10,10 @@ import onnx_ir as ir
 from sonnx_q.compiler.fingerprint import fingerprint
 from sonnx_q.compiler.registry import Lowering, NoKernel, lowering
 from sonnx_q.compiler.rules.types import BYTES
+from sonnx_q.compiler.rules.weights import as_signed
 from sonnx_q.compiler.step import Resources, Step
 from sonnx_q.errors import InvalidModelError
-from sonnx_q.formats.dtypes import FLOAT32, FLOATS, UINT8, Array
+from sonnx_q.formats.dtypes import FLOAT32, FLOATS, Array
 from sonnx_q.graph.nodes import dtype_of, operands
 from sonnx_q.kernels import gemm, recurrence
 from sonnx_q.kernels.kernel import Kernel, Weights
@@ -125,8 +126,7 @@ def _as_floats(w: Array) -> Weights:
 
 
 def _as_int8(w: Array, zero_points: Array) -> Weights:
-    if w.dtype == UINT8:
-        w, zero_points = (w ^ 0x80).view(np.int8), zero_points - 128
+    w, zero_points = as_signed(w, zero_points)
     return gemm.int8_weights(w, zero_points if zero_points.any() else None)
 
 

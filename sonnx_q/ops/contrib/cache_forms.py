@@ -79,9 +79,8 @@ class Window(NamedTuple):
     def columns(self, g: Builder, bias: Value) -> Value:
         """Of a bias with a column for every token, those of the staged rows."""
         tokens = g("Add", g("Reshape", self.dropped, ints(-1, 1, 1, 1)), positions(g, self.staged))
-        tokens = g(
-            "Min", tokens, g("Sub", size_of(g, bias, 3), ints(1))
-        )  # a shorter sequence has rows to spare
+        # A shorter sequence has rows to spare.
+        tokens = g("Min", tokens, g("Sub", size_of(g, bias, 3), ints(1)))
         bias = g("Expand", bias, g("Concat", size_of(g, self.dropped, 0), ints(1, 1, 1), axis=0))
         shape = g("Concat", g("Shape", bias, end=3), ints(1), axis=0)
         return g("GatherElements", bias, g("Expand", tokens, shape), axis=3)

@@ -46,9 +46,8 @@ def kv_append(g: Builder, past: Value, new: Value, starts: Value, total: Value) 
 @kv_append.on_arrays
 def _(past: Array, new: Array, starts: Array, total: Array) -> Array:
     length, tokens = max(past.shape[2], total.item()), new.shape[2]
-    if (*past.shape[:2], *past.shape[3:]) != (*new.shape[:2], *new.shape[3:]) or starts.shape != new.shape[
-        :1
-    ]:
+    fits = past.shape[:2] == new.shape[:2] and past.shape[3:] == new.shape[3:]
+    if not fits or starts.shape != new.shape[:1]:
         raise InputError(f"a cache of shape {past.shape} cannot take {new.shape} at {starts.tolist()}")
     y = np.zeros((*past.shape[:2], length, *past.shape[3:]), past.dtype)
     for i, start in enumerate(starts.tolist()):

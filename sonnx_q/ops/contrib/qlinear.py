@@ -11,22 +11,21 @@ from sonnx_q.graph.builder import Builder, Operand, Value
 from sonnx_q.graph.nodes import dtype_of
 from sonnx_q.graph.shapes import sizes_of
 from sonnx_q.ops.arguments import check_one_type, check_rank, single
+from sonnx_q.ops.contrib.fused import DOMAIN
 from sonnx_q.ops.integer import gradient_of_sums, requantize
 from sonnx_q.ops.registry import Gradients, expansion, operator
 from sonnx_q.ops.softmax import over_trailing_axes
 from sonnx_q.ops.windows import Sizes
 
-_DOMAIN = "com.microsoft"
 
-
-@expansion("QuantizeLinear", domain=_DOMAIN)
+@expansion("QuantizeLinear", domain=DOMAIN)
 def quantize_linear(
     g: Builder, x: Value, scale: Value, zero_point: Operand = None, *, axis: int = 1
 ) -> Value:
     return g("QuantizeLinear", x, scale, zero_point, axis=axis)
 
 
-@expansion("DequantizeLinear", domain=_DOMAIN)
+@expansion("DequantizeLinear", domain=DOMAIN)
 def dequantize_linear(
     g: Builder, x: Value, scale: Value, zero_point: Operand = None, *, axis: int = 1
 ) -> Value:
@@ -42,7 +41,7 @@ def _quantized(g: Builder, y: Value, scale: Value, zero_point: Operand, like: Va
 
 
 def _binary(name: str) -> None:
-    @expansion(f"QLinear{name}", domain=_DOMAIN)
+    @expansion(f"QLinear{name}", domain=DOMAIN)
     def _(
         g: Builder,
         a: Value,
@@ -62,14 +61,14 @@ _binary("Add")
 _binary("Mul")
 
 
-@expansion("QLinearSigmoid", domain=_DOMAIN)
+@expansion("QLinearSigmoid", domain=DOMAIN)
 def qlinear_sigmoid(
     g: Builder, x: Value, x_scale: Value, x_zero: Operand, y_scale: Value, y_zero: Operand = None
 ) -> Value:
     return _quantized(g, g("Sigmoid", g("DequantizeLinear", x, x_scale, x_zero)), y_scale, y_zero, x)
 
 
-@expansion("QLinearLeakyRelu", domain=_DOMAIN)
+@expansion("QLinearLeakyRelu", domain=DOMAIN)
 def qlinear_leaky_relu(
     g: Builder,
     x: Value,
@@ -84,7 +83,7 @@ def qlinear_leaky_relu(
     return _quantized(g, y, y_scale, y_zero, x)
 
 
-@expansion("QLinearSoftmax", domain=_DOMAIN)
+@expansion("QLinearSoftmax", domain=DOMAIN)
 def qlinear_softmax(
     g: Builder,
     x: Value,
@@ -102,7 +101,7 @@ def qlinear_softmax(
     return _quantized(g, y, y_scale, y_zero, x)
 
 
-@expansion("QLinearConcat", domain=_DOMAIN)
+@expansion("QLinearConcat", domain=DOMAIN)
 def qlinear_concat(g: Builder, y_scale: Value, y_zero: Operand, *triples: Value, axis: int) -> Value:
     if not triples or len(triples) % 3:
         raise InvalidModelError("expected a tensor, a scale and a zero point for each part")
@@ -110,7 +109,7 @@ def qlinear_concat(g: Builder, y_scale: Value, y_zero: Operand, *triples: Value,
     return _quantized(g, g("Concat", *parts, axis=axis), y_scale, y_zero, triples[0])
 
 
-@expansion("QLinearWhere", domain=_DOMAIN)
+@expansion("QLinearWhere", domain=DOMAIN)
 def qlinear_where(
     g: Builder,
     condition: Value,
@@ -132,7 +131,7 @@ def qlinear_where(
     return _quantized(g, y, y_scale, y_zero, a)
 
 
-@expansion("QGemm", domain=_DOMAIN)
+@expansion("QGemm", domain=DOMAIN)
 def qgemm(
     g: Builder,
     a: Value,
@@ -172,7 +171,7 @@ def _to_channels_last(g: Builder, x: Value, rank: int) -> Value:
     return g("Transpose", x, perm=(0, *range(2, rank), 1))
 
 
-@expansion("QLinearConv", domain=_DOMAIN)
+@expansion("QLinearConv", domain=DOMAIN)
 def qlinear_conv(
     g: Builder,
     x: Value,
@@ -203,7 +202,7 @@ def qlinear_conv(
     return _to_channels_last(g, y, rank) if channels_last else y
 
 
-@expansion("QLinearAveragePool", domain=_DOMAIN)
+@expansion("QLinearAveragePool", domain=DOMAIN)
 def qlinear_average_pool(
     g: Builder,
     x: Value,
@@ -228,7 +227,7 @@ def qlinear_average_pool(
     return _to_channels_last(g, y, rank) if channels_last else y
 
 
-@expansion("NhwcMaxPool", domain=_DOMAIN)
+@expansion("NhwcMaxPool", domain=DOMAIN)
 def nhwc_max_pool(
     g: Builder,
     x: Value,
@@ -259,7 +258,7 @@ def _pooled_sums(
     return sums, single("x_scale", x_scale) / (single("y_scale", y_scale) * count)
 
 
-@operator("QLinearGlobalAveragePool", domain=_DOMAIN)
+@operator("QLinearGlobalAveragePool", domain=DOMAIN)
 def qlinear_global_average_pool(
     x: Array, x_scale: Array, x_zero: Array, y_scale: Array, y_zero: Array, *, channels_last: int = 0
 ) -> Array:

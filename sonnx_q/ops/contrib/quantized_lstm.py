@@ -37,11 +37,13 @@ class _Cell(NamedTuple):
                 x = g("Clip", x, np.float32(-self.clip), np.float32(self.clip))
             return self._activated(g, which, x)
 
-        entry, outlet, forget, candidate = g.many(4, "Split", sums, axis=1, num_outputs=4)
-        entry = gate(0, entry, self.peepholes[0])
-        forget = g("Sub", np.float32(1), entry) if self.input_forget else gate(0, forget, self.peepholes[2])
-        new_c = g("Add", g("Mul", forget, c), g("Mul", entry, gate(1, candidate)))
-        return g("Mul", gate(0, outlet, self.peepholes[1], new_c), self._activated(g, 2, new_c)), new_c
+        input_gate, output_gate, forget, candidate = g.many(4, "Split", sums, axis=1, num_outputs=4)
+        input_gate = gate(0, input_gate, self.peepholes[0])
+        forget = (
+            g("Sub", np.float32(1), input_gate) if self.input_forget else gate(0, forget, self.peepholes[2])
+        )
+        new_c = g("Add", g("Mul", forget, c), g("Mul", input_gate, gate(1, candidate)))
+        return g("Mul", gate(0, output_gate, self.peepholes[1], new_c), self._activated(g, 2, new_c)), new_c
 
     def _activated(self, g: Builder, which: int, x: Value) -> Value:
         name, parameters = self.activations[which]

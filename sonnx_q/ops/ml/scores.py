@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 
 from sonnx_q.formats.dtypes import FLOAT32, Array, DType
+from sonnx_q.ops.activations import logistic
 from sonnx_q.ops.arguments import choice
 from sonnx_q.ops.softmax import softmax
 
 DOMAIN = "ai.onnx.ml"
-
-
-def logistic(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x))
 
 
 def _softmax_of_nonzero(scores: Array) -> Array:

@@ -52,7 +52,7 @@ def _too_noisy(
 ) -> set[WeightedNode]:
     """1-D convolutions whose integer result would only be widened again, and adds audible noise.
 
-    Sound is loud at times and quiet at others, and a range for the first drowns the second.
+    A range that is set by loud passages buries the quiet ones in quantization noise.
     """
     products, noisy = {layer.node for layer in layers}, set()
     for layer in layers:

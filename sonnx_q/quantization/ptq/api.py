@@ -19,6 +19,7 @@ from sonnx_q.graph.save import to_proto
 from sonnx_q.graph.source import ModelOrPath, Source
 from sonnx_q.graph.spool import Spool
 from sonnx_q.passes.annotate import annotate
+from sonnx_q.passes.debugging_notes import drop_debugging_notes
 from sonnx_q.passes.inline import inline_functions
 from sonnx_q.passes.raise_opset import raise_opset
 from sonnx_q.quantization.ptq.allocation import within_size
@@ -30,7 +31,6 @@ from sonnx_q.quantization.ptq.language import means_a_folder, quantize_folder
 from sonnx_q.quantization.ptq.notes import warn_of
 from sonnx_q.quantization.ptq.pipeline import Pipeline, Result
 from sonnx_q.quantization.ptq.recipe import choose_recipe
-from sonnx_q.quantization.ptq.sizes import drop_debugging_notes
 from sonnx_q.report.progress import Tracker
 from sonnx_q.runtime.feed_files import read_feeds
 

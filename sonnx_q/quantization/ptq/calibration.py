@@ -28,7 +28,7 @@ class Calibration:
         self._spool, self._executor = spool, executor
         self.sizes: list[int] = []
         """How many feeds each chunk has."""
-        self.measured: dict[Hashable, Any] = {}
+        self.measured: dict[tuple[Any, int, str | None], Any] = {}
         """The statistics of the float model's values."""
         self.is_empty = True
         for chunk in _chunked(feeds):

@@ -21,13 +21,12 @@ from sonnx_q.quantization.ptq.layers import CONVOLUTIONS, Site, WeightedNode, op
 from sonnx_q.quantization.ptq.notes import Notes
 from sonnx_q.quantization.ptq.placement import past_activation, reads_pooled
 from sonnx_q.quantization.ptq.stages import measure_each, positions
-from sonnx_q.report.matching import EQUALIZED, FACTORS
+from sonnx_q.report.matching import EQUALIZED, FACTORS, SMOOTHED, STEPS_AN_OCTAVE
 from sonnx_q.report.progress import Tracker
 
 # A channel is multiplied by weight^b / range^a. With a < 1, it has room for values that calibration lacks.
 _TRIALS = ((0.5, 0.5), (0.5, 0), (0.75, 0.25), (0.75, 0), (0.9, 0))
 _WORTHWHILE, _WORTH_A_NODE = 0.95, 0.4  # of the squared error without factors
-_STEPS_AN_OCTAVE = 4
 _IN_INTEGERS = ("Conv", "Relu", "Clip", "Add", "MaxPool", "Concat")  # a Mul would part them from the layer
 
 
@@ -165,10 +164,10 @@ def _choose(group: ChannelGroup, seen: Mapping[ir.Value, _Ranges]) -> Array | No
     def steps_of(a: float, b: float) -> Array:
         factors = _floored(np.sqrt(squares)) ** b / _floored(absmax) ** a
         octaves = np.log2(np.minimum(factors / factors.min(), most))
-        return np.clip(np.floor(octaves * _STEPS_AN_OCTAVE), 0, 8 * _STEPS_AN_OCTAVE).astype(np.uint8)
+        return np.clip(np.floor(octaves * STEPS_AN_OCTAVE), 0, 8 * STEPS_AN_OCTAVE).astype(np.uint8)
 
     def error(steps: Array) -> float:
-        return sum(sink.error(np.exp2(steps / _STEPS_AN_OCTAVE)) for sink in sinks)
+        return sum(sink.error(np.exp2(steps / STEPS_AN_OCTAVE)) for sink in sinks)
 
     best = min((steps_of(a, b) for a, b in _TRIALS), key=error)
     return best if error(best) < (_WORTHWHILE if group.sources else _WORTH_A_NODE) * error(0 * best) else None
@@ -181,7 +180,7 @@ def _floored(sizes: Array) -> Array:
 
 def _apply(editor: Editor, group: ChannelGroup, steps: Array) -> list[tuple[list[str], str]]:
     """Gives the names of the values that are now scaled, with their steps."""
-    factors = np.exp2(steps / _STEPS_AN_OCTAVE)
+    factors = np.exp2(steps / STEPS_AN_OCTAVE)
 
     def scale(layer: WeightedNode, by: Array, shape: Sequence[int]) -> None:
         weight = layer.weight
@@ -203,7 +202,7 @@ def _apply(editor: Editor, group: ChannelGroup, steps: Array) -> list[tuple[list
         first = group.sinks[0]
         by = factors.reshape(-1, *[1] * (len(first.layout.shape) - 2)).astype(first.dtype)
         scaled = editor.after(first.input, first.graph)(
-            "Mul", first.input, by, name=f"{first.input.name}_smoothed"
+            "Mul", first.input, by, name=f"{first.input.name}{SMOOTHED}"
         )
         editor.connect([layer.input_slot for layer in group.sinks], scaled)
         return []

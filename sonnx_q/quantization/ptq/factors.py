@@ -11,6 +11,7 @@ from sonnx_q.graph.nodes import operands
 from sonnx_q.passes.constants import Constants
 from sonnx_q.quantization.ptq.editor import Editor
 from sonnx_q.quantization.ptq.layers import WeightedNode, op_of, operand, stored_array
+from sonnx_q.report.matching import SMOOTHED
 
 # The inputs that hold a norm's gain and its shift.
 _NORMS = {
@@ -57,11 +58,11 @@ def divide_input(editor: Editor, layers: Sequence[WeightedNode], factors: Array)
     if slots is None:
         g = editor.after(x, layers[0].graph)
         inverse = g.constant((1 / factors).astype(dtype), f"{x.name}_smoothing")
-        editor.connect(readers, g("Mul", x, inverse, name=f"{x.name}_smoothed"))
+        editor.connect(readers, g("Mul", x, inverse, name=f"{x.name}{SMOOTHED}"))
         return
     for slot in slots:
         scaled = np.asarray(stored_array(operand(slot), constants), FLOAT32) / factors
         editor.set_constant([slot], scaled.astype(dtype), "smoothed")
     for node in dict.fromkeys(node for node, _ in slots):  # a name must not come to mean other numbers
-        node.outputs[0].name = editor.names.value(f"{node.outputs[0].name}_smoothed")
+        node.outputs[0].name = editor.names.value(f"{node.outputs[0].name}{SMOOTHED}")
         node.outputs[0].shape = node.outputs[0].shape if node.outputs[0] is x else None

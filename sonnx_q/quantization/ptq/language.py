@@ -73,7 +73,7 @@ def quantize_folder(
     reader, samples = Reader(files), None
     if calibration is not None:
         samples = samples_of(reader, files, calibration, _MOST_READ[recipe.effort])
-    elif recipe.steps != {"rtn"} or options["max_error"] is not None:
+    elif recipe.steps != {"rtn"} or recipe.effort == "thorough" or options["max_error"] is not None:
         if files.encoder:
             _logger.warning("an encoder-decoder cannot write its own calibration data, and none was given")
         else:
@@ -81,9 +81,8 @@ def quantize_folder(
 
     def one(name: str, output: Path | None, **changed: Any) -> Any:
         data = None if name == files.embedding else reader.feeds(name, samples) if samples else calibration
-        changed |= (
-            {"algorithm": None, "activations": False, "max_error": None} if name == files.embedding else {}
-        )
+        if name == files.embedding:
+            changed |= {"algorithm": None, "activations": False, "max_error": None, "effort": "quick"}
         return quantize(
             files.folder / name, scheme, data, exclude=exclusions[name], output=output, **options | changed
         )
@@ -94,7 +93,11 @@ def quantize_folder(
     embeddings = room is not None if options["embeddings"] is None else options["embeddings"]
     with folder_like(files, Path(output)) as draft:
         for name in filter(None, [files.encoder, files.embedding]):
-            if any(embeddings or not layer.is_table for layer in _layers_of(files, name)):
+            layers = _layers_of(files, name)
+            excluded = (
+                {x for pattern in exclusions[name] for x in matching(layers, pattern)} if layers else ()
+            )
+            if any((embeddings or not x.is_table) and x.name not in excluded for x in layers):
                 one(name, draft / name, max_size=None, embeddings=embeddings)
         for done, name in enumerate(decoders):
             spent = sum(path.stat().st_size for path in draft.rglob("*.onnx*"))

@@ -108,7 +108,7 @@ class Im2col:
 
     def _sources(self, x: Array) -> list[Array]:
         """For each spatial axis, by output position and tap: the input position, or -1 in the padding."""
-        placing = {name: value for name, value in self.attributes if name != "kernel_shape"}
+        placing = dict(self.attributes)
         if self.op_type == "Conv":
             places = [(s.positions(), s.size) for s in windows_over(x.shape[2:], self.kernel, **placing)]
             return [np.where((place >= 0) & (place < size), place, -1) for place, size in places]

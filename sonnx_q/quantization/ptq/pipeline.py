@@ -21,6 +21,7 @@ from sonnx_q.quantization.ptq.notes import Notes, record_of
 from sonnx_q.quantization.ptq.recipe import Plan, Recipe
 from sonnx_q.quantization.ptq.sizes import file_size
 from sonnx_q.quantization.ptq.smoothing import smooth
+from sonnx_q.quantization.ptq.stages import forget_scaled
 from sonnx_q.quantization.ptq.tuning import tune
 from sonnx_q.quantization.ptq.weights import Twins, WeightWriter
 from sonnx_q.quantization.ptq.writing import write_integer_bias
@@ -74,6 +75,8 @@ class Pipeline:
     def reference(self, names: Collection[str], recipe: Recipe) -> Reference:
         known, reference = self._references.get(recipe.smoothing, (None, None))
         if reference is None or known != set(names):
+            if self.data is not None and recipe.smoothing and reference is not None:
+                forget_scaled(self.data)
             model, notes = self.original.clone(), Notes(left_wide=dict(self._left_wide))
             groups = share_weights(find_layers(model, names))
             fold_into_layers(Editor(model), groups, recipe)

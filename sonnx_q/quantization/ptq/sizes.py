@@ -1,8 +1,8 @@
-"""How many bytes a file and its weights take, and what can be left out of it."""
+"""How many bytes a file and its weights take."""
 
 import onnx_ir as ir
 
-from sonnx_q.graph.edit import graphs_of, values_of
+from sonnx_q.graph.edit import graphs_of
 from sonnx_q.graph.save import to_proto
 from sonnx_q.quantization.ptq.layers import WeightedNode
 from sonnx_q.quantization.ptq.recipe import Recipe
@@ -10,18 +10,6 @@ from sonnx_q.quantization.ptq.recipe import Recipe
 _SMALLEST_UNREAD = 1 << 18  # bytes
 _MOST_IN_ONE_FILE = 2**31 - 2**27
 _FOR_A_SECOND_FILE = 4096 + 512  # for each tensor: the padding, and the reference to it
-# PyTorch's exporters leave each node's stack trace, module path and FX node.
-_DEBUGGING_KEYS = ("pkg.torch.", "pkg.onnxscript.", "namespace")
-
-
-def drop_debugging_notes(model: ir.Model) -> None:
-    """In place. What the model and its ports say of themselves stays."""
-    for graph in graphs_of(model.graph):
-        for node in graph:
-            node.doc_string = None
-        for holder in (graph, *graph, *values_of(graph)):
-            for key in [key for key in holder.metadata_props if key.startswith(_DEBUGGING_KEYS)]:
-                del holder.metadata_props[key]
 
 
 def file_size(model: ir.Model) -> int:

@@ -20,6 +20,7 @@ from sonnx_q.passes.constants import Constants
 from sonnx_q.quantization.ptq.calibration import Calibration
 from sonnx_q.quantization.ptq.layers import Site
 from sonnx_q.quantization.ptq.pieces import Columns, Piece, Result, Run, run_chunk
+from sonnx_q.report.matching import EQUALIZED, SMOOTHED
 
 Wanted: TypeAlias = tuple[ir.Graph, Sequence[ir.Value]]
 
@@ -200,7 +201,7 @@ def measure_each(
 ) -> Iterator[Any]:
     """One statistic of each value of a float model. Those in `ahead` are measured on the way, for later.
 
-    A name never comes to mean other numbers, so what was measured in another form of the model still holds.
+    What was measured under the same name in another form of the model still holds, until `forget_scaled`.
     """
     order, asked = positions(model.graph), [(site, statistic) for site in sites]
     keys = {each: key_of(model, *each) for each in (*asked, *ahead)}
@@ -220,7 +221,13 @@ def measure_each(
         yield data.measured[keys[each]]
 
 
-def key_of(model: ir.Model, site: Site, statistic: Any) -> Hashable:
+def forget_scaled(data: Calibration) -> None:
+    """Smoothing anew gives the same names to values with other factors."""
+    marks = SMOOTHED, EQUALIZED
+    data.measured = {key: x for key, x in data.measured.items() if not any(m in str(key[2]) for m in marks)}
+
+
+def key_of(model: ir.Model, site: Site, statistic: Any) -> tuple[Any, int, str | None]:
     """In `Calibration.measured`. Graphs go by their number, since branches may repeat each other's names."""
     return (
         statistic,

@@ -17,6 +17,7 @@ from sonnx_q.ops.registry import find
 from sonnx_q.passes.annotate import annotate
 from sonnx_q.passes.inline import inline_functions
 from sonnx_q.passes.raise_opset import raise_opset
+from sonnx_q.passes.simplify import passed_on
 from sonnx_q.quantization.qdq_utils._rewrite import is_standard, rewriting, stored, tensor_in
 
 _QUANTIZERS = {
@@ -71,11 +72,10 @@ def _opset_needed(model: ir.Model) -> int:
 
 def _remove_idle_casts(graph: ir.Graph) -> None:
     for node in nodes_of(graph):
-        if is_standard(node, "Cast") and (x := node.inputs[0]) is not None:
-            (y,) = node.outputs
-            if x.dtype and x.dtype == y.dtype and not y.is_graph_output():
-                y.replace_all_uses_with(x)
-                discard(y)
+        x = passed_on(node) if is_standard(node, "Cast") else None
+        if x is not None and not (y := node.outputs[0]).is_graph_output():
+            y.replace_all_uses_with(x)
+            discard(y)
 
 
 class _Folder:

@@ -145,8 +145,9 @@ def insert_pre_quant_scale_nodes(
     for name, factor, slots in planned:
         for count, (owner, node, position) in enumerate(slots):
             x, base = node.inputs[position], f"{name}_{count}" if count else name
-            is_transposed = position == 0 and node.attrs.get("transA")
-            constant = make.make_gs_awq_scale(base, factor.reshape(-1, 1) if is_transposed else factor)
+            is_transposed = bool(node.attrs.get("transB" if position else "transA"))
+            sums_rows = is_transposed != bool(position) and (x.shape is None or len(x.shape) > 1)
+            constant = make.make_gs_awq_scale(base, factor.reshape(-1, 1) if sums_rows else factor)
             output = make.make_gs_pre_quant_scale_output(base, x.shape, factor.dtype)
             owner.nodes.append(make.make_gs_pre_quant_scale_node(base, [x, constant], [output]))
             node.inputs[position] = output

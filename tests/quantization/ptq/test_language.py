@@ -97,3 +97,12 @@ def test_a_failure_leaves_no_folder(tmp_path):
     small = sonnx_q.quantize(folder, "int4", algorithm="rtn", embeddings=True, output=tmp_path / "small")
     with pytest.raises(InputError, match="quantized already"):
         sonnx_q.quantize(small, "int4", output=tmp_path / "smaller")
+
+
+@pytest.mark.parametrize("options", [{"exclude": ["Gather"], "effort": "quick"}, {"effort": "thorough"}])
+def test_a_file_of_embeddings_is_neither_tuned_nor_needed(options, tmp_path):
+    decoders.transformers_js(source := tmp_path / "float")
+    decoders.add_tokenizer(source)
+    sonnx_q.quantize(source, "int4", ["ab " * 200], embeddings=True, output=tmp_path / "small", **options)
+    before, after = ((tmp_path / name / "onnx/embed_tokens.onnx").read_bytes() for name in ("float", "small"))
+    assert (before == after) == ("exclude" in options)

@@ -174,3 +174,11 @@ def test_graphsurgeon_is_optional():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "UnsupportedError: this function needs onnx-graphsurgeon" in result.stderr
+
+
+def test_a_pre_quant_scale_on_the_right_operand():
+    graph = gs.import_onnx(parsed("g (float[3,3] x) => (float[40,3] y) { y = MatMul(w, x) }", w=W))
+    scale, x = np.float32([1, 2, 4]), normal(3, 3)
+    q.insert_dq_nodes(graph, {"w": BLOCKED}, {"w": CODES}, BLOCKS)
+    q.insert_pre_quant_scale_nodes(graph, {"w": "x"}, {"w": scale})
+    assert_near(run_checked(gs.export_onnx(graph), x=x), [CODES * STEPS / scale @ x], 1e-5)

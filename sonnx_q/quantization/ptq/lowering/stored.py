@@ -41,12 +41,12 @@ class StoredWeight:
         if tensor is None or not is_stored(tensor) or tensor.codes.const_value is None:
             return None
         shape = tuple(tensor.codes.const_value.shape.numpy())
-        turns = sum(
+        transposes = sum(
             x.op_type == "Transpose" and x.attributes.get_ints("perm") != (0, 1) for x in tensor.moves
         )
-        if len(shape) != 2 and (op != "Conv" or turns):
+        if len(shape) != 2 and (op != "Conv" or transposes):
             return None
-        k_axis = (turns + (op in ("Conv", "Gather")) + node.attributes.get_int("transB", 0)) % 2
+        k_axis = (transposes + (op in ("Conv", "Gather")) + node.attributes.get_int("transB", 0)) % 2
         scale = stored_behind(tensor.scale, lambda each: op_of(each) == "Cast")
         if scale is None or scale.const_value is None or not scale.const_value.shape.numpy():
             return None

@@ -87,7 +87,7 @@ void pool_max_gradient(const char* const* taps, int64_t tap_count, int64_t chann
 
 }  // namespace
 
-void add_windows(Kernels& kernels) {
+void add_pools(Kernels& kernels) {
   kernels.pool_max = pool_max;
   kernels.pool_average = pool_average;
   kernels.pool_max_gradient = pool_max_gradient;
