@@ -19,7 +19,7 @@ from sonnx_q.sonnx.nodes import NodeOperator
 from sonnx_q.sonnx.rep import Outputs, Rep
 from sonnx_q.sonnx.singa_rep import Declaration
 
-_UNLISTED = {
+_UNLISTED: dict[ModuleType, list[type]] = {
     sonnx_q: [Rep, Outputs, ValueInfo, Metadata, Profile, StepProfile],
     sonnx: [Declaration, NodeOperator],
 }
@@ -81,8 +81,8 @@ def _constructor(kind: Any) -> inspect.Signature | None:
         return None
     if issubclass(kind, autograd.Operator) and kind is not autograd.Operator:
         parameters = inspect.signature(kind.function).parameters
-        plain = {"kind": inspect.Parameter.POSITIONAL_OR_KEYWORD}
-        settings = [parameters[name].replace(**plain) for name in kind.settings]
+        plain = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        settings = [parameters[name].replace(kind=plain) for name in kind.settings]
         return inspect.Signature(settings)
     if inspect.isfunction(kind.__init__) and not issubclass(kind, int):
         return inspect.signature(kind.__init__.__get__(kind))

@@ -56,8 +56,8 @@ def race(rep: Rep, path: Path, feed: Feed, names: Sequence[str], runs: int | Non
         found = facts[name]
         found["seconds"] = statistics.median(own)
         found["over_sonnx_q"] = found["seconds"] / facts["sonnx_q"]["seconds"]
-        difference = "" if found.get("difference") is None else f" ({found['difference']:.1g})"
+        figure = "" if found.get("difference") is None else f" ({found['difference']:.1g})"
         cells = f"{found['seconds'] * 1e3:.3f}", f"{found['over_sonnx_q']:.2f}"
-        rows.append((found["runtime"], *cells, found.get("verdict", "") + difference))
+        rows.append((found["runtime"], *cells, found.get("verdict", "") + figure))
     text = table(["runtime"], ["median, ms", "over sonnx_q", "result"], rows)
     return Result(facts, "\n".join([text, *notes]))

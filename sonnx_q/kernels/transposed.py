@@ -46,7 +46,8 @@ class Phase(NamedTuple):
             raise Unsupported("expected finite weights, since they meet padding")
         by_group = w.reshape(self.groups, -1, *w.shape[1:]).swapaxes(1, 2)
         outer = [_as_slice(axis.taps[0]) for axis in self.axes[:-1]]
-        views = [by_group[..., *outer, _as_slice(taps)] for taps in self.axes[-1].taps]
+        places: list[Any] = [(..., *outer, _as_slice(taps)) for taps in self.axes[-1].taps]
+        views = [by_group[place] for place in places]
         parts = np.stack(views) if len(views) > 1 else views[0][None]
         return parts.reshape(-1, *parts.shape[3:])
 

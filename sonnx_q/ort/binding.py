@@ -24,9 +24,8 @@ def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
         return np.empty(shape, dtype)
     if not address or dtype.kind in "OSU" or min(shape, default=0) < 0:
         raise BindingError(f"cannot bind {dtype} of shape {list(shape)} at the address {address}")
-    return np.ndarray(
-        shape, dtype, (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    )
+    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return np.ndarray(shape, dtype, memoryview(memory))
 
 
 def _check_name(name: str, kind: str, known: Sequence[str]) -> None:

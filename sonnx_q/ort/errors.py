@@ -74,7 +74,8 @@ def error(message: object, *kinds: type[SonnxError]) -> SonnxError:
 def _made(text: str, kinds: tuple[type[SonnxError], ...]) -> SonnxError:
     home = importlib.import_module(HOME) if "onnxruntime.capi" in sys.modules else None
     theirs = [getattr(home, kind.__name__, kind) for kind in kinds]
-    return _joined(kinds, tuple(dict.fromkeys([*kinds, *theirs])))(text)
+    bases: Any = kinds, tuple(dict.fromkeys([*kinds, *theirs]))
+    return _joined(*bases)(text)
 
 
 @cache

@@ -125,7 +125,8 @@ class InferenceSession:
                 "enable_profiling writes no file here; `sonnx-q bench` has the profile", stacklevel=2
             )
         # Packages read these five, though they are private.
-        self._model_path, self._model_bytes = (model, None) if isinstance(model, str) else (None, model)
+        self._model_path = model if isinstance(model, str) else None
+        self._model_bytes = None if isinstance(model, str) else model
         self._sess_options, self._providers = options, [CPU]
         self._provider_options: dict[str, dict[str, str]] = {CPU: {}}
         precision = precision or os.environ.get("SONNX_Q_PRECISION") or "exact"

@@ -76,7 +76,7 @@ class Executable:
     @cached_property
     def outputs(self) -> tuple[ValueInfo, ...]:
         return tuple(
-            value_info(declared, y.type and ir.serde.serialize_type(y.type), sizes_of(y))
+            value_info(declared, ir.serde.serialize_type(y.type) if y.type else None, sizes_of(y))
             for declared, y in zip(self._source.outline.graph.output, self._graph.outputs, strict=True)
         )
 
@@ -101,7 +101,7 @@ class Executable:
         inputs = []
         for port in self._required:
             x = feed.get(port.name)
-            if type(x) is not np.ndarray or x.dtype is not port.dtype or x.dtype.hasobject:
+            if type(x) is not np.ndarray or x.dtype.hasobject or x.dtype is not port.dtype:
                 return None
             inputs.append(x if x.shape == port.last_shape else port.accept(x))
         return self._main.run(inputs)

@@ -197,9 +197,15 @@ def test_a_sublayer_that_was_initialized_by_hand_and_frozen_keeps_its_weight():
 
 
 def test_layers_in_nested_lists_have_states():
-    net = layer.Layer()
-    net.stages = [[layer.Linear(2)], {"last": [layer.Linear(3)]}]
-    net.stages[1]["last"][0](net.stages[0][0](noise(1, 4)))
+    class Net(layer.Layer):
+        def __init__(self):
+            super().__init__()
+            self.stages = [[layer.Linear(2)], {"last": [layer.Linear(3)]}]
+
+        def forward(self, x):
+            return self.stages[1]["last"][0](self.stages[0][0](x))
+
+    (net := Net())(noise(1, 4))
     assert list(net.get_states()) == [f"stages.{path}.{x}" for path in ("0.0", "1.last.0") for x in "Wb"]
 
 
