@@ -43,7 +43,9 @@ class GemmDriver {
         panel_count_(weights.groups * weights.panels),
         k_words_(weights.segments * weights.words),
         reads_blocks_(kernel_.pack_b == nullptr),
-        dequantizes_(weights.kind == Kind::blocks && !reads_blocks_) {}
+        dequantizes_(weights.kind == Kind::blocks && !reads_blocks_),
+        may_inline_(&kernel_ == &context.kernels.gemm_f32 && fits_inline(epilogue) && rows.result_strides.size() == 0) {
+  }
 
   void run() {
     cut_chunks();
@@ -211,6 +213,7 @@ class GemmDriver {
     tile.prepared_stride = prepared_stride_;
     tile.format = &w_.format;
     tile.global_scales = w_.global_scales ? w_.global_scales + column : nullptr;
+    const bool inlines = may_inline_ && tile.columns % context_.kernels.lanes == 0;
     for (const Chunk& chunk : chunks_) {
       const bool is_last = &chunk == &chunks_.back();
       tile.segments = &segments_[chunk.first_segment];
@@ -234,8 +237,12 @@ class GemmDriver {
         tile.acc = block.acc + (chunks_.size() > 1 ? first * tile.acc_stride : 0);
         tile.upcoming = first == 0 ? following : nullptr;
         if (prefetches_results_) aim_at_next_results(tile, block, column, first);
+        InlineEpilogue own;
+        if (is_last && inlines)
+          tile.epilogue =
+              &(own = inlined(epilogue_, result_row(block.first + first, group), group * w_.columns + column, 1));
         kernel_(tile);
-        if (!is_last) continue;
+        if (!is_last || inlines) continue;
         finish({tile.acc, block.sums + first, block.first + first, group * w_.columns + column, tile.row_count,
                 tile.columns},
                group);
@@ -302,7 +309,7 @@ class GemmDriver {
   const Epilogue& epilogue_;
   int32_t zero_;
   int64_t row_count_, panel_count_, k_words_;
-  bool reads_blocks_, dequantizes_, prefetches_results_ = false;
+  bool reads_blocks_, dequantizes_, may_inline_, prefetches_results_ = false;
   std::vector<KSegment> segments_;
   std::vector<Chunk> chunks_;
   Tensor prepared_;

@@ -1,6 +1,7 @@
 // What is done to the accumulators of a GEMM before they are stored: a short list of `map`'s operations.
 #pragma once
 
+#include "gemm/microkernel.hpp"
 #include "kernels/kernels.hpp"
 
 namespace sonnx {
@@ -62,6 +63,27 @@ struct Accumulators {
   int rows, columns;
   int64_t row_step = 1;  // in the output and the operand
 };
+
+// Whether the microkernels of float32 can apply it themselves.
+inline bool fits_inline(const Epilogue& e) {
+  const CommonEpilogue& common = e.common;
+  return common.matches && e.output_type == Type::f32 && !e.offset && !common.requantizes && !common.quantizes &&
+         (!common.adds_operand || e.operand_type == Type::f32);
+}
+
+inline InlineEpilogue inlined(const Epilogue& e, int64_t row, int64_t column, int64_t row_step) {
+  const CommonEpilogue& common = e.common;
+  const auto* operand = reinterpret_cast<const float*>(e.operand);
+  return {reinterpret_cast<float*>(e.output) + row * e.stride + column,
+          common.scale ? common.scale + column : nullptr,
+          common.bias ? common.bias + column : nullptr,
+          common.adds_operand ? operand + row * e.operand_stride + column : nullptr,
+          row_step * e.stride,
+          row_step * e.operand_stride,
+          common.clips,
+          common.low,
+          common.high};
+}
 
 class Settings;
 struct Weights;

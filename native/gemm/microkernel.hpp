@@ -33,6 +33,17 @@ struct BlockFormat {
   const float* codebook = nullptr;  // if not null, the values of the 16 u4 codes
 };
 
+// The usual epilogue of a float32 layer, which a microkernel applies to its registers:
+//   output = clip(acc * scale + bias + operand)
+// Pointers are to the tile's first row and column, and all but `output` may be null. Strides count elements.
+struct InlineEpilogue {
+  float* output;
+  const float *scale, *bias, *operand;
+  int64_t stride, operand_stride;
+  bool clips;
+  float low, high;
+};
+
 // acc[r][c] (+)= sum over k of A[r][k] * B[k][c]. Row r of A is its segments, end to end.
 struct Tile {
   const char* const* rows;
@@ -58,6 +69,8 @@ struct Tile {
   // For a depthwise convolution: column c reads only element `first_channel + c` of each segment. Whole vectors are
   // read, and `acc_stride` is `nr`.
   int64_t first_channel = 0;
+  // For `gemm_f32` and `depthwise_f32`, and columns that fill their vectors. Nothing is then stored in `acc`.
+  const InlineEpilogue* epilogue = nullptr;
 };
 
 // A part of B as the model holds it. Strides count elements.

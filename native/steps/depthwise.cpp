@@ -32,6 +32,7 @@ class Bands {
         sweep_(sweep),
         pixel_bytes_(weights.columns * size_of(x.type)),
         step_(pixel_bytes_ * window.strides[-1]),
+        may_inline_(weights.kernel == &kernels.depthwise_f32 && fits_inline(epilogue)),
         lines_(window.kernel.product() / window.kernel[-1]) {
     const int64_t count = std::min(kMostPixels, sweep.output[-1]);
     zeros_ = stretch_of((count - 1) * step_ + pixel_bytes_ + 4 * kWidestPanel, epilogue.input_zero);
@@ -63,6 +64,7 @@ class Bands {
 
   void convolve(int64_t first, int64_t end) {
     const int run_count = cut_runs(first, end);
+    const int64_t row_step = sweep_.strides[-1], row = first_result_ + first * row_step;
     alignas(64) float acc[kMostPixels * kWidestPanel];
     Tile tile{};
     tile.rows = rows_;
@@ -72,14 +74,19 @@ class Bands {
       tile.weights = w_.panel(panel);
       tile.first_channel = panel * w_.width;
       tile.columns = static_cast<int>(std::min(w_.width, w_.columns - tile.first_channel));
+      const bool inlines = may_inline_ && tile.columns % kernels_.lanes == 0;
       for (int64_t run = 0, done = 0; run < run_count; done += lengths_[run++]) {
         tile.row_count = lengths_[run];
         tile.segments = &taps_[run * w_.segments];
         tile.acc = acc + done * kernels_.panel;
+        InlineEpilogue own;
+        tile.epilogue =
+            inlines ? &(own = inlined(epilogue_, row + done * row_step, tile.first_channel, row_step)) : nullptr;
         (*w_.kernel)(tile);
       }
-      kernels_.epilogue(epilogue_, {acc, nullptr, first_result_ + first * sweep_.strides[-1], tile.first_channel,
-                                    static_cast<int>(end - first), tile.columns, sweep_.strides[-1]});
+      if (!inlines)
+        kernels_.epilogue(
+            epilogue_, {acc, nullptr, row, tile.first_channel, static_cast<int>(end - first), tile.columns, row_step});
     }
   }
 
@@ -108,6 +115,7 @@ class Bands {
   const Tensor& x_;
   const Sweep& sweep_;
   int64_t pixel_bytes_, step_, first_result_ = 0;
+  bool may_inline_;
   const char *zeros_, *rows_[kMostPixels] = {};
   std::vector<const char*> lines_;  // of the input, for each tap along all axes but the last; null for padding
   std::vector<KSegment> taps_;      // for each run

@@ -20,6 +20,7 @@ template <Type T, int Rows, int Vectors> __attribute__((noinline)) void depthwis
       acc[i] = fma(load_as<T>(rows[i / Vectors] + at + i % Vectors * kLanes * size_of(T)), w[i % Vectors], acc[i]);
     });
   }
+  if (T == Type::f32 && tile.epilogue) return finish_inline<Rows, Vectors>(*tile.epilogue, first, acc);
   float* out = static_cast<float*>(tile.acc) + first * kPanel;
   unroll<Rows * Vectors>(SONNX_EACH(i) {
     store(out + i / Vectors * kPanel + i % Vectors * kLanes, T == Type::f32 ? acc[i] : as<F32>(to_int(acc[i])));

@@ -9,6 +9,8 @@
 //   step(acc, a, b)       acc + a * b, from their parts
 #pragma once
 
+#include <type_traits>
+
 #include "gemm/microkernel.hpp"
 #include "simd/vector.hpp"
 
@@ -31,6 +33,22 @@ template <int Rows, class Body> SONNX_INLINE void each_register_tile(const Tile&
       first += count;
     }
   });
+}
+
+// The same operations as `float_rows` in epilogue.cpp, and so the same bits.
+template <int Rows, int Vectors>
+SONNX_INLINE void finish_inline(const InlineEpilogue& given, int first, F32 (&acc)[Rows * Vectors]) {
+  const InlineEpilogue e = given;  // a copy, which stores to the output cannot alias
+  if (e.scale) unroll<Rows * Vectors>(SONNX_EACH(i) { acc[i] *= load(e.scale + i % Vectors * kLanes); });
+  if (e.bias) unroll<Rows * Vectors>(SONNX_EACH(i) { acc[i] += load(e.bias + i % Vectors * kLanes); });
+  if (e.operand) {
+    const float* operand = e.operand + first * e.operand_stride;
+    unroll<Rows * Vectors>(
+        SONNX_EACH(i) { acc[i] += load(operand + i / Vectors * e.operand_stride + i % Vectors * kLanes); });
+  }
+  if (e.clips) unroll<Rows * Vectors>(SONNX_EACH(i) { acc[i] = clamp(acc[i], splat(e.low), splat(e.high)); });
+  float* output = e.output + first * e.stride;
+  unroll<Rows * Vectors>(SONNX_EACH(i) { store(output + i / Vectors * e.stride + i % Vectors * kLanes, acc[i]); });
 }
 
 // Prefetches `fetch_step` bytes further into `upcoming` for each word.
@@ -90,6 +108,9 @@ __attribute__((noinline)) void microkernel(const Tile& tile, int first, const ch
       weights += stride;
       upcoming += fetch_step;
     }
+  }
+  if constexpr (std::is_same_v<Scalar, float>) {
+    if (tile.epilogue) return finish_inline<Rows, Vectors>(*tile.epilogue, first, acc);
   }
   unroll<Rows * Vectors>(SONNX_EACH(i) { store(out + i / Vectors * acc_stride + i % Vectors * kLanes, acc[i]); });
 }
