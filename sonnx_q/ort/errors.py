@@ -3,6 +3,7 @@
 import importlib
 import sys
 from functools import cache
+from typing import Any
 
 from sonnx_q.errors import InputError, InvalidModelError, SonnxError, UnsupportedError
 

@@ -5,7 +5,8 @@
 
 namespace sonnx::SONNX_TARGET {
 
-#if (defined(__AVX512VNNI__) && SONNX_LANES == 16) || defined(__ARM_FEATURE_DOTPROD)
+// Apple's compilers define the feature for every target, the scalar one too.
+#if (defined(__AVX512VNNI__) && SONNX_LANES == 16) || (defined(__ARM_FEATURE_DOTPROD) && defined(SONNX_BASE))
 
 namespace {
 

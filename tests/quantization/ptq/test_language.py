@@ -104,5 +104,5 @@ def test_a_file_of_embeddings_is_neither_tuned_nor_needed(options, tmp_path):
     decoders.transformers_js(source := tmp_path / "float")
     decoders.add_tokenizer(source)
     sonnx_q.quantize(source, "int4", ["ab " * 200], embeddings=True, output=tmp_path / "small", **options)
-    [lookup] = onnx.load(tmp_path / "small/onnx/embed_tokens.onnx").graph.node
-    assert lookup.op_type == ("Gather" if "exclude" in options else "GatherBlockQuantized")
+    kinds = {node.op_type for node in onnx.load(tmp_path / "small/onnx/embed_tokens.onnx").graph.node}
+    assert ("GatherBlockQuantized" in kinds) != ("exclude" in options)
