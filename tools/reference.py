@@ -70,10 +70,13 @@ class Reference:
         for page in sorted(folder.glob("*.md")):
             for module, first in _DIRECTIVE.findall(page.read_text()):
                 for entry in _in_order(module, first):
-                    for x in (entry, *members_of(entry)):
-                        self._links[x.path] = f"{page.name}#{(entry if _is_brief(x) else x).path}"
-                        names.setdefault(self._key(x), []).append(x)
+                    self._links[entry.path] = f"{page.name}#{entry.path}"
+                    names.setdefault(self._key(entry), []).append(entry)
         self._homes = {key: min(found, key=self._distance) for key, found in names.items()}
+        for key, found in names.items():
+            link = self._links[self._homes[key].path]
+            for x in (member for entry in found for member in members_of(entry)):
+                self._links[x.path] = link if _is_brief(x) else f"{link}.{x.name}"
 
     @staticmethod
     def _key(entry: Entry) -> Any:
@@ -97,7 +100,7 @@ class Reference:
     def _entry(self, entry: Entry) -> Iterator[str]:
         title = entry.name.replace("_", r"\_")
         yield f"{'###' if entry.owner else '##'} {title} {{#{entry.path} .entry}}"
-        if (home := self._homes[self._key(entry)]).path != entry.path:
+        if (home := self._homes.get(self._key(entry), entry)).path != entry.path:
             yield f"Another name for {self._link(home.path)}."
             return
         if (signature := entry.signature) is not None:
