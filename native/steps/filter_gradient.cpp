@@ -147,6 +147,7 @@ class FilterGradient {
     const int64_t stride = segments_ * width_;
     context_.each(filters_, stride * (parts_ + 1), [&](int64_t filter, int) {
       float *total = sums_.as<float>() + filter * stride, *to = y.as<float>() + filter * channels * taps;
+      if (taps == 1) return add_parts(filter * stride, channels, to);
       if (parts_ > 1) add_parts(filter * stride, stride, total);
       for (int64_t tap = 0; tap < taps; ++tap) {
         const float* from = total + tap / joined * width_ + tap % joined * channels;
