@@ -44,10 +44,11 @@ RULES = [
 ]
 
 
+@pytest.mark.parametrize("shape", [(), (20, 21), (300, 301)], ids=["scalar", "in NumPy", "in a kernel"])
 @pytest.mark.parametrize(("make", "rule"), RULES)
-def test_updates_follow_the_formula_across_a_restart(make, rule):
+def test_updates_follow_the_formula_across_a_restart(make, rule, shape):
     autograd.training = True
-    w, optimizer = parameter(noise(200, 201)), make(weight_decay=0.125)
+    w, optimizer = parameter(noise(*shape)), make(weight_decay=0.125)
     expected, state = w.data.astype(np.float64), {"m": 0, "v": 0}
     for step in range(4):
         optimizer(tensor.sum(w * w))

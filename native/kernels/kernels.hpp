@@ -118,6 +118,7 @@ struct Kernels {
   // Of at least one value. Both are NaN if any value is not finite.
   void (*min_max)(const float* from, int64_t count, float* least, float* greatest);
   void (*softmax)(const float* from, int64_t count, float* to);
+  void (*log_softmax)(const float* from, int64_t count, float* to);
   void (*normalize)(const float* from, int64_t count, bool center, float epsilon, const float* gain, const float* bias,
                     float* to);
   void (*rotate)(const Rotation&, const float* from, const float* cos, const float* sin, float* to);

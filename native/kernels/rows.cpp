@@ -76,6 +76,18 @@ void softmax(const float* from, int64_t count, float* to) {
   by_vector(count, SONNX_VECTOR(i, n) { store_some(to + i, load_some(to + i, n) * share, n); });
 }
 
+// The largest weight is 1, and adding it would round a near-certain class's logarithm to 0. So those are counted apart.
+void log_softmax(const float* from, int64_t count, float* to) {
+  const auto logit = SONNX_VECTOR(i, n) { return load_some(from + i, n); };
+  const F32 largest = reduce(Reduction::max, from, count);
+  const F32 ties = sum_of(count, SONNX_VECTOR(i, n) { return logit(i, n) == largest ? splat(1.0F) : F32{}; });
+  const auto lesser_weight = SONNX_VECTOR(i, n) {
+    return logit(i, n) == largest ? F32{} : exp_nonpositive(logit(i, n) - largest);
+  };
+  const float shift = __builtin_log1pf(sum_of(count, lesser_weight)[0] + (ties[0] - 1));
+  by_vector(count, SONNX_VECTOR(i, n) { store_some(to + i, logit(i, n) - largest - shift, n); });
+}
+
 void normalize(const float* from, int64_t count, bool center, float epsilon, const float* gain, const float* bias,
                float* to) {
   const auto size = static_cast<float>(count);
@@ -130,6 +142,7 @@ void add_rows(Kernels& kernels) {
   kernels.reduce_rows = reduce_rows;
   kernels.min_max = min_max;
   kernels.softmax = softmax;
+  kernels.log_softmax = log_softmax;
   kernels.normalize = normalize;
   kernels.rotate = rotate;
 }

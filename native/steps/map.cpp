@@ -1,5 +1,6 @@
 // A chain of elementwise operations in float32, run on parts small enough to stay in the first-level cache.
 // The program reads like "sub 0 1; mul 3 2": inputs are numbered first, then the result of each operation.
+// The last value is the output. Those that "also" lists are further outputs, of float32.
 #include <array>
 #include <numeric>
 #include <optional>
@@ -28,6 +29,12 @@ class Map {
     inputs_ = static_cast<int>(inputs);
     std::istringstream program(settings.text("program"));
     for (std::string line; std::getline(program, line, ';');) add(line);
+    also_ = settings.integers("also");
+    const int64_t last = inputs_ + static_cast<int64_t>(program_.size()) - 1;
+    for (const int64_t value : also_)
+      require(
+          type_ == Type::f32 && value >= inputs_ && value < last && std::count(also_.begin(), also_.end(), value) == 1,
+          "distinct results of earlier operations, in float32");
   }
 
   void operator()(Context& context, Values& v) const {
@@ -57,11 +64,16 @@ class Map {
     }
     const Tensor y = context.allocate(type_, shape, order);
     operands[inputs_] = &y.strides;
-    const Call call = call_of(context.kernels, inputs, strides, shape, order);
+    Call call = call_of(context.kernels, inputs, strides, shape, order);
+    std::vector<Tensor> others;
+    for (const int64_t value : also_)
+      call.output[value] = others.emplace_back(context.allocate(Type::f32, shape, order)).as<float>();
+    if (type_ == Type::f32 && !program_.empty()) call.output[inputs_ + program_.size() - 1] = y.as<float>();
     const Tiling tiling(shape, order, operands, inputs_ + 1, call.part_size);
     context.ranges(tiling.count(), tiling.part_size() * cost_,
                    [&](int64_t first, int64_t last, int) { run_parts(context.kernels, call, y, tiling, first, last); });
     v.set(y);
+    for (int i = 0; i < also_.size(); ++i) v.set(others[i], i + 1);
   }
 
  private:
@@ -73,7 +85,8 @@ class Map {
     Quantization of_input[kMostInputs], of_output;
     bool is_done[kMostValues];  // values that no instruction has to make
     bool quantizes;
-    int place[kMostValues];  // among the parts that are kept
+    int place[kMostValues];      // among the parts that are kept
+    float* output[kMostValues];  // null unless an instruction writes straight to an output
     int part_size;
   };
 
@@ -116,7 +129,7 @@ class Map {
     int64_t innermost = -1;
     for (const int64_t axis : order) innermost = shape[axis] > 1 ? axis : innermost;
     const int count = inputs_ + static_cast<int>(program_.size());
-    for (int value = inputs_; value < count && innermost >= 0; ++value) {
+    for (int value = inputs_; value < count && innermost >= 0 && also_.size() == 0; ++value) {
       const Instruction& step = program_[value - inputs_];
       const int x = step.operands[0];
       const bool reads_bytes = (step.op == Op::dequantize || step.op == Op::mul) && x < inputs_ && reads_[x] == 1 &&
@@ -180,12 +193,12 @@ class Map {
         held[i] = {from, part.rows, part.columns};
         values[value] = read(kernels, call, i, from, tiling, part, space_of(value));
       }
-      char* to = y.at(tiling.offset(part, inputs_));
+      const int64_t offset = tiling.offset(part, inputs_);
+      char* to = y.at(offset);
       int value = inputs_;
       for (const Instruction& step : program_) {
         if (!call.is_done[value]) {
-          const bool is_result = &step == &program_.back() && type_ == Type::f32;
-          float* result = is_result ? reinterpret_cast<float*>(to) : space_of(value);
+          float* result = call.output[value] ? call.output[value] + offset : space_of(value);
           kernels.map(step.op, values[step.operands[0]], values[step.operands[1]], values[step.operands[2]], count,
                       result);
           values[value] = result;
@@ -204,6 +217,7 @@ class Map {
   int inputs_ = 0, reads_[kMostValues] = {};
   int64_t cost_ = 1;
   std::vector<Instruction> program_;
+  Dims also_;
 };
 
 // Replaces each byte by that entry of the 256 in "table".

@@ -17,23 +17,6 @@ Tensor of_floats(Tensor x) {
   return x;
 }
 
-// The largest weight is 1, and adding it would round a near-certain class's logarithm to 0.
-void log_softmax(const Kernels& kernels, const float* x, int64_t count, float* y) {
-  float largest = 0, others = 0;
-  kernels.reduce_rows(Reduction::max, x, 1, count, &largest);
-  for (int64_t i = 0; i < count; ++i) y[i] = x[i] - largest;
-  kernels.map(Op::exp, y, nullptr, nullptr, count, y);
-  int32_t ties = -1;
-  for (int64_t i = 0; i < count; ++i) ties += x[i] == largest;
-  for (int64_t i = 0; i < count; ++i) {
-    const float weight = y[i];
-    y[i] = x[i] == largest ? 0 : weight;
-  }
-  kernels.reduce_rows(Reduction::sum, y, 1, count, &others);
-  const float shift = std::log1p(others + static_cast<float>(ties));
-  for (int64_t i = 0; i < count; ++i) y[i] = x[i] - largest - shift;
-}
-
 Step softmax(const Settings& settings) {
   return [log = settings.flag("log"), given = settings.integer("axis", -1)](Context& context, Values& v) {
     Dims swap = Dims::counting(v[0].rank());
@@ -41,10 +24,9 @@ Step softmax(const Settings& settings) {
     std::swap(swap[axis], swap[-1]);
     const Tensor x = context.dense_floats(of_floats(v[0]).permuted(swap)), y = context.allocate(Type::f32, x.shape);
     const int64_t width = x.shape[-1];
-    context.each(width ? x.count() / width : 0, 4 * width, [&](int64_t r, int) {
-      if (log) return log_softmax(context.kernels, x.as<float>() + r * width, width, y.as<float>() + r * width);
-      context.kernels.softmax(x.as<float>() + r * width, width, y.as<float>() + r * width);
-    });
+    const auto kernel = log ? context.kernels.log_softmax : context.kernels.softmax;
+    context.each(width ? x.count() / width : 0, 4 * width,
+                 [&](int64_t r, int) { kernel(x.as<float>() + r * width, width, y.as<float>() + r * width); });
     v.set(context.narrowed(y, v[0].type).permuted(swap));
   };
 }

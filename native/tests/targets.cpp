@@ -243,6 +243,7 @@ void check_rows(Checks& check) {
   const Tensor x = check.random(Type::f32, {2, 5, 9, 38}), row = check.random(Type::f32, {38});
   check("identity", {}, {}, {x.permuted({0, 1, 3, 2})});
   check("softmax", {}, {}, {x});
+  check("softmax", {}, {{"log", check.list({1})}}, {x});
   check("normalize", {}, {{"center", check.list({1})}}, {x, row, row});
   for (const int64_t interleaved : {0, 1}) {
     const Tensor one = check.list({1}), flag = check.list({interleaved}), half = row.sliced(0, 0, 19);

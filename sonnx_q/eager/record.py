@@ -19,9 +19,16 @@ _GIVES_POSITIONS = {"ArgMax", "ArgMin", "NonZero"}
 
 
 def record(
-    op: Operator, inputs: Sequence[Variable | None], attributes: Mapping[str, Any], output_count: int
+    op: Operator,
+    inputs: Sequence[Variable | None],
+    attributes: Mapping[str, Any],
+    output_count: int,
+    known: list[Any] | None = None,
 ) -> tuple[list[Any], TapeNode | None, bool]:
-    """The results, their node on the tape if it is recording, and whether they require a gradient."""
+    """The results, their node on the tape if it is recording, and whether they require a gradient.
+
+    Results that are `known` already, from a kernel for several operators, are not computed.
+    """
     arrays = [None if x is None else x.data for x in inputs]
     bodies = {name: body for name, body in attributes.items() if isinstance(body, Subgraph)}
     captured = {value: x for body in bodies.values() for value, x in body.captured.items()}
@@ -33,13 +40,14 @@ def record(
     )
     seeded = {**attributes, "seed": CPU._next_seed()} if is_unseeded else attributes
     if not recording.get():
-        return op.compute(arrays, seeded, output_count), None, False
+        return known or op.compute(arrays, seeded, output_count), None, False
     operands = [*inputs, *captured.values()]
     wanted = [x is not None and leads_to_a_parameter(x) for x in operands]
     trains = any(wanted) and op.name not in _IGNORES_VALUES
     saves = trains and (Mode.training or keeping.get())
     # A gradient rule may read outputs that the node did not ask for, such as Dropout's mask.
-    results = op.compute(arrays, seeded, max(output_count, tuple_length(op) or 0) if saves else output_count)
+    count = max(output_count, tuple_length(op) or 0) if saves else output_count
+    results = known or op.compute(arrays, seeded, count)
     asked, batch = results[:output_count], batch_of(operands)
     tape_node = TapeNode(
         op,

@@ -372,9 +372,13 @@ def digest(x: Tensor) -> int:
 
 
 def apply(
-    op: Operator, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any], output_count: int = 1
+    op: Operator,
+    inputs: Sequence[Tensor | None],
+    attributes: Mapping[str, Any],
+    output_count: int = 1,
+    known: list[Any] | None = None,
 ) -> list[Tensor]:
-    results, tape_node, requires_grad = record(op, inputs, attributes, output_count)
+    results, tape_node, requires_grad = record(op, inputs, attributes, output_count, known)
     outputs = [constant(y) for y in results]
     for index, y in enumerate(outputs if tape_node else ()):
         y.creator, y.output_index, y.requires_grad = tape_node, index, requires_grad

@@ -8,11 +8,12 @@ import numpy as np
 
 from sonnx_q.eager.device import CPU
 from sonnx_q.eager.tape import InferenceForm, Mode
-from sonnx_q.eager.tensor import Tensor, alike, call, call_many
+from sonnx_q.eager.tensor import Tensor, alike, apply, call, call_many
 from sonnx_q.errors import InputError
-from sonnx_q.formats.dtypes import limits
+from sonnx_q.formats.dtypes import FLOAT32, limits
 from sonnx_q.functional import shapes
-from sonnx_q.ops.registry import INTERNAL
+from sonnx_q.ops import matmul as products
+from sonnx_q.ops.registry import INTERNAL, find
 from sonnx_q.singa_wrap import BatchNormHandle, ConvHandle, PoolingHandle
 
 _NO_PADDING = (0, 0, 0, 0)
@@ -27,6 +28,17 @@ def matmul(x: Tensor, w: Tensor) -> Tensor:
          [32. 77.]]
     """
     return call("MatMul", *alike(x, w))
+
+
+def affine(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
+    """`x @ w + b`, with the bias added in the GEMM's epilogue. The tape still has both operators."""
+    if b.shape != w.shape[1:] or any(t.data.dtype != FLOAT32 for t in (x, w, b)):
+        return x @ w + b
+    with np.errstate(all="ignore"):
+        y = products.affine(products.as_rows(x.data), w.data, b.data).reshape(*x.shape[:-1], *b.shape)
+    # The sum stands in for the product: the gradient rules of both read only its shape.
+    [product] = apply(find("MatMul"), [x, w], {}, known=[y])
+    return apply(find("Add"), [product, b], {}, known=[y])[0]
 
 
 def gemm(

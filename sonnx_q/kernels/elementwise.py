@@ -30,10 +30,13 @@ class Instruction(NamedTuple):
     operands: tuple[int, ...]
 
 
-def chain(input_count: int, program: Sequence[Instruction], dtype: DTypeLike = np.float32) -> Kernel:
-    """The last result, or with no program the input, rounded to `dtype`."""
+def chain(
+    input_count: int, program: Sequence[Instruction], dtype: DTypeLike = np.float32, also: Sequence[int] = ()
+) -> Kernel:
+    """The last result, or with no program the input, rounded to `dtype`. `also` lists further outputs."""
     text = ";".join(" ".join([op, *map(str, operands)]) for op, operands in program)
-    return Kernel("map", {"inputs": input_count, "program": text, "type": np.dtype(dtype).name})
+    settings = {"inputs": input_count, "program": text, "type": np.dtype(dtype).name}
+    return Kernel("map", settings | ({"also": also} if also else {}))
 
 
 def quantize(dtype: DTypeLike, has_zero_point: bool) -> Kernel:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from sonnx_q.kernels.dispatch import dispatches_to
+from sonnx_q.kernels.dispatch import Result, dispatches_to
 from sonnx_q.kernels.elementwise import Instruction, chain
-from sonnx_q.kernels.machine import Array, Unsupported
+from sonnx_q.kernels.machine import Unsupported
 
 _INSTRUCTIONS: dict[Any, str] = {
     np.negative: "neg",
@@ -58,20 +58,29 @@ def _after_their_operands(term: Any, found: dict[int, Any]) -> dict[int, Any]:
     return found
 
 
-def _run_traced(formula: Callable[..., Any], *arguments: Any) -> Array:
+def _run_traced(formula: Callable[..., Any], *arguments: Any) -> Any:
     given = [Term("", x) if isinstance(x, np.ndarray) else x for x in arguments]
+    traced = formula(*given)
+    *others, last = traced if isinstance(traced, tuple) else (traced,)
     # The arrays come first, so that the result has the layout of the first and the shape of them all.
-    parts = _after_their_operands(formula(*given), {id(x): x for x in given if isinstance(x, Term)}).values()
-    computed = [x for x in parts if isinstance(x, Term) and x.instruction]
-    leaves = [x for x in parts if not (isinstance(x, Term) and x.instruction)]
+    parts = {id(x): x for x in given if isinstance(x, Term)}
+    for result in (*others, last):
+        _after_their_operands(result, parts)
+    computed = [x for x in parts.values() if isinstance(x, Term) and x.instruction]
+    leaves = [x for x in parts.values() if not (isinstance(x, Term) and x.instruction)]
     numbers = {id(x): number for number, x in enumerate(leaves + computed)}
     program = [Instruction(x.instruction, tuple(numbers[id(y)] for y in x.operands)) for x in computed]
     inputs = [x.operands[0] if isinstance(x, Term) else np.float32(x) for x in leaves]
-    return chain(len(inputs), program)(*inputs)
+    kernel = chain(len(inputs), program, also=[numbers[id(x)] for x in others])
+    y, *earlier = kernel.many(1 + len(others), *inputs)
+    return (*earlier, y) if isinstance(traced, tuple) else y
 
 
-def fused(formula: Callable[..., Any]) -> Callable[..., Array]:
-    """`formula` computes floats from arrays and settings, given by position, and does nothing in place."""
+def fused(formula: Callable[..., Result]) -> Callable[..., Result]:
+    """`formula` computes floats from arrays and settings, given by position, and does nothing in place.
+
+    It may return a tuple, whose last item no other is computed from.
+    """
     return dispatches_to(partial(_run_traced, formula))(formula)
 
 

@@ -42,7 +42,7 @@ class Linear(QuantizableLayer):
         if x.shape[-1] != self.W.shape[0]:
             raise InputError(f"{self.name or 'Linear'} takes {self.W.shape[0]} features; got shape {x.shape}")
         x, w, b = self.operands(x, matrix_axes({}))
-        return x @ w if b is None else x @ w + b
+        return x @ w if b is None else network.affine(x, w, b)
 
 
 class Gemm(QuantizableLayer):

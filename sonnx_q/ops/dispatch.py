@@ -26,6 +26,16 @@ def product(a: Array, b: Array) -> Array:
     return gemm.MATMUL(a, b)
 
 
+def affine(a: Array, b: Array, bias: Array) -> Array:
+    if len(a) < _MANY_ROWS or b.shape[1] == 1:
+        return product(a, b) + bias
+    return gemm.linear(gemm.float_weights(b[None, None]), _adding(bias))(a)
+
+
+def _adding(bias: Array | None) -> gemm.Epilogue | None:
+    return None if bias is None else gemm.Epilogue([gemm.Operation("add", bias)])
+
+
 def summed_over_rows(a: Array, b: Array) -> Array:
     """As the gradient of a convolution's filters of one tap, with a pixel for each row."""
     return gemm.filter_gradient(Window([1]))(b.T[None], a.T[None])[..., 0]
@@ -49,7 +59,7 @@ def _covered(x: Array, windows: Windows) -> Array:
 
 def correlate(x: Array, w: Array, windows: Windows, group: int, bias: Array | None = None) -> Array:
     window, pixels, x = _window(windows), math.prod(windows.counts), _covered(x, windows)
-    epilogue = None if bias is None else gemm.Epilogue([gemm.Operation("add", bias)])
+    epilogue = _adding(bias)
     if (
         group == 1
         and len(x) * pixels >= _MANY_PIXELS

@@ -21,6 +21,12 @@ def _summed_over_rows(a: Array, b: Array) -> Array:
     return a.T @ b
 
 
+@dispatches_to(dispatch.affine)
+def affine(a: Array, b: Array, bias: Array) -> Array:
+    """Of two matrices, and a bias for each column."""
+    return a @ b + bias
+
+
 def as_rows(x: Array) -> Array:
     """A matrix with a row for each vector along the last axis."""
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])

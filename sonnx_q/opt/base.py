@@ -12,6 +12,7 @@ from sonnx_q.eager.backward import backward
 from sonnx_q.eager.tensor import Tensor, array_from, constant
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import FLOAT32, Array, DType
+from sonnx_q.kernels.formulas import fused
 from sonnx_q.opt.schedules import (
     Constant,
     DecayScheduler,
@@ -24,7 +25,7 @@ from sonnx_q.opt.schedules import (
 
 Gradients: TypeAlias = dict[Tensor, Array]
 
-_VALUES_AT_A_TIME = 2**15  # an update makes many passes, which are cheap while its operands stay in cache
+_VALUES_AT_A_TIME = 2**15  # their squares stay in cache
 _SETTINGS = (
     "lr",
     "weight_decay",
@@ -55,6 +56,14 @@ def _global_norm(arrays: Iterable[Array]) -> float:
     flat = (x.ravel() for x in arrays)
     parts = (x[at : at + _VALUES_AT_A_TIME] for x in flat for at in range(0, x.size, _VALUES_AT_A_TIME))
     return math.sqrt(math.fsum(np.square(part, dtype=np.float64).sum() for part in parts))
+
+
+@fused
+def _updated(
+    rule: Callable[..., tuple[Array, ...]], decay: float, shrinking: float, old: Array, g: Array, *others: Any
+) -> tuple[Array, ...]:
+    *kept, change = rule(g + decay * old if decay else g, *others)
+    return *kept, old - (change + shrinking * old if shrinking else change)
 
 
 class Optimizer:
@@ -209,17 +218,16 @@ class Optimizer:
         """
         if self._waits_for_step and not self._is_applying:
             raise InputError("apply can neither clip nor accumulate; call update(param, grad) in its place")
-        gradient = _checked(param_name, param_value, param_grad).ravel()
-        old = param_value.data.astype(gradient.dtype, copy=False).ravel()
-        kept = self._state_of(param_name, param_value, gradient.dtype)
-        decay, settings, new = self._now(self.weight_decay), self._settings(), np.empty_like(old)
+        gradient = _checked(param_name, param_value, param_grad)
+        old = param_value.data.astype(gradient.dtype, copy=False)
+        key = self._key_of(param_name, param_value)
+        kept = self._state_of(key, param_value, gradient.dtype)
+        decay = self._now(self.weight_decay)
         decay, shrinking = (0, decay * self._now(self.lr)) if self._decouples_decay else (decay, 0)
-        for start in range(0, old.size, _VALUES_AT_A_TIME):
-            part = slice(start, start + _VALUES_AT_A_TIME)
-            g = gradient[part] + decay * old[part] if decay else gradient[part]
-            change = self._change(g, *(x[part] for x in kept), *settings)
-            np.subtract(old[part], change + shrinking * old[part] if shrinking else change, out=new[part])
-        param_value.data = new.reshape(param_value.shape).astype(param_value.data.dtype, copy=False)
+        *kept, new = _updated(self._rule, decay, shrinking, old, gradient, *kept, *self._settings())
+        for arrays, array in zip(self._kept.values(), kept, strict=True):
+            arrays[key] = np.asarray(array)
+        param_value.data = np.asarray(new, param_value.data.dtype, order="C")
 
     def _key_of(self, name: str | None, parameter: Tensor) -> str:
         if parameter not in self._keys:
@@ -234,8 +242,7 @@ class Optimizer:
             self._keys[parameter] = str(name)
         return self._keys[parameter]
 
-    def _state_of(self, name: str | None, parameter: Tensor, dtype: Any) -> list[Array]:
-        key = self._key_of(name, parameter)
+    def _state_of(self, key: str, parameter: Tensor, dtype: Any) -> list[Array]:
         for arrays in self._kept.values():
             if key not in arrays:
                 arrays[key] = np.zeros(parameter.shape, dtype)
@@ -243,13 +250,13 @@ class Optimizer:
                 raise InputError(
                     f"the optimizer's state for {key!r} has shape {arrays[key].shape}, not {parameter.shape}"
                 )
-        return [arrays[key].reshape(-1) for arrays in self._kept.values()]
+        return [arrays[key] for arrays in self._kept.values()]
 
     def _settings(self) -> tuple[float, ...]:
         return ()
 
-    def _change(self, *operands: Any) -> Array:
-        """What to subtract, from the gradient, the kept arrays (updated in place) and the settings."""
+    def _rule(self, *operands: Any) -> tuple[Array, ...]:
+        """From the gradient, the kept arrays and the settings: the new kept arrays, and what to subtract."""
         raise UnsupportedError(f"{type(self).__name__} does not define apply")
 
     def get_states(self) -> dict[str, Any]:

@@ -47,14 +47,13 @@ class SGD(Optimizer):
     def _settings(self) -> tuple[float, ...]:
         return tuple(map(self._now, (self.lr, self.momentum, self.dampening) if self._slots else (self.lr,)))
 
-    def _change(self, *operands: Any) -> Array:
+    def _rule(self, *operands: Any) -> tuple[Array, ...]:
         if not self._slots:
             g, lr = operands
-            return lr * g
+            return (lr * g,)
         g, moment, lr, momentum, dampening = operands
-        moment *= momentum
-        moment += (1 - dampening) * g if dampening else g
-        return lr * (g + momentum * moment if self.nesterov else moment)
+        moment = moment * momentum + ((1 - dampening) * g if dampening else g)
+        return moment, lr * (g + momentum * moment if self.nesterov else moment)
 
 
 class RMSProp(Optimizer):
@@ -85,11 +84,10 @@ class RMSProp(Optimizer):
     def _settings(self) -> tuple[float, ...]:
         return tuple(map(self._now, (self.lr, self.rho, self.epsilon)))
 
-    def _change(self, *operands: Any) -> Array:
+    def _rule(self, *operands: Any) -> tuple[Array, ...]:
         g, average, lr, rho, epsilon = operands
-        average *= rho
-        average += (1 - rho) * g * g
-        return lr * g / np.sqrt(average + epsilon)
+        average = rho * average + (1 - rho) * g * g
+        return average, lr * g / np.sqrt(average + epsilon)
 
 
 class AdaGrad(Optimizer):
@@ -119,10 +117,10 @@ class AdaGrad(Optimizer):
     def _settings(self) -> tuple[float, ...]:
         return self._now(self.lr), self._now(self.epsilon)
 
-    def _change(self, *operands: Any) -> Array:
+    def _rule(self, *operands: Any) -> tuple[Array, ...]:
         g, history, lr, epsilon = operands
-        history += g * g
-        return lr * g / np.sqrt(history + epsilon)
+        history = history + g * g
+        return history, lr * g / np.sqrt(history + epsilon)
 
 
 class Adam(Optimizer):
@@ -166,13 +164,11 @@ class Adam(Optimizer):
         correction = (1 - beta_2**count) ** 0.5
         return lr * correction / (1 - beta_1**count), beta_1, beta_2, epsilon * correction
 
-    def _change(self, *operands: Any) -> Array:
+    def _rule(self, *operands: Any) -> tuple[Array, ...]:
         g, m, v, lr, beta_1, beta_2, epsilon = operands
-        m *= beta_1
-        m += (1 - beta_1) * g
-        v *= beta_2
-        v += (1 - beta_2) * g * g
-        return lr * m / (np.sqrt(v) + epsilon)
+        m = beta_1 * m + (1 - beta_1) * g
+        v = beta_2 * v + (1 - beta_2) * g * g
+        return m, v, lr * m / (np.sqrt(v) + epsilon)
 
 
 class AdamW(Adam):

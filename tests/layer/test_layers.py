@@ -51,6 +51,21 @@ def test_layer(make, shape, result_shape):
     check_gradients(lambda: net(x), [x, *net.get_params().values()])
 
 
+def test_a_large_linear_layer_has_the_values_and_gradients_of_its_two_operators():
+    autograd.training = True
+    x, dense, dy = parameter(noise(3, 100, 256)), layer.Linear(40), noise(3, 100, 40).data
+    dense(x)
+    dense.b.copy_from(noise(40))
+    y = dense(x)
+    np.testing.assert_allclose(y.data, x.data.astype(float) @ dense.W.data + dense.b.data, atol=1e-5)
+    found = autograd.gradients(y, dy)
+    np.testing.assert_allclose(found[id(x)].data, dy.astype(float) @ dense.W.data.T, atol=1e-5)
+    np.testing.assert_allclose(
+        found[id(dense.W)].data, np.einsum("brk,brn->kn", x.data, dy, dtype=float), atol=1e-4
+    )
+    np.testing.assert_allclose(found[id(dense.b)].data, dy.sum((0, 1), float), atol=1e-4)
+
+
 def test_padding_is_top_bottom_left_right():
     conv = layer.Conv2d(1, 1, padding=(1, 0, 0, 2))
     assert (conv(tensor.ones((1, 1, 1, 1))).data[0, 0] != 0).tolist() == [[0, 0, 0], [1, 0, 0]]

@@ -117,6 +117,7 @@ def test_products(rows):
     a, b, c = normal(rows, 37), normal(21, 37).T, normal(rows, 101)
     assert_close(dispatch.product(a, b), np.matmul(*doubles(a, b)))
     assert_close(dispatch.product(c.T, a), np.matmul(*doubles(c.T, a)))
+    assert_close(dispatch.affine(a, b, c[0, :21]), np.matmul(*doubles(a, b)) + c[0, :21])
     assert_close(dispatch.summed_over_rows(a, c), np.matmul(*doubles(a.T, c)))
 
 
@@ -203,3 +204,14 @@ def test_gelu_and_its_slope():
     assert_close(op(x), wide * gate)
     slope = gate + wide * np.exp(-wide * wide / 2) / (2 * np.pi) ** 0.5
     assert_close(activations._gelu_gradient(np.ones_like(x), x, "none"), slope)
+
+
+def test_a_formula_with_several_results_takes_one_pass(threads_asked):
+    def formula(x, z, share):
+        mean = share * x + (1 - share) * z
+        return mean, mean * mean, x - mean
+
+    x, z = normal(300, 400).T, normal(400, 300, seed=1)
+    for actual, expected in zip(fused(formula)(x, z, 0.25), formula(x, z, 0.25), strict=True):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+    assert len(threads_asked) == 1
