@@ -44,8 +44,8 @@ class GemmDriver {
         k_words_(weights.segments * weights.words),
         reads_blocks_(kernel_.pack_b == nullptr),
         dequantizes_(weights.kind == Kind::blocks && !reads_blocks_),
-        may_inline_(&kernel_ == &context.kernels.gemm_f32 && fits_inline(epilogue) && rows.result_strides.size() == 0) {
-  }
+        may_inline_(&kernel_ == &context.kernels.gemm_f32 && is_common_in_floats(epilogue) &&
+                    rows.result_strides.size() == 0) {}
 
   void run() {
     cut_chunks();

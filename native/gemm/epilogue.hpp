@@ -64,10 +64,10 @@ struct Accumulators {
   int64_t row_step = 1;  // in the output and the operand
 };
 
-// Whether the microkernels of float32 can apply it themselves.
-inline bool fits_inline(const Epilogue& e) {
+// Whether it is  clip(acc * scale + bias + operand)  in float32. Each target needs its own copy of the code.
+__attribute__((always_inline)) inline bool is_common_in_floats(const Epilogue& e) {
   const CommonEpilogue& common = e.common;
-  return common.matches && e.output_type == Type::f32 && !e.offset && !common.requantizes && !common.quantizes &&
+  return common.matches && e.output_type == Type::f32 && !common.requantizes && !common.quantizes &&
          (!common.adds_operand || e.operand_type == Type::f32);
 }
 

@@ -32,7 +32,7 @@ class Bands {
         sweep_(sweep),
         pixel_bytes_(weights.columns * size_of(x.type)),
         step_(pixel_bytes_ * window.strides[-1]),
-        may_inline_(weights.kernel == &kernels.depthwise_f32 && fits_inline(epilogue)),
+        may_inline_(weights.kernel == &kernels.depthwise_f32 && is_common_in_floats(epilogue)),
         lines_(window.kernel.product() / window.kernel[-1]) {
     const int64_t count = std::min(kMostPixels, sweep.output[-1]);
     zeros_ = stretch_of((count - 1) * step_ + pixel_bytes_ + 4 * kWidestPanel, epilogue.input_zero);

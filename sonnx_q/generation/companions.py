@@ -19,15 +19,15 @@ class Companion:
 
     def __init__(self, source: Source, threads: int | None, precision: str) -> None:
         self._executable = Executable(source, threads, precision)
-        self._ports = [self._executable.ports[name] for name in self._executable.input_names]
+        ports = [self._executable.ports[name] for name in self._executable.input_names]
         self.keys = [key_of(name) for name in self._executable.output_names]
-        self.features = features_of(self._ports)
-        others = (x for x in self._ports if x.name not in roles.FILLERS and x is not self.features)
-        if unknown := [port for port in others if not _may_be_empty(port)]:
+        self.features = features_of(ports)
+        self._filled = [x for x in ports if x is not self.features]
+        if unknown := [x for x in self._filled if x.name not in roles.FILLERS and not _may_be_empty(x)]:
             raise UnsupportedError(f"{source.label}: cannot fill in the input {unknown[0].name!r}")
 
     def run(self, piece: Piece, **features: Array) -> dict[Key, Any]:
-        outputs = self._executable.run(feed_of(self._ports, piece) | features, self._executable.output_names)
+        outputs = self._executable.run(feed_of(self._filled, piece) | features, self._executable.output_names)
         return dict(zip(self.keys, outputs, strict=True))
 
 
@@ -39,12 +39,10 @@ def features_of(ports: Collection[Port]) -> Port | None:
 
 
 def feed_of(ports: Collection[Port], piece: Piece) -> dict[str, Array]:
-    """All inputs but the features."""
-    features = features_of(ports)
+    """For inputs that are not the features."""
     return {
         x.name: roles.filled(roles.FILLERS[x.name], piece, x) if x.name in roles.FILLERS else _nothing(x)
         for x in ports
-        if x is not features
     }
 
 

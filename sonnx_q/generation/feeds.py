@@ -169,7 +169,7 @@ def _of_companion(ports: Mapping[str, Port], source: Array) -> dict[str, Array]:
     piece = Piece(tokens, np.zeros(1, np.int64), pads_left=False, rows=0)
     features = features_of(ports.values())
     given = {features.name: source[None].astype(features.dtype)} if features else {}
-    return feed_of(ports.values(), piece) | given
+    return feed_of([x for x in ports.values() if x is not features], piece) | given
 
 
 def decoder_file(model: ModelOrPath) -> ModelOrPath:

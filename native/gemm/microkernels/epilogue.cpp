@@ -231,10 +231,9 @@ using Path = void (*)(const Epilogue&, const Accumulators&);
 template <int Vectors> Path path_of(const Epilogue& e) {
   const CommonEpilogue& common = e.common;
   if (!common.matches) return interpret<Vectors>;
-  if (e.output_type == Type::f32 && !common.requantizes && !common.quantizes) {
+  if (is_common_in_floats(e)) {
     if (!common.adds_operand) return e.offset ? float_rows<Vectors, true, false> : float_rows<Vectors, false, false>;
-    if (e.operand_type == Type::f32)
-      return e.offset ? float_rows<Vectors, true, true> : float_rows<Vectors, false, true>;
+    return e.offset ? float_rows<Vectors, true, true> : float_rows<Vectors, false, true>;
   }
   if (e.offset && common.scale && common.quantizes && is_byte(e.output_type)) {
     if (!common.adds_operand && !common.requantizes && common.divisor == 1)

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,7 +29,7 @@ from sonnx_q.quantization.ptq.folding import remove_identities
 from sonnx_q.quantization.ptq.language import means_a_folder, quantize_folder
 from sonnx_q.quantization.ptq.notes import warn_of
 from sonnx_q.quantization.ptq.pipeline import Pipeline, Result
-from sonnx_q.quantization.ptq.recipe import choose_recipe
+from sonnx_q.quantization.ptq.recipe import check_limits, choose_recipe
 from sonnx_q.report.progress import Tracker
 from sonnx_q.runtime.feed_files import read_feeds
 
@@ -90,9 +89,6 @@ def quantize(
         True
     """
     if means_a_folder(model_or_path, output):
-        _check_limits(max_error, max_size, calibrated=True)
-        if not isinstance(output, str | os.PathLike | None):
-            raise InputError(f"output is a {type(output).__name__}; expected the name of a folder to write")
         return quantize_folder(
             quantize,
             model_or_path,
@@ -114,7 +110,7 @@ def quantize(
     recipe = choose_recipe(
         scheme, calibration is not None, algorithm, activations, block_size, target, effort
     )
-    _check_limits(max_error, max_size, calibration is not None)
+    check_limits(max_error, max_size, calibration is not None)
     _check_means(model_or_path, output, executor)
     model = Source(model_or_path).model()
     calibration = with_text_as_feeds(model_or_path, model, calibration)
@@ -149,15 +145,6 @@ def _within(pipeline: Pipeline, max_error: float | None, max_size: float | None)
                 f"max_error {max_error} is out of reach: within max_size, the error is {error:.3g}"
             )
     return result
-
-
-def _check_limits(max_error: Any, max_size: Any, calibrated: bool) -> None:
-    if max_error is not None and not (isinstance(max_error, Real) and float(max_error) >= 0):
-        raise InputError(f"max_error is {max_error!r}; expected a relative error of at least 0, such as 0.05")
-    if max_error is not None and not calibrated:
-        raise InputError("max_error needs `calibration`, an iterable of feeds, to measure the error on")
-    if max_size is not None and not (isinstance(max_size, Real) and 1 < float(max_size) < float("inf")):
-        raise InputError(f"max_size is {max_size!r}; expected a number of bytes, such as 92_000_000")
 
 
 def _check_means(source: Any, output: Any, executor: Any) -> None:

@@ -22,7 +22,7 @@ from sonnx_q.passes.inline import inline_functions
 from sonnx_q.quantization.ptq.choosing import matching
 from sonnx_q.quantization.ptq.discovery import find_layers
 from sonnx_q.quantization.ptq.layers import WeightedNode
-from sonnx_q.quantization.ptq.recipe import choose_recipe
+from sonnx_q.quantization.ptq.recipe import check_limits, choose_recipe
 from sonnx_q.quantization.ptq.targets import TARGETS
 from sonnx_q.runtime.feed_files import read_feeds
 
@@ -52,6 +52,9 @@ def quantize_folder(
     quantize: Callable[..., Any], source: Any, scheme: str, calibration: Any, output: Any, **options: Any
 ) -> Any:
     """`quantize` does each file, and has the same `options`."""
+    check_limits(options["max_error"], options["max_size"], calibrated=True)
+    if not isinstance(output, str | os.PathLike | None):
+        raise InputError(f"output is a {type(output).__name__}; expected the name of a folder to write")
     files, options["target"] = find_files(source, None), target_for(scheme, options["target"])
     asked = (options[key] for key in ("algorithm", "activations", "block_size", "target", "effort"))
     recipe = choose_recipe(scheme, True, *asked)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from numbers import Integral
-from typing import TypeAlias
+from numbers import Integral, Real
+from typing import Any, TypeAlias
 
 from sonnx_q.errors import InputError, UnsupportedError
 from sonnx_q.formats.dtypes import FLOAT32, UINT8, DType
@@ -187,3 +187,12 @@ def _block_size(row: NumberFormat, asked: int | None, target: str | None) -> int
     if allowed and asked not in allowed:
         raise UnsupportedError(f"{target} takes {row.name} in blocks of {sorted(allowed)}, not {asked}")
     return int(asked)
+
+
+def check_limits(max_error: Any, max_size: Any, calibrated: bool) -> None:
+    if max_error is not None and not (isinstance(max_error, Real) and float(max_error) >= 0):
+        raise InputError(f"max_error is {max_error!r}; expected a relative error of at least 0, such as 0.05")
+    if max_error is not None and not calibrated:
+        raise InputError("max_error needs `calibration`, an iterable of feeds, to measure the error on")
+    if max_size is not None and not (isinstance(max_size, Real) and 1 < float(max_size) < float("inf")):
+        raise InputError(f"max_size is {max_size!r}; expected a number of bytes, such as 92_000_000")
