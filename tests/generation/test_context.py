@@ -198,3 +198,14 @@ def test_an_encoder_is_no_language_model(tmp_path):
     decoders.save(tmp_path / "model.onnx", [IDS], ["float[b, n, 16] y"], "y = Gather(words, input_ids)")
     with pytest.raises(UnsupportedError, match=r"no output 'logits'.*'y'"):
         LanguageModel(tmp_path)
+
+
+def test_a_graph_with_neither_state_nor_earlier_rows_gives_only_the_last_logits(tmp_path):
+    body = decoders.counted(past=None) + decoders.embedded(positions="rows")
+    body += decoders.spelled(None, allowed="causal", logits="every")
+    body += " logits = Slice(every, last, far, ax1)"
+    decoders.save(tmp_path / "model.onnx", [IDS], [f"float[batch, 1, {decoders.VOCABULARY}] logits"], body)
+    context = LanguageModel(tmp_path).context()
+    with pytest.raises(UnsupportedError, match="only the last logits"):
+        context.feed_all(TOKENS[0][:3])
+    assert_close(context.feed(TOKENS[0][:3]), truth(TOKENS[0][:3])[-1])

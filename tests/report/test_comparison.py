@@ -147,3 +147,19 @@ def test_a_corrected_bias_is_not_blamed():
 
 def test_maps_are_compared_by_their_values():
     assert Distance.between([{1: 3.0, 2: 4.0}], [{2: 4.5, 1: 3.0}]) == Distance(0.25, 25, 0.5)
+
+
+def test_two_quantizers_that_stand_for_one_relu_clip_nothing():
+    x = np.float32([[1, -2], [3, 4]])
+    ending = make_node("Add", ["a", "b"], ["y"])
+    both = [make_node("Neg", ["r"], ["a"]), make_node("Neg", ["r"], ["b"]), ending]
+    original = network([make_node("Neg", ["x"], ["n"]), make_node("Relu", ["n"], ["r"]), *both], x, {})
+    nodes = [make_node("Neg", ["x"], ["r"])]
+    for name in "ab":
+        nodes.append(make_node("QuantizeLinear", ["r", f"s{name}", "z"], [f"q{name}"]))
+        nodes.append(make_node("DequantizeLinear", [f"q{name}", f"s{name}", "z"], [f"d{name}"]))
+        nodes.append(make_node("Neg", [f"d{name}"], [name]))
+    parameters = {"sa": np.float32(0.25), "sb": np.float32(0.5), "z": np.uint8(0)}
+    report = sonnx_q.compare(original, network([*nodes, ending], x, parameters), {"x": x})
+    assert report.error == 0
+    assert {layer.clipped for layer in report.layers} == {0}

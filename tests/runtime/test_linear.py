@@ -233,6 +233,14 @@ def test_a_tied_table_is_read_from_the_packed_weights(dtype, head):
         rep.run({"ids": np.array([0, 1, 2, 3, 150])})
 
 
+def test_a_tied_table_between_equal_quantizers():
+    text = """w = DequantizeLinear(c, s, z) \n x = Gather(w, ids) \n q = QuantizeLinear(x, s, z)
+        y = Gemm <transB = 1> (h, w)"""
+    table, feed = narrow(np.int8, 150, 72), {"ids": np.array([0, 149, 64]), "h": normal(3, 72)}
+    rep = check(text, feed, {"c": table, "s": np.float32(0.25), "z": np.int8(0)}, outputs=("y", "q"))
+    np.testing.assert_array_equal(rep.run(feed)[1], table[feed["ids"]])
+
+
 def test_a_table_that_is_tied_to_matmulnbits_is_held_once():
     text = """table = Reshape(c, shape)
     x = com.microsoft.GatherBlockQuantized <block_size = 32> (table, ids, s)

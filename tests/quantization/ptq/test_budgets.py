@@ -9,6 +9,7 @@ from onnx import TensorProto
 from onnx.helper import make_node
 
 import sonnx_q
+from sonnx_q.quantization.ptq import api
 from tests.networks import distance, error_of, images, mlp, network, normal, resnet, tokens
 from tests.quantization.ptq.test_targets import optimizing_session
 from tests.support import run_onnxruntime
@@ -165,3 +166,21 @@ def test_tuning_says_that_it_needs_a_feed_to_hold_out(caplog):
     assert "tuning" in found["dropped"]
     assert "tuning" not in found["algorithm"]
     assert "two feeds or more" in caplog.text
+
+
+def test_a_trial_is_not_changed_by_the_trials_before_it(monkeypatch):
+    """Without its largest layer, the input is smoothed by other factors, and so has another range."""
+
+    def after(*earlier):
+        def trials(pipeline, *limits):
+            for names in (*earlier, branches([0, 2, 4])):
+                result = pipeline._run(dict.fromkeys(names, pipeline.recipe), pipeline.recipe)
+            return result
+
+        monkeypatch.setattr(api, "_within", trials)
+        feeds = [{"x": feed["x"] * np.geomspace(0.1, 30, 64, dtype=np.float32)} for feed in FEEDS]
+        return sonnx_q.quantize(
+            with_two_harmful_layers(), "int8", feeds, algorithm="smoothquant+percentile"
+        ).graph
+
+    assert after(branches(range(5))) == after()
