@@ -2,7 +2,13 @@
 
 import numpy as np
 import onnxruntime
-from onnx import ValueInfoProto, helper, numpy_helper
+import pytest
+from onnx import ValueInfoProto, defs, helper, numpy_helper
+
+HAS_OPSET_29 = defs.onnx_opset_version() >= 29
+needs_onnx_1_24 = pytest.mark.skipif(
+    not HAS_OPSET_29, reason="needs the schemas or the reference of onnx 1.24"
+)
 
 
 def model_of(nodes, inputs, outputs=("y",), weights=None, opset=21):

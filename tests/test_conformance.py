@@ -7,6 +7,7 @@ import pytest
 from onnx.backend.test import BackendTest
 
 import sonnx_q
+from tests.support import needs_onnx_1_24
 
 FAILING = {
     r"bernoulli(_double|_seed)?(_expanded)?": "expects particular random numbers",
@@ -20,13 +21,21 @@ FAILING = {
     "loop16_seq_none": "the suite's comparison cannot take a rank-0 tensor in a sequence",
 }
 
+# Before onnx 1.24, these were stamped with opset 6, or expected other results.
+REVISED = (
+    r"operator_(add\w+|basic|mm|(non_float_)?params|pow)|(AvgPool|BatchNorm|GLU|PReLU|PoissonNLL)\w*|Linear|Softsign"
+    r"|maxunpool_export_with_output_shape|resize_downsample_scales_(cubic|linear)_align_corners"
+    r"|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+)
+
 with warnings.catch_warnings(action="ignore"):  # some cases overflow on purpose as they are built
     CASES = dict(vars(BackendTest(sonnx_q).tests))
 
 
 def marked(name):
     reasons = [reason for pattern, reason in FAILING.items() if re.fullmatch(pattern, name)]
-    return pytest.param(name, marks=[pytest.mark.xfail(reason=reason, strict=True) for reason in reasons])
+    marks = [pytest.mark.xfail(reason=reason, strict=True) for reason in reasons]
+    return pytest.param(name, marks=[*marks, needs_onnx_1_24] if re.fullmatch(REVISED, name) else marks)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -12,6 +12,7 @@ from sonnx_q.ops.registry import find
 
 LOWEST = 21
 _LOWEST_KEPT = 13
+_OF_OPSET_29 = ("Pack", "Unpack", "DequantizePacked")
 
 
 def lowest_for(imported: Collection[int], asked: int | None) -> int:
@@ -39,6 +40,8 @@ def opsets_for(graph: ir.Graph, asked: int | None, lowest: int) -> dict[str, int
             opsets[node.domain] = newest_opset(node.domain)
             continue
         if (needed := opset_of(node, lowest)) == 0:
+            if node.op_type in _OF_OPSET_29:
+                raise UnsupportedError(f"the graph needs {node.op_type}, which needs onnx 1.24 or newer")
             continue
         types = ", ".join(x.dtype.name.lower() for x in node.inputs if x is not None and x.dtype)
         if needed is None:

@@ -15,7 +15,7 @@ from tests.ops.contrib.oracle import ms, with_weights
 from tests.ops.contrib.test_bnb4 import bnb4
 from tests.ops.contrib.test_experts import SWIGLU, moe, qmoe
 from tests.ops.contrib.test_recurrent_state import attention, convolution, delta_net
-from tests.support import run_onnxruntime
+from tests.support import HAS_OPSET_29, needs_onnx_1_24, run_onnxruntime
 from tests.tools_support import weights
 from tests.training import fresh_mode as fresh_mode
 
@@ -57,6 +57,10 @@ def test_the_node_comes_back(case, fed):
 @LAYERS
 def test_the_parts_are_standard_operators(case, fed):
     model, feed = with_weights(case, fed)
+    if case.op_type == "QMoE" and not HAS_OPSET_29:
+        with pytest.raises(sonnx_q.UnsupportedError, match=r"Unpack, which needs onnx 1\.24"):
+            exported(sonnx.SONNXModel(model), feed, decompose=True)
+        return
     parts, _ = exported(sonnx.SONNXModel(model), feed, decompose=True)
     onnx.checker.check_model(parts, full_check=True)
     assert [x.domain for x in parts.opset_import] == [""]
@@ -90,6 +94,7 @@ def test_trained_experts_are_exported_in_their_node():
 
 
 @pytest.mark.parametrize("case", [attention(), convolution()], ids=lambda case: case.op_type)
+@needs_onnx_1_24
 def test_the_standard_nodes_come_back(case):
     model, feed = Case(case.op_type, *case.inputs, opset=29, outputs=2, **case.attributes).model()
     assert nodes_of(exported(sonnx.SONNXModel(model), feed)[0]) == nodes_of(model)

@@ -12,7 +12,7 @@ from sonnx_q import InvalidModelError
 from sonnx_q.graph.nodes import constant_of
 from sonnx_q.graph.save import to_proto
 from sonnx_q.graph.source import Source
-from tests.support import model_of
+from tests.support import model_of, needs_onnx_1_24
 from tests.texts import parsed
 
 W = np.arange(2048, dtype=np.float32)
@@ -79,7 +79,14 @@ def test_tensor_data_shorter_than_its_shape(tmp_path, size, field, from_file):
 
 
 @pytest.mark.parametrize(
-    "dtype", [ml_dtypes.int4, ml_dtypes.uint2, ml_dtypes.float6_e2m3fn, np.complex64, bool]
+    "dtype",
+    [
+        ml_dtypes.int4,
+        ml_dtypes.uint2,
+        pytest.param(ml_dtypes.float6_e2m3fn, marks=needs_onnx_1_24),
+        np.complex64,
+        bool,
+    ],
 )
 @pytest.mark.parametrize("raw", [False, True])
 def test_every_way_to_store_a_tensor(dtype, raw):

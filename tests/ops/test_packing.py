@@ -4,6 +4,10 @@ from onnx import defs
 from onnx.reference import ReferenceEvaluator
 
 from tests.ops.cases import Case, check_refused, codes
+from tests.support import HAS_OPSET_29
+
+if not HAS_OPSET_29:
+    pytest.skip("needs the schemas and the reference of onnx 1.24", allow_module_level=True)
 
 # The rows of the table in the operator's documentation: name, elements and bytes.
 FORMATS = [

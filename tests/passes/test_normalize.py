@@ -3,6 +3,7 @@ import pytest
 
 import sonnx_q
 from sonnx_q import InvalidModelError, UnsupportedError
+from tests.support import needs_onnx_1_24
 from tests.texts import assert_agrees_with_onnxruntime, parsed
 
 X = np.float32([[-1, 2], [3, 0.5]])
@@ -25,7 +26,9 @@ def test_all_unknown_operators_are_listed_at_once():
         ("com.microsoft.Gelu(x)", {"com_microsoft": 2}, "opset 2 of domain 'com.microsoft'"),
         ("Add(x, x)", {"opset": 6}, "opset 6 is too old"),
         ("Relu<slope = 1.0>(x)", {}, "unknown attribute slope"),
-        ("SwiGLU<slope = 1.0>(x, x)", {"opset": 28}, "unknown attribute slope"),
+        pytest.param(
+            "SwiGLU<slope = 1.0>(x, x)", {"opset": 28}, "unknown attribute slope", marks=needs_onnx_1_24
+        ),
     ],
 )
 def test_what_is_not_understood_is_refused(node, opsets, message):

@@ -5,7 +5,7 @@ from onnx import helper
 
 from sonnx_q import InputError, autograd, layer, sonnx, tensor
 from sonnx_q.tensor import Tensor
-from tests.support import run_onnxruntime
+from tests.support import needs_onnx_1_24, run_onnxruntime
 from tests.training import check_file, exported, noise, parameter, sizes_of, weights_of
 from tests.training import fresh_mode as fresh_mode
 
@@ -54,8 +54,6 @@ def test_the_opset_is_the_lowest_that_holds_the_graph():
     assert exported([x], [y]).opset_import[0].version == 23
     with pytest.raises(InputError, match=r"opset 22 is too low: this RMSNormalization .* needs opset 23"):
         exported([x], [y], opset=22)
-    row = noise(4)
-    assert exported([row], [autograd.gemm(row, x, transB=1)]).opset_import[0].version > 21
     assert not exported([x], [autograd.leakyrelu(x)]).graph.node[0].attribute
 
 
@@ -138,3 +136,10 @@ def test_single_operators_with_statistics_and_codes():
     rounding = layer.Linear(2, bias=False).fake_quantize("int8")(noise(1, 2)).creator.sources[1].node
     [node] = sonnx.SingaFrontend.singa_op_to_onnx_node(rounding, None)
     assert (node.op_type, node.output) == ("DequantizeLinear", [rounding.output_name(0)])
+
+
+@needs_onnx_1_24
+def test_a_gemm_of_a_vector_raises_the_opset():
+    x = noise(2, 4)
+    row = noise(4)
+    assert exported([row], [autograd.gemm(row, x, transB=1)]).opset_import[0].version > 21

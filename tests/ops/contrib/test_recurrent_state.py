@@ -12,7 +12,7 @@ from sonnx_q import _native
 from tests.ops.cases import Case, normal, positive, table
 from tests.ops.contrib.layers import assert_near, check_layer, sigmoid
 from tests.ops.contrib.oracle import int32, ms
-from tests.support import run_onnxruntime
+from tests.support import needs_onnx_1_24, run_onnxruntime
 
 RULES = "linear", "gated", "delta", "gated_delta"
 HALVES = np.float16, ml_dtypes.bfloat16
@@ -69,6 +69,7 @@ def test_halves_are_rounded_once_and_a_state_keeps_its_type(dtype):
 @pytest.mark.parametrize("tokens", [0, 1, 4])
 @pytest.mark.parametrize(("heads", "options"), [((4, 2, 2), {}), ((2, 2, 4), {"v_num_heads": 4})])
 @pytest.mark.parametrize("rule", RULES)
+@needs_onnx_1_24
 def test_the_standard_operator_and_its_trajectory(rule, heads, options, tokens):
     options = options | {"q_num_heads": heads[0], "kv_num_heads": 2, "update_rule": rule}
     case = Case("LinearAttention", *operands(rule, heads, tokens=tokens), opset=29, outputs=3, **options)
@@ -163,6 +164,7 @@ def test_a_convolution_of_halves(dtype):
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 7])
+@needs_onnx_1_24
 def test_the_standard_convolution(tokens):
     options = {"dilation": 2, "activation": "silu"}
     case = Case("CausalConvWithState", *convolution(tokens, **options).inputs, opset=29, outputs=2, **options)

@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 
 import sonnx_q
 from tests.networks import distance, error_of, mlp, network, normal, tokens
-from tests.support import model_of, run_onnxruntime
+from tests.support import model_of, needs_onnx_1_24, run_onnxruntime
 
 # Rounding a Gaussian weight to b bits costs about 2^-b times its peak-to-RMS ratio over sqrt(3).
 BOUNDS = {"int8": 0.025, "fp8": 0.06, "int4": 0.13, "nvfp4": 0.13, "mxfp4": 0.16}
@@ -66,7 +66,9 @@ def test_every_kind_of_layer(layer, scheme):
     assert 0 < error_of(quantized, model, feeds[:2], run) < BOUNDS[scheme]
 
 
-@pytest.mark.parametrize("scheme", BOUNDS)
+@pytest.mark.parametrize(
+    "scheme", [pytest.param(x, marks=[needs_onnx_1_24] * (x == "mxfp4")) for x in BOUNDS]
+)
 def test_weights_alone_need_no_calibration_and_beat_plain_rounding(scheme):
     w, x = normal(0, 64, 48), np.eye(64, dtype=np.float32)
     model = network([make_node("MatMul", ["x", "w"], ["y"])], x, {"w": w})
@@ -78,7 +80,13 @@ def test_weights_alone_need_no_calibration_and_beat_plain_rounding(scheme):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "target"), [("int4", None), ("nvfp4", None), ("mxfp4", None), ("nvfp4", "tensorrt")]
+    ("scheme", "target"),
+    [
+        ("int4", None),
+        ("nvfp4", None),
+        pytest.param("mxfp4", None, marks=needs_onnx_1_24),
+        ("nvfp4", "tensorrt"),
+    ],
 )
 def test_four_bit_activations(scheme, target):
     x, feeds = (
