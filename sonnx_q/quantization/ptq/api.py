@@ -89,6 +89,8 @@ def quantize(
         True
     """
     if means_a_folder(model_or_path, output):
+        if not isinstance(output, str | os.PathLike | None):
+            raise InputError(f"output is a {type(output).__name__}; expected the name of a folder to write")
         return quantize_folder(
             quantize,
             model_or_path,

@@ -53,8 +53,6 @@ def quantize_folder(
 ) -> Any:
     """`quantize` does each file, and has the same `options`."""
     check_limits(options["max_error"], options["max_size"], calibrated=True)
-    if not isinstance(output, str | os.PathLike | None):
-        raise InputError(f"output is a {type(output).__name__}; expected the name of a folder to write")
     files, options["target"] = find_files(source, None), target_for(scheme, options["target"])
     asked = (options[key] for key in ("algorithm", "activations", "block_size", "target", "effort"))
     recipe = choose_recipe(scheme, True, *asked)
