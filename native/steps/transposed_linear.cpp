@@ -71,6 +71,10 @@ class TransposedGemm {
     const int64_t panel = kernels_.panel, columns = kept(task);
     // One register tile of rows meets all panels. More rows of a long x would evict each other from the cache.
     const int band = kernels_.gemm_f32.mr;
+    const int64_t corner = task.first_row * w_.length + task.first_k;
+    const bool sums_in_place = y_.type == Type::f32 && columns % kernels_.lanes == 0;
+    float* acc = sums_in_place ? y_.as<float>() + corner : task.acc;
+    const int64_t stride = sums_in_place ? w_.length : task.width;
     for (int64_t n = 0; n < w_.columns; n += kChunk) {
       const KSegment depth{4 * n, std::min(kChunk, w_.columns - n)};
       unpack(task, n, depth.words);
@@ -78,14 +82,13 @@ class TransposedGemm {
         for (int64_t k = 0; k < columns; k += panel) {
           kernels_.gemm_f32({starts + r, std::min(band, task.row_count - r), &depth, 1,
                              reinterpret_cast<const char*>(task.transposed + k * kChunk), 4 * panel,
-                             static_cast<int>(std::min(panel, columns - k)), task.acc + r * task.width + k, task.width,
-                             n > 0, nullptr});
+                             static_cast<int>(std::min(panel, columns - k)), acc + r * stride + k, stride, n > 0,
+                             nullptr});
         }
       }
     }
-    for (int r = 0; r < task.row_count; ++r)
-      kernels_.narrow(task.acc + r * task.width, columns, y_.type,
-                      y_.at((task.first_row + r) * w_.length + task.first_k));
+    for (int r = 0; r < task.row_count && !sums_in_place; ++r)
+      kernels_.narrow(acc + r * stride, columns, y_.type, y_.at(corner + r * w_.length));
   }
 
   Context& context_;

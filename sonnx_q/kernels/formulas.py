@@ -85,7 +85,8 @@ def fused(formula: Callable[..., Result]) -> Callable[..., Result]:
 
 
 exp = fused(np.exp)
-# NumPy makes one pass for these too, so only the threads gain.
+# NumPy makes one pass for these too, so only the threads gain, and there is no time to trace them.
 plus, minus, times = (
-    dispatches_to(partial(_run_traced, f), 8)(f) for f in (np.add, np.subtract, np.multiply)
+    dispatches_to(chain(2, [Instruction(_INSTRUCTIONS[f], (0, 1))]), 2)(f)
+    for f in (np.add, np.subtract, np.multiply)
 )

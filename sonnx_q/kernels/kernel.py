@@ -1,7 +1,9 @@
 """A native step that is not yet part of a plan."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,11 @@ from sonnx_q.kernels.machine import (
     Engine,
     PackedWeights,
     Plan,
+    Setup,
     TooLarge,
     Unsupported,
     eager_engine,
+    eager_setup,
 )
 
 
@@ -46,15 +50,13 @@ class Kernel:
 
     def many(self, count: int, *operands: Any, keep_layout: bool = True) -> list[Any]:
         """The same for `count` outputs. None leaves an operand out."""
-        engine = eager_engine()
-        settings = {k: x.packed(engine) if isinstance(x, Weights) else x for k, x in self.settings.items()}
-        given, places = [np.asarray(x) for x in operands if x is not None], itertools.count()
-        plan = Plan(engine, len(given))
-        first = plan.add_step(
-            self.kind, settings, [-1 if x is None else next(places) for x in operands], count, None
-        )
-        plan.seal(range(first, first + count), keep_layout)
-        return plan.run(given)
+        layout = eager_setup(), tuple(x is not None for x in operands), count, keep_layout
+        if any(isinstance(x, Weights | PackedWeights | np.ndarray) for x in self.settings.values()):
+            plan = _plan(self.kind, self.settings.items(), *layout)
+        else:
+            settings = ((k, tuple(x) if isinstance(x, list) else x) for k, x in self.settings.items())
+            plan = _kept_plan(self.kind, tuple(settings), *layout)
+        return plan.run([np.asarray(x) for x in operands if x is not None])
 
     def run(self, *operands: Any) -> Any:
         """The same for a caller with no other way to the result, which is in row-major order."""
@@ -64,3 +66,23 @@ class Kernel:
             raise InputError(str(reason)) from None
         except TooLarge:
             raise InputError("the result is too large to allocate") from None
+
+
+def _plan(
+    kind: str,
+    settings: Iterable[tuple[str, Any]],
+    setup: Setup,
+    is_given: tuple[bool, ...],
+    count: int,
+    keep_layout: bool,
+) -> Plan:
+    engine, places = eager_engine(setup), itertools.count()
+    packed = {k: x.packed(engine) if isinstance(x, Weights) else x for k, x in settings}
+    plan = Plan(engine, sum(is_given))
+    first = plan.add_step(kind, packed, [next(places) if given else -1 for given in is_given], count, None)
+    plan.seal(range(first, first + count), keep_layout)
+    return plan
+
+
+# Building a step takes as long as running a small one. One with no array in its settings holds none.
+_kept_plan = lru_cache(512)(_plan)

@@ -1,4 +1,4 @@
-"""The thin products of an adapter. They are quicker than building their steps, so each plan is built once."""
+"""The thin products of an adapter, as one plan for each direction."""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,7 +6,7 @@ from functools import cache
 from sonnx_q.kernels.elementwise import Instruction, chain
 from sonnx_q.kernels.gemm import MATMUL
 from sonnx_q.kernels.kernel import Kernel
-from sonnx_q.kernels.machine import Array, Plan, eager_engine, eager_threads, instruction_set
+from sonnx_q.kernels.machine import Array, Plan, Setup, eager_engine, eager_setup
 from sonnx_q.kernels.moves import transpose
 
 _TIMES, _PLUS = (chain(2, [Instruction(op, (0, 1))]) for op in ("mul", "add"))
@@ -30,9 +30,8 @@ def _gradients(step: AddStep, dy: int, x: int, down: int, up: int, scale: int) -
 
 
 @cache
-def _plan(build: Callable[..., list[int]], input_count: int, target: str, threads: int | None) -> Plan:
-    """`target` and `threads` are the engine's, and only key the cache."""
-    plan = Plan(eager_engine(), input_count)
+def _plan(build: Callable[..., list[int]], input_count: int, setup: Setup) -> Plan:
+    plan = Plan(eager_engine(setup), input_count)
 
     def step(kernel: Kernel, *inputs: int) -> int:
         return plan.add_step(kernel.kind, kernel.settings, inputs, 1, None)
@@ -43,9 +42,9 @@ def _plan(build: Callable[..., list[int]], input_count: int, target: str, thread
 
 def update(*operands: Array) -> Array:
     """(x down * scale) up + base, of these matrices in this order. The base may be left out."""
-    return _plan(_update, len(operands), instruction_set(), eager_threads()).run(operands)[0]
+    return _plan(_update, len(operands), eager_setup()).run(operands)[0]
 
 
 def gradients(*operands: Array) -> list[Array]:
     """Of dy, x, down, up and the scale: the gradients of x, down and up."""
-    return _plan(_gradients, len(operands), instruction_set(), eager_threads()).run(operands)
+    return _plan(_gradients, len(operands), eager_setup()).run(operands)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +30,7 @@ __all__ = ["Engine", "KvCache", "PackedWeights", "Plan", "TooLarge", "Unsupporte
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _MOST_THREADS = 256
-_EAGER_ARENA = Arena(most_spare=64 << 20, runs_kept=256)
+_EAGER_ARENA = Arena(most_spare=256 << 20, runs_kept=4096)
 
 
 def instruction_set() -> str:
@@ -41,9 +41,21 @@ def instruction_set() -> str:
     return wanted
 
 
-def new_engine(threads: int | None = None, arena: Arena | None = None) -> Engine:
-    cores = default_threads()
-    return Engine(instruction_set(), min(threads or cores, _MOST_THREADS), cores, arena)
+class Setup(NamedTuple):
+    """What an engine is made from, and so what a kept plan is good for."""
+
+    target: str
+    threads: int
+    cores: int
+
+    @classmethod
+    def of(cls, threads: int | None) -> "Setup":
+        cores = default_threads()
+        return cls(instruction_set(), min(threads or cores, _MOST_THREADS), cores)
+
+
+def new_engine(threads: int | None = None) -> Engine:
+    return Engine(*Setup.of(threads), None)
 
 
 def eager_threads() -> int | None:
@@ -52,9 +64,13 @@ def eager_threads() -> int | None:
     return int(wanted) if wanted.isdecimal() else None
 
 
-def eager_engine() -> Engine:
-    """For one call. Such calls share an arena, or each would fault in new pages."""
-    return new_engine(eager_threads(), _EAGER_ARENA)
+def eager_setup() -> Setup:
+    return Setup.of(eager_threads())
+
+
+def eager_engine(setup: Setup) -> Engine:
+    """For one plan. Such plans share an arena, or each would fault in new pages."""
+    return Engine(*setup, _EAGER_ARENA)
 
 
 def in_default_float_mode(function: Callable[_P, _T]) -> Callable[_P, _T]:

@@ -24,9 +24,9 @@ pytestmark = pytest.mark.usefixtures("isa")
 
 @pytest.fixture
 def threads_asked(monkeypatch):
-    """Of each step that is built."""
-    asked, new_engine = [], machine.new_engine
-    monkeypatch.setattr(machine, "new_engine", lambda n, arena=None: asked.append(n) or new_engine(n, arena))
+    """Of each step that is run."""
+    asked, setup_of = [], machine.Setup.of
+    monkeypatch.setattr(machine.Setup, "of", lambda threads: asked.append(threads) or setup_of(threads))
     return asked
 
 

@@ -42,7 +42,7 @@ def graph(text, feed, weights=None, outputs=("y",), dynamic=False):
 
 def by_definition(model, feed):
     """Every composite is decomposed, nothing is fused, and native code cannot be reached."""
-    with dispatch_threshold(np.inf), mock.patch.object(kernel, "eager_engine", side_effect=AssertionError):
+    with dispatch_threshold(np.inf), mock.patch.object(kernel, "eager_setup", side_effect=AssertionError):
         normal = normalize(Source(model).model())
         return Interpreter().run(normal, {x: feed[x.name] for x in normal.inputs})
 
