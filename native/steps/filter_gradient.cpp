@@ -106,6 +106,17 @@ class FilterGradient {
     }
   }
 
+  Extent gradients_of(Range pixels) const {
+    return {reinterpret_cast<const char*>(dy_ + pixels.first * filters_), 4 * (pixels.last - pixels.first) * filters_};
+  }
+
+  // Nothing, unless they are the rows of a dense matrix.
+  Extent patches_of(Range pixels) const {
+    const int64_t step = patches_.strides[-1];
+    if (segments_ > 1 || patches_.shape[-1] != pixels_ || step != 4 * length_) return {};
+    return {patches_.data + pixels.first * step, (pixels.last - pixels.first) * step};
+  }
+
   void multiply(int64_t part, int64_t group, Range filters, Range slabs, float* transposed) const {
     const int height = static_cast<int>(filters.last - filters.first);
     const int64_t panel = kernels_.panel, per_segment = divide_up(width_, kSlab), stride = segments_ * width_;
@@ -123,14 +134,22 @@ class FilterGradient {
                             filters_, transposed, kTransposedStride);
       Line lines[kChunk], *end = lines;
       each_line(pixels, group, [&](int64_t, int64_t count, const char* start) { *end++ = {start, count}; });
-      for (int64_t slab = slabs.first; slab < slabs.last; ++slab) {
+      // Packing would wait for memory, so the products take turns to prefetch the next chunk of each operand.
+      const Range later{pixels.last, std::min(pixels.last + k_size.words, own.last)};
+      const bool has_all_columns = slabs.last - slabs.first == per_segment;
+      const Extent upcoming[] = {height == filters_ ? gradients_of(later) : Extent{},
+                                 has_all_columns ? patches_of(later) : Extent{}};
+      const int64_t pairs_of_calls = divide_up((slabs.last - slabs.first) * divide_up(kSlab, panel), 2);
+      for (int64_t slab = slabs.first, call = 0; slab < slabs.last; ++slab) {
         const int64_t segment = slab / per_segment, first = slab % per_segment * kSlab;
         const int64_t count = std::min(kSlab, width_ - first), width = std::min(panel, count);
         pack_slab(lines, end, patches_.segments[segment] + 4 * first, count, width, packed);
-        for (int64_t c = 0; c < count; c += width) {
+        for (int64_t c = 0; c < count; c += width, ++call) {
+          const Extent next = upcoming[call % 2];
+          const int64_t bytes = next.bytes / pairs_of_calls;
           kernels_.gemm_f32({rows, height, &k_size, 1, reinterpret_cast<const char*>(packed + c * kChunk), 4 * width,
                              static_cast<int>(std::min(width, count - c)), sums + segment * width_ + first + c, stride,
-                             chunk > 0, nullptr});
+                             chunk > 0, bytes ? next.data + call / 2 * bytes : nullptr, bytes});
         }
       }
     }
