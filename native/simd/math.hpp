@@ -91,9 +91,12 @@ SONNX_INLINE F32 gelu(F32 x) {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
+// At -t it is Phi(-t) - t phi(t), where Phi(-t) is fitted as e^(-t^2 / 2) times a polynomial in u, to within 4e-8.
 SONNX_INLINE F32 gelu_slope(F32 x) {
-  const F32 tail = 0.5F * erfc_nonnegative(abs(x) * 0.707106781F);
-  return fma(x * 0.39894228F, exp_nonpositive(x * x * -0.5F), x < 0 ? tail : 1 - tail);
+  const F32 t = abs(x), u = 1 / fma(t, splat(0.28F), splat(1.0F));
+  const F32 fit = polynomial(u, 0.116908086F, 0.0650771349F, 0.274916075F, -0.244399258F, 0.394411663F, -0.106913734F);
+  const F32 below = fma(u, fit, t * -0.39894228F) * exp_nonpositive(t * t * -0.5F);
+  return x < 0 ? below : 1 - below;
 }
 
 SONNX_INLINE F32 gelu_tanh(F32 x) { return x * sigmoid(x * fma(x * x, splat(0.0713548163F), splat(1.59576912F))); }

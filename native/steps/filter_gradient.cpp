@@ -135,7 +135,7 @@ class FilterGradient {
       Line lines[kChunk], *end = lines;
       each_line(pixels, group, [&](int64_t, int64_t count, const char* start) { *end++ = {start, count}; });
       // Packing would wait for memory, so the products take turns to prefetch the next chunk of each operand.
-      const Range later{pixels.last, std::min(pixels.last + k_size.words, own.last)};
+      const Range later{pixels.last, std::min(pixels.last + k_size.words, pixels_)};
       const bool has_all_columns = slabs.last - slabs.first == per_segment;
       const Extent upcoming[] = {height == filters_ ? gradients_of(later) : Extent{},
                                  has_all_columns ? patches_of(later) : Extent{}};
