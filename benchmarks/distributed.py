@@ -72,7 +72,7 @@ def measure(name: str, net: model.Model, inner: opt.Optimizer, inputs: Any, labe
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--model", choices=["resnet", "transformer"], help="default: both")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"

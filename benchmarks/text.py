@@ -78,7 +78,8 @@ def _turn(engine: str, folder: Path, threads: int, context: int) -> Turn:
 def _tokens_a_second(folder: Path, threads: int, sequences: int) -> float:
     """After the prompts, each of which gives a first token."""
     model, prompts = _loaded("sonnx_q", folder, threads), _random_ids(sequences, _BATCH_PROMPT)
-    results = model.generate_batch(prompts, max_tokens=1 + _TOKENS, temperature=0)
+    # Greedy, but without prompt lookup: random weights repeat themselves, and one sequence would skip steps.
+    results = model.generate_batch(prompts, max_tokens=1 + _TOKENS, temperature=1, top_k=1)
     return float(sum(result.tokens_per_second for result in results))
 
 

@@ -142,7 +142,7 @@ def time_export(clock: Callable[[], float]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument(
         "--threads", type=int, default=1, help="with one, CPU time is measured; else wall time"
     )
