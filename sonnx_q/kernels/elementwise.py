@@ -35,8 +35,9 @@ def chain(
 ) -> Kernel:
     """The last result, or with no program the input, rounded to `dtype`. `also` lists further outputs."""
     text = ";".join(" ".join([op, *map(str, operands)]) for op, operands in program)
-    settings = {"inputs": input_count, "program": text, "type": np.dtype(dtype).name}
-    return Kernel("map", settings | ({"also": also} if also else {}))
+    return Kernel(
+        "map", {"inputs": input_count, "program": text, "type": np.dtype(dtype).name, "also": also or None}
+    )
 
 
 def quantize(dtype: DTypeLike, has_zero_point: bool) -> Kernel:

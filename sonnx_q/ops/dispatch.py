@@ -17,19 +17,14 @@ _FEW_CHANNELS = 32  # fewer make too short a segment, and are worth the copy tha
 _MANY_PIXELS = 256  # in all images: from here on, it pays to transform the filters for one call
 
 
-def product(a: Array, b: Array) -> Array:
+def product(a: Array, b: Array, bias: Array | None = None) -> Array:
     """With products dispatched too, a pass wakes no BLAS threads to compete with the kernels'."""
     if min(a.ndim, b.ndim) < 2 or 1 in (a.shape[-2], b.shape[-1]):
         raise Unsupported("a vector is quicker in BLAS, which packs nothing for it")
     if b.ndim == 2 and len(a) >= _MANY_ROWS:
-        return gemm.linear(gemm.float_weights(b[None, None]))(a)
-    return gemm.MATMUL(a, b)
-
-
-def affine(a: Array, b: Array, bias: Array) -> Array:
-    if len(a) < _MANY_ROWS or b.shape[1] == 1:
-        return product(a, b) + bias
-    return gemm.linear(gemm.float_weights(b[None, None]), _adding(bias))(a)
+        return gemm.linear(gemm.float_weights(b[None, None]), _adding(bias))(a)
+    y = gemm.MATMUL(a, b)
+    return y if bias is None else y + bias
 
 
 def _adding(bias: Array | None) -> gemm.Epilogue | None:

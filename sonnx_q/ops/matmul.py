@@ -21,7 +21,7 @@ def _summed_over_rows(a: Array, b: Array) -> Array:
     return a.T @ b
 
 
-@dispatches_to(dispatch.affine)
+@dispatches_to(dispatch.product)
 def affine(a: Array, b: Array, bias: Array) -> Array:
     """Of two matrices, and a bias for each column."""
     return a @ b + bias

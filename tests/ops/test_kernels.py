@@ -117,7 +117,7 @@ def test_products(rows):
     a, b, c = normal(rows, 37), normal(21, 37).T, normal(rows, 101)
     assert_close(dispatch.product(a, b), np.matmul(*doubles(a, b)))
     assert_close(dispatch.product(c.T, a), np.matmul(*doubles(c.T, a)))
-    assert_close(dispatch.affine(a, b, c[0, :21]), np.matmul(*doubles(a, b)) + c[0, :21])
+    assert_close(dispatch.product(a, b, c[0, :21]), np.matmul(*doubles(a, b)) + c[0, :21])
     assert_close(dispatch.summed_over_rows(a, c), np.matmul(*doubles(a.T, c)))
 
 
